@@ -1,0 +1,118 @@
+//! Claims: locks that the kernel releases.
+
+use axum::{
+    body::Body,
+    extract::{Path, Query, State},
+    http::StatusCode,
+    response::IntoResponse,
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Caller, Error, Reply, Shared, json, server::PATIENCE, sessions::Name, worker};
+use crate::{
+    config::LOCAL,
+    events::Meta,
+    monitor::Monitor,
+    registry::record::{ID_LIMIT, as_pid, is_endpoint, number},
+    worker::{ClaimRequest, Claimed, Handle},
+};
+
+const BODY_LIMIT: usize = 16 << 10;
+const META_LIMIT: usize = 4 << 10;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Terms {
+    pid: Option<Value>,
+    endpoint: Option<String>,
+    meta: Option<Value>,
+}
+
+fn local(monitor: &Monitor, registry: &str) -> Result<Handle, Error> {
+    let worker = worker(monitor, registry)?;
+    let refusal = || {
+        Error::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method-not-allowed",
+            "claims are in the registry `local`",
+        )
+    };
+    (registry == LOCAL).then_some(worker).ok_or_else(refusal)
+}
+
+pub async fn take(
+    State(monitor): Shared,
+    caller: Caller,
+    Path((registry, id)): Name,
+    body: Body,
+) -> Reply {
+    let worker = local(&monitor, &registry)?;
+    if id.len() > ID_LIMIT {
+        return Err(Error::bad_request("an id is at most 255 bytes"));
+    }
+    let Terms { pid, endpoint, meta } = read_terms(body).await?;
+    let pid = pid.map(|pid| {
+        number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
+    });
+    let endpoint = endpoint.filter(|path| !path.is_empty());
+    if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
+        return Err(Error::bad_request("`endpoint` must be an absolute path"));
+    }
+    let meta =
+        meta.map(|meta| serde_json::value::to_raw_value(&meta).expect("it was JSON a moment ago"));
+    if meta.as_ref().is_some_and(|meta| meta.get().len() > META_LIMIT) {
+        return Err(Error::too_large("`meta` is at most 4 KiB"));
+    }
+    let request = ClaimRequest {
+        id,
+        uid: caller.scope.unwrap_or(caller.peer.uid),
+        caller: caller
+            .peer
+            .pid
+            .ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))?,
+        pid: pid.transpose()?,
+        endpoint: endpoint.map(|path| std::path::Path::new(&path).into()),
+        meta: meta.map(|meta| Meta(meta.into())),
+    };
+    Ok(match worker.claim(request).await?? {
+        Claimed::New(view) => json(StatusCode::CREATED, &view),
+        Claimed::Already(view) => json(StatusCode::OK, &view),
+    })
+}
+
+async fn read_terms(body: Body) -> Result<Terms, Error> {
+    let late = |_| {
+        Error::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "timeout",
+            "the body did not arrive within 10 seconds",
+        )
+    };
+    let body = tokio::time::timeout(PATIENCE, axum::body::to_bytes(body, BODY_LIMIT))
+        .await
+        .map_err(late)?;
+    let body = body
+        .map_err(|_| Error::too_large("the body is cut short, or is past the limit of 16 KiB"))?;
+    match body.trim_ascii() {
+        b"" => Ok(Terms::default()),
+        text => serde_json::from_slice(text)
+            .map_err(|error| Error::bad_request(format!("bad body: {error}"))),
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Fence {
+    generation: u64,
+}
+
+pub async fn release(
+    State(monitor): Shared,
+    caller: Caller,
+    Path((registry, id)): Name,
+    Query(fence): Query<Fence>,
+) -> Reply {
+    let uid = caller.scope.unwrap_or(caller.peer.uid);
+    local(&monitor, &registry)?.release(id, uid, fence.generation).await??;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}

@@ -1,0 +1,68 @@
+//! `/metrics`, in the Prometheus text format.
+
+use axum::{
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+};
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+
+use super::{Caller, Error, Reply, Shared, status};
+use crate::monitor::Monitor;
+
+pub async fn scrape(State(monitor): Shared, caller: Caller) -> Reply {
+    let failed = |error: prometheus::Error| {
+        Error::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error.to_string())
+    };
+    Ok(([(CONTENT_TYPE, TEXT_FORMAT)], render(&monitor, caller).map_err(failed)?).into_response())
+}
+
+fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
+    let snapshot = Registry::new();
+    let gauge = |name: &str, help: &str, labels| {
+        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
+        snapshot.register(Box::new(gauge.clone())).map(|()| gauge)
+    };
+    let sessions = gauge("presenced_sessions", "Sessions in each state.", &["registry", "state"])?;
+    let oldest = gauge(
+        "presenced_oldest_indeterminate_seconds",
+        "Age of the longest doubt.",
+        &["registry"],
+    )?;
+    let stalled = gauge(
+        "presenced_registry_stalled",
+        "1 while a registry's filesystem hangs.",
+        &["registry"],
+    )?;
+    let active = gauge("presenced_source_active", "1 for a source that runs.", &["source"])?;
+    let drops = IntCounterVec::new(
+        Opts::new("presenced_drops_total", "Overflows, and events not stored."),
+        &["queue"],
+    )?;
+    snapshot.register(Box::new(drops.clone()))?;
+
+    for (name, status) in status::registries(monitor, caller) {
+        for (state, count) in [
+            ("alive", status.alive),
+            ("indeterminate", status.indeterminate),
+            ("dead", status.dead),
+        ] {
+            sessions.with_label_values(&[&*name, state]).set(count as f64);
+        }
+        oldest
+            .with_label_values(&[&*name])
+            .set(status.oldest_indeterminate.map_or(0.0, |t| t.age().as_secs_f64()));
+        stalled.with_label_values(&[&*name]).set(u8::from(status.stalled).into());
+    }
+    for (source, availability) in &monitor.shared.sources.status {
+        active.with_label_values(&[<&str>::from(source)]).set(u8::from(availability.active).into());
+    }
+    status::drops(monitor)
+        .into_iter()
+        .for_each(|(queue, count)| drops.with_label_values(&[queue]).inc_by(count));
+
+    let mut families = snapshot.gather();
+    families.extend(monitor.shared.journal.lock().metrics.collect(caller.scope));
+    families.retain(|family| !family.get_metric().is_empty());
+    TextEncoder::new().encode_to_string(&families)
+}

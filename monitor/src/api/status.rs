@@ -1,0 +1,98 @@
+//! How the monitor is doing, and what it makes of one file.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use axum::{
+    extract::{RawQuery, State},
+    http::StatusCode,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Caller, Error, Reply, Shared};
+use crate::{
+    events::Time, monitor::Monitor, sources::watcher::INOTIFY_OVERFLOWS, text::decode_path, verdict,
+};
+
+#[derive(Default, Serialize)]
+pub struct RegistryStatus {
+    pub alive: u64,
+    pub indeterminate: u64,
+    pub dead: u64,
+    pub oldest_indeterminate: Option<Time>,
+    pub stalled: bool,
+    reap: bool,
+    last_scan: Option<Time>,
+    errors: Vec<String>,
+}
+
+pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, RegistryStatus> {
+    let mut registries = BTreeMap::new();
+    for worker in monitor.workers() {
+        let health = worker.health();
+        let errors = health
+            .errors
+            .into_iter()
+            .filter(|(uid, _)| caller.sees(*uid))
+            .map(|(_, error)| error)
+            .collect();
+        let (stalled, reap, last_scan) =
+            (worker.is_stalled(), worker.registry.reap, health.last_scan);
+        registries.insert(
+            worker.registry.name.clone(),
+            RegistryStatus { stalled, reap, last_scan, errors, ..Default::default() },
+        );
+    }
+    let journal = monitor.shared.journal.lock();
+    for view in journal.table.rows().map(|row| &row.session).filter(|view| caller.sees(view.uid)) {
+        let Some(status) = registries.get_mut(&view.registry) else { continue };
+        match view.state {
+            verdict::State::Alive => status.alive += 1,
+            verdict::State::Dead => status.dead += 1,
+            verdict::State::Indeterminate => {
+                status.indeterminate += 1;
+                let oldest = status.oldest_indeterminate.get_or_insert(view.since);
+                oldest.0 = oldest.0.min(view.since.0);
+            }
+        }
+    }
+    registries
+}
+
+pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
+    let ring = monitor.shared.sources.probes.as_ref().map_or(0, |probes| probes.count_drops());
+    [
+        ("ring", ring),
+        ("inotify", INOTIFY_OVERFLOWS.load(Relaxed)),
+        ("log", monitor.shared.journal.lock().lost),
+    ]
+    .into()
+}
+
+pub async fn status(State(monitor): Shared, caller: Caller) -> Reply {
+    let seq = monitor.shared.journal.lock().seq;
+    let status = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "pid": std::process::id(),
+        "started": monitor.started,
+        "seq": seq,
+        "dry_run": monitor.shared.dry_run,
+        "sources": monitor.shared.sources.status,
+        "drops": drops(&monitor),
+        "registries": registries(&monitor, caller),
+    });
+    Ok(super::json(StatusCode::OK, &status))
+}
+
+pub async fn explain(State(monitor): Shared, caller: Caller, RawQuery(query): RawQuery) -> Reply {
+    // Decoded here, because a path need not be UTF-8.
+    let path =
+        query.as_deref().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("path="));
+    let path =
+        path.map(|path| decode_path(&path.replace('+', " "))).filter(|path| path.is_absolute());
+    let path = path.ok_or(Error::bad_request("`path` must be an absolute path"))?;
+    Ok(super::json(StatusCode::OK, &monitor.explain(path, caller.scope).await))
+}

@@ -1,0 +1,172 @@
+//! Asking the monitor.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::anyhow;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{Method, Request, Response, StatusCode, body::Incoming, header::HOST};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use serde_json::Value;
+use tokio::net::UnixStream;
+
+use super::{Exit, Failure};
+use crate::config::paths;
+
+/// The monitor answers only after its first scan, which can be long on a large host.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Between attempts to reach a monitor that is restarting.
+pub const RETRY: Duration = Duration::from_millis(100);
+
+pub struct Client {
+    sockets: Vec<PathBuf>,
+}
+
+/// A path and query, built up with everything escaped.
+#[derive(Clone)]
+pub struct Route(String);
+
+impl Route {
+    pub fn new(path: &str) -> Self {
+        Self(path.to_owned())
+    }
+
+    pub fn segment(self, text: &str) -> Self {
+        Self(format!("{}/{}", self.0, percent_encode(text.as_bytes(), NON_ALPHANUMERIC)))
+    }
+
+    pub fn param(self, name: &str, value: Option<impl AsRef<[u8]>>) -> Self {
+        let Some(value) = value else { return self };
+        let separator = if self.0.contains('?') { '&' } else { '?' };
+        Self(format!(
+            "{}{separator}{name}={}",
+            self.0,
+            percent_encode(value.as_ref(), NON_ALPHANUMERIC)
+        ))
+    }
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub text: Bytes,
+    pub json: Value,
+}
+
+impl Answer {
+    pub async fn read(response: Response<Incoming>) -> Result<Self, Failure> {
+        let status = response.status();
+        let text = response.into_body().collect().await.map_err(unreachable)?.to_bytes();
+        Ok(Self { status, json: serde_json::from_slice(&text).unwrap_or_default(), text })
+    }
+
+    pub fn is(&self, error: &str) -> bool {
+        self.json["error"] == error
+    }
+
+    pub fn success(self) -> Result<Self, Failure> {
+        if self.status.is_success() { Ok(self) } else { Err(self.failure()) }
+    }
+
+    pub fn failure(&self) -> Failure {
+        let exit = match self.status.as_u16() {
+            _ if self.is("unknown-registry") => Exit::Usage,
+            _ if self.is("ambiguous") => Exit::CannotTell,
+            400 | 413 => Exit::Usage,
+            429 | 500.. => Exit::CannotTell,
+            _ => Exit::No,
+        };
+        let message = self.json["message"]
+            .as_str()
+            .map_or_else(|| format!("the monitor said {}", self.status), str::to_owned);
+        Failure(exit, anyhow!(message))
+    }
+}
+
+fn unreachable(cause: impl std::fmt::Display) -> Failure {
+    Failure(Exit::CannotTell, anyhow!("cannot reach the monitor: {cause}"))
+}
+
+impl Client {
+    pub fn new(socket: Option<PathBuf>) -> Self {
+        Self { sockets: socket.map_or_else(paths::client_sockets, |socket| vec![socket]) }
+    }
+
+    async fn connect(&self) -> Result<UnixStream, Failure> {
+        let mut causes = Vec::new();
+        for socket in &self.sockets {
+            match UnixStream::connect(socket).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => causes.push(format!("{}: {error}", socket.display())),
+            }
+        }
+        Err(unreachable(format!("{}. Is `presenced run` running?", causes.join("; "))))
+    }
+
+    /// Waits for the reply's head for as long as it takes.
+    pub async fn send(
+        &self,
+        method: Method,
+        route: &Route,
+        body: String,
+    ) -> Result<Response<Incoming>, Failure> {
+        let io = TokioIo::new(self.connect().await?);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(io).await.map_err(unreachable)?;
+        tokio::spawn(connection);
+        let request = Request::builder().method(method).uri(&route.0).header(HOST, "presenced");
+        sender.send_request(request.body(Full::new(Bytes::from(body)))?).await.map_err(unreachable)
+    }
+
+    pub async fn call(
+        &self,
+        method: Method,
+        route: &Route,
+        body: String,
+    ) -> Result<Answer, Failure> {
+        let call = async { Answer::read(self.send(method, route, body).await?).await };
+        tokio::time::timeout(PATIENCE, call)
+            .await
+            .map_err(|_| unreachable("no answer within 30 seconds"))?
+    }
+
+    pub async fn get(&self, route: &Route) -> Result<Answer, Failure> {
+        self.call(Method::GET, route, String::new()).await
+    }
+
+    /// Returns once `session`, as last seen at `route`, has ended. It rides out a restart of the monitor.
+    pub async fn wait_for_end(
+        &self,
+        route: &Route,
+        session: &Value,
+    ) -> Result<Option<Answer>, Failure> {
+        let is_over = |answer: &Answer| {
+            answer.json["state"] == "dead" || answer.json["generation"] != session["generation"]
+        };
+        let waiting = route.clone().param("wait", Some("ended"));
+        let mut is_current = true;
+        loop {
+            // After a break, a plain look-up comes first: a successor's end is not the one we wait for.
+            let route = if is_current { &waiting } else { route };
+            let answer =
+                async { Answer::read(self.send(Method::GET, route, String::new()).await?).await }
+                    .await;
+            match answer {
+                Ok(answer) if answer.is("unknown-session") => return Ok(None),
+                Ok(answer) if answer.status.is_success() && is_over(&answer) => {
+                    return Ok((answer.json["state"] == "dead").then_some(answer));
+                }
+                Ok(answer) if answer.status.is_success() && !is_current => is_current = true,
+                Ok(answer)
+                    if answer.status.is_client_error() && !answer.is("too-many-connections") =>
+                {
+                    return Err(answer.failure());
+                }
+                _ => {
+                    is_current = false;
+                    tokio::time::sleep(RETRY).await;
+                }
+            }
+        }
+    }
+}

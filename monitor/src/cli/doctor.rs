@@ -1,0 +1,332 @@
+//! `presenced doctor`. It tries things for real, and changes nothing.
+
+use std::{
+    io::{Write, stdout},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use super::{
+    Exit, Failure, Outcome,
+    client::{Client, Route},
+};
+use crate::{
+    config::{Config, Limits, Origin, Registry},
+    evidence::{HOST, Host},
+    registry::tree::{Change, Tree},
+    sources::{Source, Sources},
+    sys::{diag::Diag, dir::Dir, raw},
+    text::{Inert, json_line},
+};
+
+/// A descriptor and a watch for each of 10,000 sessions, with room to spare.
+const AMPLE: u64 = 16_384;
+const SCAN_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    origin: Origin,
+
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+enum Level {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    subject: String,
+    finding: String,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, subject: impl ToString, finding: impl ToString) {
+        self.0.push(Finding {
+            level: Level::Ok,
+            subject: subject.to_string(),
+            finding: finding.to_string(),
+            remedy: None,
+        });
+    }
+
+    fn problem(
+        &mut self,
+        level: Level,
+        subject: impl ToString,
+        finding: impl ToString,
+        remedy: &'static str,
+    ) {
+        self.0.push(Finding {
+            level,
+            subject: subject.to_string(),
+            finding: finding.to_string(),
+            remedy: Some(remedy),
+        });
+    }
+
+    fn warn(&mut self, subject: impl ToString, finding: impl ToString, remedy: &'static str) {
+        self.problem(Level::Warn, subject, finding, remedy);
+    }
+}
+
+pub async fn run(client: &Client, args: Args) -> Outcome {
+    let mut findings = Findings::default();
+    check_host(&mut findings);
+    check_sources(&mut findings)?;
+    check_limits(&mut findings);
+    let config = Config::load(&args.origin);
+    match &config {
+        Ok(config) => {
+            findings.ok(
+                "configuration",
+                config.file.as_ref().map_or("no file".into(), |file| file.to_string_lossy()),
+            );
+            config.registries.iter().for_each(|registry| check_registry(registry, &mut findings));
+        }
+        Err(error) => findings.problem(
+            Level::Fail,
+            "configuration",
+            format!("{error:#}"),
+            "correct it; the monitor will not start with it",
+        ),
+    }
+    check_monitor(client, &mut findings).await;
+
+    let mut out = stdout().lock();
+    if args.json {
+        out.write_all(json_line(&findings.0).as_bytes())?;
+    }
+    for Finding { level, subject, finding, remedy } in findings.0.iter().filter(|_| !args.json) {
+        let lines: Vec<_> = finding.lines().map(|line| Inert(line).to_string()).collect();
+        writeln!(out, "{level:<4}  {}: {}", Inert(subject), lines.join("\n      "))?;
+        remedy.iter().try_for_each(|remedy| writeln!(out, "      remedy: {remedy}"))?;
+    }
+    Ok(match findings.0.iter().any(|finding| finding.level == Level::Fail) {
+        _ if config.is_err() => Exit::Usage,
+        true => Exit::No,
+        false => Exit::Yes,
+    })
+}
+
+fn check_host(findings: &mut Findings) {
+    if let Err(error) = Host::check_proc() {
+        findings.problem(Level::Fail, "/proc", error, "run with a /proc of the same pid namespace");
+    }
+    if let Err(error) = Dir::open(Path::new("/")) {
+        findings.problem(
+            Level::Fail,
+            "kernel",
+            format!("openat2: {error}"),
+            "use Linux 5.11 or later, and let seccomp allow the call",
+        );
+    }
+    if HOST.in_container() {
+        let remedy = "share the host's pid namespace, or set `assume_local` if every writer is in this container";
+        findings.warn(
+            "container",
+            "the host's processes are out of sight, so a pid alone proves nothing",
+            remedy,
+        );
+    }
+    match Diag::open().and_then(|diag| diag.query(None, drop)) {
+        Ok(()) => findings.ok("sock_diag", "works"),
+        Err(error) => findings.warn(
+            "sock_diag",
+            format!("{error}; a socket's record is retracted only after the unbind"),
+            "modprobe unix_diag",
+        ),
+    }
+    match raw::set_realtime(true) && raw::set_realtime(false) {
+        true => findings.ok("real-time priority", "permitted"),
+        false => findings.warn(
+            "real-time priority",
+            "not permitted, which costs a few milliseconds",
+            "run as root, or raise RLIMIT_RTPRIO to 1",
+        ),
+    }
+}
+
+fn check_sources(findings: &mut Findings) -> anyhow::Result<()> {
+    for (source, availability) in Sources::start(None, Limits::default().ring_bytes)?.status {
+        let detail = availability.detail;
+        let remedy = match source {
+            _ if availability.active && detail.is_empty() => {
+                findings.ok(source, "works");
+                continue;
+            }
+            Source::EbpfExit | Source::EbpfClose if detail.contains("CAP_BPF") => {
+                "run the system service; until then pidfd and inotify stand in"
+            }
+            Source::EbpfExit if HOST.in_container() => {
+                "share the host's pid namespace; until then pidfd stands in"
+            }
+            Source::EbpfExit => {
+                "use Linux 6.1 or later with BTF and tracing allowed; until then pidfd stands in"
+            }
+            Source::EbpfClose => {
+                "none is needed while inotify works; the probe needs a kernel that allows fexit programs"
+            }
+            Source::Pidfd => "let seccomp allow pidfd_open: without it, no exit can be proven",
+            _ => "raise the sysctl fs.inotify.max_user_instances",
+        };
+        findings.warn(source, detail, remedy);
+    }
+    Ok(())
+}
+
+fn check_limits(findings: &mut Findings) {
+    let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
+        .ok()
+        .and_then(|n| n.trim().parse().ok());
+    for (subject, limit, remedy) in [
+        (
+            "open files",
+            getrlimit(Resource::Nofile).maximum,
+            "raise the hard limit (LimitNOFILE=); sessions past it are polled",
+        ),
+        (
+            "inotify watches",
+            watches,
+            "raise the sysctl fs.inotify.max_user_watches; sessions past it are polled",
+        ),
+    ] {
+        match limit {
+            Some(limit) if limit < AMPLE => findings.warn(subject, format!("only {limit}"), remedy),
+            Some(limit) => findings.ok(subject, limit),
+            None => {}
+        }
+    }
+}
+
+/// Scans on a thread of its own, which a hung filesystem may keep.
+fn check_registry(registry: &Arc<Registry>, findings: &mut Findings) {
+    let (report, scanned) = std::sync::mpsc::channel();
+    let (subject, registry) = (format!("registry {}", registry.name), registry.clone());
+    let name = subject.clone();
+    std::thread::spawn(move || report.send(scan(&name, registry)));
+    match scanned.recv_timeout(SCAN_PATIENCE) {
+        Ok(Ok(found)) => findings.0.extend(found.0),
+        Ok(Err(error)) => findings.problem(
+            Level::Fail,
+            subject,
+            format!("inotify: {error}"),
+            "raise the sysctl fs.inotify.max_user_instances",
+        ),
+        Err(_) => findings.problem(
+            Level::Fail,
+            subject,
+            "its filesystem is not answering",
+            "repair or unmount that filesystem",
+        ),
+    }
+}
+
+fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Findings> {
+    let mut findings = Findings::default();
+    let mut tree = Tree::new(registry.clone(), usize::MAX)?;
+    let files: Vec<_> = tree
+        .scan(true)
+        .into_iter()
+        .filter_map(|change| match change {
+            Change::File { path, .. } => Some(path),
+            _ => None,
+        })
+        .collect();
+    for (index, (_, pattern)) in registry.patterns().enumerate() {
+        match files.iter().filter(|path| tree.pattern_matches(index, path)).count() {
+            0 if tree.reached[index] => findings.warn(
+                subject,
+                format!("{pattern} matches nothing, though its directory exists"),
+                "check the glob, unless no session is running",
+            ),
+            0 => findings.warn(
+                subject,
+                format!("{pattern} matches nothing: there is no such directory"),
+                "check the path, unless the tool has not run yet",
+            ),
+            count => findings.ok(subject, format!("{pattern} matches {count}")),
+        }
+    }
+    for (path, trouble) in &tree.troubles {
+        findings.warn(
+            subject,
+            format!("{}: {}", path.display(), trouble.error),
+            "let the monitor read it, or narrow the glob",
+        );
+    }
+    let remote = files
+        .iter()
+        .find(|path| Dir::containing(path).is_ok_and(|(dir, _)| dir.is_remote() == Ok(true)));
+    if let Some(path) = remote.filter(|_| !registry.assume_local) {
+        let finding =
+            format!("{} is on a shared filesystem, so it stays indeterminate", path.display());
+        findings.warn(subject, finding, "set `assume_local` if only this host writes there");
+    }
+    Ok(findings)
+}
+
+async fn check_monitor(client: &Client, findings: &mut Findings) {
+    let status = match client
+        .get(&Route::new("/v1/status"))
+        .await
+        .and_then(|answer| answer.success())
+    {
+        Ok(answer) => answer.json,
+        Err(Failure(_, error)) => {
+            return findings.warn("monitor", error, "systemctl start presenced, or presenced run");
+        }
+    };
+    findings.ok("monitor", format!("running as pid {}", status["pid"]));
+    if status["drops"]["log"] != 0 {
+        findings.warn(
+            "monitor",
+            format!("{} events could not be stored", status["drops"]["log"]),
+            "make room in the state directory",
+        );
+    }
+    for (name, registry) in status["registries"].as_object().into_iter().flatten() {
+        let subject = format!("registry {name}");
+        if registry["stalled"] == true {
+            findings.problem(
+                Level::Fail,
+                &subject,
+                "the monitor is stalled in it",
+                "repair or unmount its filesystem",
+            );
+        }
+        if registry["indeterminate"] != 0 {
+            findings.warn(
+                &subject,
+                format!("{} indeterminate", registry["indeterminate"]),
+                "see presenced list --state indeterminate, then explain or reap",
+            );
+        }
+        for error in
+            registry["errors"].as_array().into_iter().flatten().filter_map(|error| error.as_str())
+        {
+            findings.warn(
+                &subject,
+                error,
+                "correct the permissions, or raise the limit that it names",
+            );
+        }
+    }
+}

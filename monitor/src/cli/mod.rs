@@ -1,0 +1,137 @@
+//! The command line.
+
+mod claim;
+mod client;
+mod doctor;
+mod events;
+mod explain;
+mod narrate;
+mod query;
+mod run;
+mod sweep;
+
+use std::{io::Write, path::PathBuf, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use self::client::Client;
+use crate::text::Inert;
+
+/// Retract the presence records and UNIX sockets of dead processes, at once
+///
+/// presenced learns of a process exit or a socket close from the kernel. It removes a file only on
+/// proof that its owner is gone, and never signals a process.
+#[derive(Parser)]
+#[command(name = "presenced", version, after_long_help = EXIT_STATUS)]
+pub struct Cli {
+    /// The monitor's socket [default: the user's own, then /run/presenced/presenced.sock]
+    #[arg(long, global = true, env = "PRESENCED_SOCKET", value_name = "PATH", display_order = 100)]
+    socket: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_STATUS: &str = "Exit status: 0 success; 1 no, refused or failed; 2 a usage or configuration \
+    error; 3 cannot tell, because of a timeout, a doubt or an unreachable monitor.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the monitor in the foreground
+    Run(run::Args),
+    /// Make one pass with no monitor, and report
+    Sweep(sweep::Args),
+    /// List sessions
+    List(query::List),
+    /// Check one session: exit 0 if it is alive, 1 if it is gone, 3 if that cannot be told
+    Check(query::Check),
+    /// Wait until a session ends
+    Wait(query::Wait),
+    /// Show the event log
+    Events(events::Args),
+    /// Take the exclusive claim local/NAME, then become COMMAND
+    Claim(claim::Args),
+    /// Remove a session that is protected, in its grace or indeterminate
+    Reap(query::Check),
+    /// Say which registry covers a file, and why it is still there
+    Explain(explain::Args),
+    /// Show the sources and the registries
+    Status(query::Status),
+    /// Say what works on this host, and what to do about the rest
+    Doctor(doctor::Args),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Yes = 0,
+    No = 1,
+    Usage = 2,
+    CannotTell = 3,
+    CannotExecute = 126,
+    NoSuchCommand = 127,
+}
+
+struct Failure(Exit, anyhow::Error);
+
+type Outcome = Result<Exit, Failure>;
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(Exit::No, error.into())
+    }
+}
+
+fn usage(error: anyhow::Error) -> Failure {
+    Failure(Exit::Usage, error)
+}
+
+impl Cli {
+    pub fn execute(self) -> ExitCode {
+        env_logger::Builder::from_env(
+            env_logger::Env::new().filter_or("PRESENCED_LOG", "error,presenced=info,probes=warn"),
+        )
+        .format(|out, record| writeln!(out, "presenced: {}", Inert(&record.args().to_string())))
+        .init();
+        let exit = match self.dispatch() {
+            Ok(exit) => exit,
+            Err(Failure(_, error)) if is_closed_pipe(&error) => Exit::Yes,
+            Err(Failure(exit, error)) => {
+                // A configuration error draws its place in the file, over several lines.
+                let lines: Vec<_> =
+                    format!("{error:#}").lines().map(|line| Inert(line).to_string()).collect();
+                let _ = writeln!(std::io::stderr(), "presenced: {}", lines.join("\n  "));
+                exit
+            }
+        };
+        ExitCode::from(exit as u8)
+    }
+
+    fn dispatch(self) -> Outcome {
+        let client = Client::new(self.socket.clone());
+        match self.command {
+            Command::Run(args) => run::run(args, self.socket),
+            Command::Sweep(args) => block_on(sweep::run(args)),
+            Command::List(args) => block_on(query::list(&client, args)),
+            Command::Check(args) => block_on(query::check(&client, args)),
+            Command::Wait(args) => block_on(query::wait(&client, args)),
+            Command::Events(args) => block_on(events::run(&client, args)),
+            Command::Claim(args) => block_on(claim::run(&client, args)),
+            Command::Reap(args) => block_on(query::reap(&client, args)),
+            Command::Explain(args) => block_on(explain::run(&client, args)),
+            Command::Status(args) => block_on(query::status(&client, args)),
+            Command::Doctor(args) => block_on(doctor::run(&client, args)),
+        }
+    }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().on_thread_park(crate::sys::priority::rest).build()?.block_on(command)
+}
+
+/// `presenced events | head` has done its job when the reader leaves.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,153 @@
+//! Events and sessions in words. They are read as plain JSON, so a newer monitor's still print.
+
+use std::{io::Write, time::Duration};
+
+use anstyle::{AnsiColor, Style};
+use jiff::{Timestamp, Zoned, tz::TimeZone};
+use serde_json::Value;
+
+use crate::text::Inert;
+
+/// A value as inert text, with `-` for one that is unknown.
+pub fn text(value: &Value) -> String {
+    match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => Inert(text).to_string(),
+        other => Inert(&other.to_string()).to_string(),
+    }
+}
+
+pub fn time(value: &Value) -> Option<Timestamp> {
+    value.as_str()?.parse().ok()
+}
+
+/// The two largest units: `2h13m`.
+pub fn span(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    match seconds {
+        0 => format!("{}ms", duration.as_millis()),
+        1..60 => format!("{seconds}s"),
+        60..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        3600..86400 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+        _ => format!("{}d{}h", seconds / 86400, seconds / 3600 % 24),
+    }
+}
+
+pub fn age(value: &Value) -> String {
+    time(value).map_or("-".to_owned(), |time| span(crate::events::Time(time).age()))
+}
+
+pub fn name(session: &Value) -> String {
+    match &session["id"] {
+        Value::Null => text(&session["registry"]),
+        id => format!("{}/{}", text(&session["registry"]), text(id)),
+    }
+}
+
+/// `node[4242]`
+fn process(value: &Value) -> Option<String> {
+    let comm = value["comm"].as_str().map_or("pid".to_owned(), |comm| Inert(comm).to_string());
+    Some(format!("{comm}[{}]", value["pid"].as_u64()?))
+}
+
+/// `gentle-pi/a1 is alive: node[4242]`
+pub fn session(session: &Value) -> String {
+    let reason =
+        session["reason"].as_str().map_or(String::new(), |reason| format!(" ({})", Inert(reason)));
+    let owner = process(session).map_or(String::new(), |owner| format!(": {owner}"));
+    format!("{} is {}{reason}{owner}", name(session), text(&session["state"]))
+}
+
+/// One line, with colours for a stream that strips them unless it is a terminal.
+pub fn event(event: &Value) -> String {
+    let kind = event["type"].as_str().unwrap_or_default();
+    let style = match kind {
+        "alive" => AnsiColor::Green.on_default(),
+        "dead" | "gap" => AnsiColor::Red.on_default().bold(),
+        "indeterminate" | "stuck" | "kept" => AnsiColor::Yellow.on_default(),
+        _ => Style::new(),
+    };
+    let local = time(&event["time"]).map(|time| time.to_zoned(TimeZone::system()));
+    let clock = local.map(|t| {
+        t.strftime(if t.date() == Zoned::now().date() { "%T" } else { "%F %T" }).to_string()
+    });
+    let words = [
+        clock,
+        Some(format!("{style}{}{style:#}", Inert(kind))),
+        event["registry"].is_string().then(|| name(event)),
+        process(event).filter(|_| !matches!(kind, "removed" | "kept")),
+        story(kind, event),
+        event["by"].is_object().then(|| {
+            format!(
+                "by {} (uid {})",
+                process(&event["by"]).unwrap_or("an operator".to_owned()),
+                event["by"]["uid"]
+            )
+        }),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn story(kind: &str, event: &Value) -> Option<String> {
+    let field = |name: &str| text(&event[name]);
+    Some(match kind {
+        "dead" => death(event),
+        "indeterminate" => format!("{}: {}", field("reason"), field("detail")),
+        "removed" => format!("{} {}", field("kind"), field("path")),
+        "kept" => format!(
+            "{} {} ({}: {})",
+            field("kind"),
+            field("path"),
+            field("reason"),
+            field("detail")
+        ),
+        "stuck" => format!("{} since {}", field("reason"), field("since")),
+        "started" => {
+            let sources: Vec<_> = event["sources"].as_array()?.iter().map(text).collect();
+            format!("presenced {} with {}", field("version"), sources.join(", "))
+        }
+        "gap" => format!(
+            "{} events could not be stored",
+            event["lost"].as_u64().map_or("some".to_owned(), |n| n.to_string())
+        ),
+        _ => Inert(event["reason"].as_str()?).to_string(),
+    })
+}
+
+fn death(event: &Value) -> String {
+    let exit = &event["exit"];
+    let mut story = match (event["reason"].as_str(), &exit["signal"], &exit["code"]) {
+        _ if exit["oom"] == true => "killed by the out-of-memory killer".to_owned(),
+        (_, signal @ Value::String(_), _) => format!("killed by {}", text(signal)),
+        (_, _, Value::Number(code)) => format!("exited with code {code}"),
+        (Some("process-exit"), ..) => "exited".to_owned(),
+        (Some("socket-closed"), ..) => "closed its socket".to_owned(),
+        (Some("found-dead"), ..) => "found dead".to_owned(),
+        _ => text(&event["reason"]),
+    };
+    story.extend(process(&exit["sender"]).map(|sender| format!(" from {sender}")));
+    story.extend((exit["core"] == true).then_some(" (core dumped)"));
+    story.extend(
+        event["lifetime_ms"]
+            .as_u64()
+            .map(|ms| format!(" after {}", span(Duration::from_millis(ms)))),
+    );
+    story.extend(
+        event["cgroup"]
+            .as_str()
+            .filter(|path| *path != "/")
+            .map(|path| format!(" in {}", Inert(path))),
+    );
+    story
+}
+
+/// Prints rows of inert cells in aligned columns.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> std::io::Result<()> {
+    let mut table = tabwriter::TabWriter::new(std::io::stdout().lock());
+    writeln!(table, "{}", header.join("\t"))?;
+    rows.into_iter().try_for_each(|row| writeln!(table, "{}", row.join("\t")))?;
+    table.flush()
+}

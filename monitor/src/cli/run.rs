@@ -1,0 +1,152 @@
+//! `presenced run`.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+};
+
+use super::{Exit, Outcome, block_on, usage};
+use crate::{
+    api::server::Socket,
+    config::{Config, Origin, paths},
+    events::{Journal, What},
+    evidence::{HOST, Host},
+    monitor::Monitor,
+    sources::{Source, Sources},
+    sys::{identity, priority},
+    worker::Shared,
+};
+
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    origin: Origin,
+
+    /// Where the event log and the sessions are kept [default: /var/lib/presenced, or its XDG equivalent]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+
+    /// Judge and log, but remove nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Use only these sources and `probe`, and fail if one cannot start [default: all that work here]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    sources: Option<Vec<Source>>,
+}
+
+pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
+    let config = Config::load(&args.origin).map_err(usage)?;
+    let state_dir = args.state_dir.map_or_else(paths::state_dir, Ok).map_err(usage)?;
+    let socket_path = socket.map_or_else(paths::socket, Ok).map_err(usage)?;
+    for dir in args.origin.dirs.iter().filter(|dir| !dir.exists()) {
+        log::warn!("{} does not exist; it will be watched once it does", dir.display());
+    }
+    Host::check_proc()?;
+    let descriptors = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors })?;
+
+    block_on(async {
+        // From here on, a signal waits its turn instead of killing us in mid-start.
+        let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let mut hangup = signal(SignalKind::hangup())?;
+        let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+        let socket = Socket::bind(&socket_path)?;
+        let journal = Arc::new(Journal::open(&state_dir, config.settings.limits)?);
+        let sources =
+            Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
+        identity::drop_capabilities()?;
+
+        let (version, boot_id) = (env!("CARGO_PKG_VERSION"), HOST.boot_id.clone());
+        journal.lock().note(
+            None,
+            &What::Started { version, boot_id, sources: sources.active(), dry_run: args.dry_run },
+        );
+        let monitor = Arc::new(Monitor::start(
+            Shared { journal, sources, dry_run: args.dry_run, once: false },
+            config,
+        )?);
+        let (stop, stopping) = watch::channel(());
+        let mut server = tokio::spawn(serve(socket, socket_path, monitor.clone(), stopping));
+
+        let period =
+            sd_notify::watchdog_enabled().map_or(HOUSEKEEPING, |limit| HOUSEKEEPING.min(limit / 3));
+        let mut tick = tokio::time::interval(period);
+        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let (reload, reloads) = watch::channel(());
+        tokio::spawn(reload_when_told(monitor.clone(), args.origin, reloads));
+        let [terminate, interrupt] = &mut signals;
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                _ = hangup.recv() => reload.send_replace(()),
+                _ = tick.tick() => {
+                    monitor.shared.journal.lock().maintain();
+                    notify(&[NotifyState::Watchdog]);
+                }
+                failed = &mut server => return Ok(failed?.map(|()| Exit::No)?),
+            }
+        }
+        notify(&[NotifyState::Stopping]);
+        monitor.stop().await;
+        monitor.shared.journal.lock().close();
+        drop(stop);
+        server.await??;
+        Ok(Exit::Yes)
+    })
+}
+
+async fn serve(
+    socket: Socket,
+    path: PathBuf,
+    monitor: Arc<Monitor>,
+    stopping: watch::Receiver<()>,
+) -> Result<()> {
+    monitor.scanned().await;
+    crate::sys::raw::release_memory();
+    let sources: Vec<&str> = monitor.shared.sources.active().into_iter().map(Into::into).collect();
+    let registries: Vec<_> =
+        monitor.workers().iter().map(|worker| worker.registry.name.clone()).collect();
+    log::info!(
+        "watching {} with {}; listening on {}",
+        registries.join(", "),
+        sources.join(", "),
+        path.display()
+    );
+    priority::enable();
+    notify(&[NotifyState::Ready]);
+    socket.serve(monitor, stopping).await
+}
+
+async fn reload_when_told(monitor: Arc<Monitor>, origin: Origin, mut told: watch::Receiver<()>) {
+    while told.changed().await.is_ok() {
+        notify(
+            &[NotifyState::Reloading]
+                .into_iter()
+                .chain(NotifyState::monotonic_usec_now())
+                .collect::<Vec<_>>(),
+        );
+        match async { monitor.reload(Config::load(&origin)?).await }.await {
+            Ok(()) => log::info!("reloaded the configuration"),
+            Err(error) => {
+                log::error!("the old configuration stays in force, because the new one is bad:");
+                format!("{error:#}").lines().for_each(|line| log::error!("  {line}"));
+            }
+        }
+        notify(&[NotifyState::Ready]);
+    }
+}
+
+fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        log::debug!("cannot notify the service manager: {error}");
+    }
+}

@@ -1,0 +1,150 @@
+//! The configuration file, the presets, and `DIR` arguments.
+
+pub mod paths;
+mod registry;
+
+use std::{
+    collections::HashSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use registry::{Format, Registry};
+use serde::Deserialize;
+
+/// The registry that holds claims.
+pub const LOCAL: &str = "local";
+
+const FILE_LIMIT: u64 = 1 << 20;
+const LONGEST_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// Where the configuration comes from. A reload reads it again.
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Origin {
+    /// Watch DIR as a registry named after it, with DIR/*.json as records and DIR/*.sock as sockets
+    #[arg(value_name = "DIR")]
+    pub dirs: Vec<PathBuf>,
+
+    /// The configuration file [default: /etc/presenced/config.toml, or its XDG equivalent]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+pub struct Config {
+    pub file: Option<PathBuf>,
+    pub settings: Settings,
+    pub registries: Vec<Arc<Registry>>,
+}
+
+/// What applies to every registry.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub sweep_interval: Option<Duration>,
+    pub stuck_after: Duration,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub sessions_per_user: usize,
+    pub connections_per_user: usize,
+    pub log_bytes: u64,
+    pub ring_bytes: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            sessions_per_user: 20_000,
+            connections_per_user: 256,
+            log_bytes: 64 << 20,
+            ring_bytes: 512 << 10,
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    #[serde(with = "humantime_serde")]
+    sweep_interval: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    stuck_after: Option<Duration>,
+    limits: Limits,
+    registry: Vec<toml::Table>,
+}
+
+impl Config {
+    pub fn load(origin: &Origin) -> Result<Self> {
+        let default =
+            || paths::config_file().filter(|path| origin.dirs.is_empty() && path.exists());
+        let path = origin.config.clone().or_else(default);
+        let text = match &path {
+            Some(path) => read(path).with_context(|| format!("cannot read {}", path.display()))?,
+            None if origin.dirs.is_empty() => "[[registry]]\npreset = 'gentle-pi'".to_owned(),
+            None => String::new(),
+        };
+        let mut config = match &path {
+            Some(path) => Self::parse(&text).with_context(|| path.display().to_string())?,
+            None => Self::parse(&text)?,
+        };
+        config.file = path;
+        for dir in &origin.dirs {
+            let registry =
+                Registry::for_directory(dir).with_context(|| dir.display().to_string())?;
+            config.registries.push(Arc::new(registry));
+        }
+        let mut names = HashSet::new();
+        for Registry { name, .. } in config.registries.iter().map(Arc::as_ref) {
+            ensure!(&**name != LOCAL, "the registry name `{LOCAL}` is reserved for claims");
+            ensure!(names.insert(name), "two registries are named `{name}`");
+        }
+        Ok(config)
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let File { sweep_interval, stuck_after, limits, registry } = toml::from_str(text)?;
+        let stuck_after = stuck_after.unwrap_or(Duration::from_secs(600));
+        check_duration("stuck_after", stuck_after)?;
+        if let Some(interval) = sweep_interval {
+            check_duration("sweep_interval", interval)?;
+            ensure!(!interval.is_zero(), "sweep_interval must be longer than zero");
+        }
+        ensure!(limits.sessions_per_user > 0, "limits.sessions_per_user must be at least 1");
+        ensure!(limits.connections_per_user > 0, "limits.connections_per_user must be at least 1");
+        ensure!(limits.log_bytes >= 4096, "limits.log_bytes must be at least 4096");
+        ensure!(
+            limits.ring_bytes >= 4096 && limits.ring_bytes.is_power_of_two(),
+            "limits.ring_bytes must be a power of two, and at least 4096"
+        );
+        let registries = registry.into_iter().enumerate().map(|(index, table)| {
+            let label = match table.get("name").or(table.get("preset")).and_then(|v| v.as_str()) {
+                Some(name) => format!("registry `{name}`"),
+                None => format!("registry number {}", index + 1),
+            };
+            Registry::from_table(table).map(Arc::new).context(label)
+        });
+        Ok(Self {
+            file: None,
+            settings: Settings { sweep_interval, stuck_after, limits },
+            registries: registries.collect::<Result<_>>()?,
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let text = std::io::read_to_string(std::io::Read::take(fs::File::open(path)?, FILE_LIMIT + 1))?;
+    ensure!(text.len() as u64 <= FILE_LIMIT, "it is larger than 1 MiB");
+    Ok(text)
+}
+
+fn check_duration(key: &str, value: Duration) -> Result<()> {
+    if value > LONGEST_DURATION {
+        bail!("{key} must be at most 10 years");
+    }
+    Ok(())
+}

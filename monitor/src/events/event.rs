@@ -1,0 +1,204 @@
+//! An event, as the log, the API and `events --json` all carry it.
+
+use std::{fmt, sync::Arc};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::exit::Exit;
+use crate::{
+    reaper::{FileKind, Origin},
+    sources::Source,
+    text::{ShownPath, json_line},
+};
+
+/// The format of everything in the state directory.
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Time(pub Timestamp);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(Timestamp::now())
+    }
+
+    /// Zero if the clock has since been set back.
+    pub fn age(self) -> std::time::Duration {
+        Timestamp::now().duration_since(self.0).try_into().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:.6}", self.0)
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Whom an event concerns. A file that belongs to no session has only a registry and a uid.
+#[derive(Clone, Default, Serialize)]
+pub struct About {
+    pub registry: Arc<str>,
+    pub id: Option<Arc<str>>,
+    pub generation: Option<u64>,
+    pub uid: u32,
+    pub pid: Option<u32>,
+    pub comm: Option<Arc<str>>,
+}
+
+/// A process that did something: sent a signal, or asked for a removal.
+#[derive(Clone, Serialize)]
+pub struct Actor {
+    pub pid: Option<u32>,
+    pub uid: u32,
+    pub comm: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Appearance {
+    pub reason: Option<&'static str>,
+    pub detail: Option<String>,
+    pub predecessor: Option<u64>,
+    pub endpoint: Option<ShownPath>,
+    pub record: Option<ShownPath>,
+}
+
+#[derive(Serialize, strum::IntoStaticStr, strum::VariantNames)]
+#[serde(untagged)]
+#[strum(serialize_all = "lowercase")]
+pub enum What {
+    Alive(Appearance),
+    Indeterminate(Appearance),
+    Dead {
+        reason: &'static str,
+        source: Source,
+        exit: Option<Exit>,
+        lifetime_ms: Option<u64>,
+        cgroup: Option<Arc<str>>,
+    },
+    Withdrawn {
+        reason: Withdrawal,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        by: Option<Actor>,
+    },
+    Removed {
+        path: ShownPath,
+        kind: FileKind,
+        origin: Origin,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        by: Option<Actor>,
+    },
+    Kept {
+        path: ShownPath,
+        kind: FileKind,
+        reason: &'static str,
+        detail: String,
+    },
+    Stuck {
+        reason: Option<std::borrow::Cow<'static, str>>,
+        since: Time,
+    },
+    Started {
+        version: &'static str,
+        boot_id: String,
+        sources: Vec<Source>,
+        dry_run: bool,
+    },
+    Stopped {},
+    Gap {
+        lost: Option<u64>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, strum::IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Withdrawal {
+    RecordRemoved,
+    StoppedMatching,
+    Replaced,
+    Released,
+    Reaped,
+    Unwatched,
+}
+
+impl What {
+    pub fn line(&self, seq: u64, about: Option<&About>) -> String {
+        #[derive(Serialize)]
+        struct Event<'a> {
+            v: u32,
+            seq: u64,
+            time: Time,
+            r#type: &'static str,
+            #[serde(flatten)]
+            about: Option<&'a About>,
+            #[serde(flatten)]
+            what: &'a What,
+        }
+        json_line(&Event {
+            v: FORMAT,
+            seq,
+            time: Time::now(),
+            r#type: self.into(),
+            about,
+            what: self,
+        })
+    }
+}
+
+/// The fields of a stored line that say who may see it, and whether they want to.
+#[derive(Deserialize)]
+pub struct Header {
+    pub seq: u64,
+    pub r#type: String,
+    pub registry: Option<String>,
+    pub id: Option<String>,
+    pub uid: Option<u32>,
+}
+
+impl Header {
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(line).ok()
+    }
+}
+
+/// The filters of `GET /v1/events` and of `presenced events`.
+#[derive(Clone, Default, Deserialize, clap::Args)]
+pub struct Filter {
+    /// Only events of this registry
+    #[arg(long, value_name = "NAME")]
+    pub registry: Option<String>,
+    /// Only events of sessions with this id
+    #[arg(long)]
+    pub id: Option<String>,
+    /// Only events of these types, separated by commas
+    #[arg(long, value_name = "TYPES")]
+    pub r#type: Option<String>,
+}
+
+impl Filter {
+    pub fn unknown_type(&self) -> Option<String> {
+        let known = <What as strum::VariantNames>::VARIANTS;
+        let unknown = self.r#type.as_ref()?.split(',').find(|name| !known.contains(name))?;
+        Some(format!("there is no event type `{unknown}`: there are {}", known.join(", ")))
+    }
+
+    pub fn admits(&self, event: &Header) -> bool {
+        // A gap may have swallowed any session's events, so it concerns them all.
+        let concerns = |wanted: &Option<String>, found| {
+            wanted.is_none() || wanted == found || event.r#type == "gap"
+        };
+        concerns(&self.registry, &event.registry)
+            && concerns(&self.id, &event.id)
+            && self
+                .r#type
+                .as_ref()
+                .is_none_or(|types| types.split(',').any(|name| name == event.r#type))
+    }
+}

@@ -1,0 +1,98 @@
+//! The counters behind `/metrics`, kept for each user and for all. Labels are registry names and our
+//! own constants, never a user's text.
+
+use std::{collections::HashMap, time::Duration};
+
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, Opts, core::Collector, proto::MetricFamily,
+};
+
+use super::{About, What};
+
+const DELAY_BUCKETS: &[f64] = &[0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0];
+
+struct Counters {
+    endings: IntCounterVec,
+    removals: IntCounterVec,
+    kept: IntCounterVec,
+    delay: HistogramVec,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        let counter = |name: &str, help: &str, labels| {
+            IntCounterVec::new(Opts::new(name, help), labels).expect("the names are constants")
+        };
+        let delay = HistogramOpts::new(
+            "presenced_retraction_delay_seconds",
+            "Time from a source's report of a death to the retraction of the record.",
+        );
+        Self {
+            endings: counter(
+                "presenced_endings_total",
+                "Sessions that ended.",
+                &["registry", "type", "reason", "source"],
+            ),
+            removals: counter(
+                "presenced_removals_total",
+                "Files removed.",
+                &["registry", "kind", "origin"],
+            ),
+            kept: counter(
+                "presenced_kept_total",
+                "Times a file was left in place.",
+                &["registry", "reason"],
+            ),
+            delay: HistogramVec::new(delay.buckets(DELAY_BUCKETS.into()), &["registry"])
+                .expect("the names are constants"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Metrics {
+    /// Under `None` are everyone's.
+    by_user: HashMap<Option<u32>, Counters>,
+}
+
+impl Metrics {
+    fn each(&mut self, uid: u32, count: impl Fn(&Counters)) {
+        [None, Some(uid)].into_iter().for_each(|user| count(self.by_user.entry(user).or_default()));
+    }
+
+    pub fn count(&mut self, about: &About, what: &What) {
+        let registry = &*about.registry;
+        self.each(about.uid, |counters| match *what {
+            What::Dead { reason, source, .. } => {
+                counters
+                    .endings
+                    .with_label_values(&[registry, "dead", reason, source.into()])
+                    .inc();
+            }
+            What::Withdrawn { reason, .. } => {
+                counters
+                    .endings
+                    .with_label_values(&[registry, "withdrawn", reason.into(), "none"])
+                    .inc();
+            }
+            What::Removed { kind, origin, .. } => {
+                counters.removals.with_label_values(&[registry, kind.into(), origin.into()]).inc();
+            }
+            What::Kept { reason, .. } => counters.kept.with_label_values(&[registry, reason]).inc(),
+            _ => {}
+        });
+    }
+
+    pub fn observe_delay(&mut self, about: &About, delay: Duration) {
+        self.each(about.uid, |c| {
+            c.delay.with_label_values(&[&*about.registry]).observe(delay.as_secs_f64())
+        });
+    }
+
+    pub fn collect(&self, user: Option<u32>) -> Vec<MetricFamily> {
+        let all = |c: &Counters| {
+            [c.endings.collect(), c.removals.collect(), c.kept.collect(), c.delay.collect()]
+        };
+        self.by_user.get(&user).into_iter().flat_map(all).flatten().collect()
+    }
+}

@@ -1,0 +1,270 @@
+//! The journal: it numbers events, stores them, feeds subscribers, and keeps the table of sessions
+//! in step with them, all under one lock.
+
+mod event;
+pub mod exit;
+mod files;
+mod lease;
+pub mod log;
+mod metrics;
+mod row;
+mod state;
+mod store;
+mod table;
+
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use bytes::Bytes;
+pub use event::{About, Actor, Appearance, Filter, Header, Time, What, Withdrawal};
+use parking_lot::{Mutex, MutexGuard};
+pub use row::{Kind, KnownOwner, Memory, Meta, Row, View};
+use tokio::sync::{broadcast, watch};
+
+use self::{log::History, metrics::Metrics, store::Store, table::Table};
+use crate::{config::Limits, verdict::State};
+
+/// A subscriber that is further behind than this catches up from the log.
+const FEED_LENGTH: usize = 1024;
+
+pub struct Journal(Mutex<Books>);
+
+pub struct Books {
+    pub seq: u64,
+    pub table: Table,
+    pub metrics: Metrics,
+    /// Events that could not be stored, since the start.
+    pub lost: u64,
+    limits: Limits,
+    output: Output,
+    gap: Option<Gap>,
+    feed: broadcast::Sender<Bytes>,
+    /// Dropped when the session of that generation ends.
+    endings: HashMap<u64, watch::Sender<()>>,
+}
+
+enum Output {
+    Store(Box<Store>),
+    Memory(Vec<Bytes>),
+    Closed,
+}
+
+/// The `gap` event that is waiting for room. It has its own number, after the last lost event's.
+struct Gap {
+    lost: Option<u64>,
+    seq: u64,
+    line: String,
+}
+
+/// Where a subscriber's events come from, in this order.
+pub struct Subscription {
+    pub history: History,
+    pub gap: Option<Bytes>,
+    pub feed: broadcast::Receiver<Bytes>,
+}
+
+impl Journal {
+    pub fn open(dir: &Path, limits: Limits) -> Result<Self> {
+        let mut table = Table::default();
+        let (store, seq) = Store::open(dir, limits.log_bytes, &mut table)?;
+        let had_gap = store.lease.terms.gap;
+        let mut books = Books { seq, table, ..Books::new(limits, Output::Store(Box::new(store))) };
+        if had_gap {
+            books.open_gap(None);
+        }
+        books.maintain();
+        Ok(Self(Mutex::new(books)))
+    }
+
+    /// For one pass with no state directory.
+    pub fn in_memory(limits: Limits) -> Self {
+        Self(Mutex::new(Books::new(limits, Output::Memory(Vec::new()))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Books> {
+        self.0.lock()
+    }
+}
+
+impl Books {
+    fn new(limits: Limits, output: Output) -> Self {
+        Self {
+            seq: 0,
+            table: Table::default(),
+            metrics: Metrics::default(),
+            lost: 0,
+            limits,
+            output,
+            gap: None,
+            feed: broadcast::Sender::new(FEED_LENGTH),
+            endings: HashMap::new(),
+        }
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.limits = limits;
+        if let Output::Store(store) = &mut self.output {
+            store.size_limit = limits.log_bytes;
+        }
+    }
+
+    /// Logs a change of state. A session's first event gives it its generation.
+    pub fn record(&mut self, mut row: Row, what: impl FnOnce(&View) -> What) -> Arc<Row> {
+        if row.session.generation == 0 {
+            row.session.predecessor = self.table.predecessor(&row.session);
+            row.session.generation = self.seq + 1;
+        }
+        let row = Arc::new(row);
+        self.table.put(row.clone());
+        self.publish(Some(&row.session.about()), &what(&row.session), Some(&row));
+        if row.session.state == State::Dead {
+            self.endings.remove(&row.session.generation);
+        }
+        row
+    }
+
+    /// Logs an event that changes no session.
+    pub fn note(&mut self, about: Option<&About>, what: &What) {
+        self.publish(about, what, None);
+    }
+
+    /// Stores a change that is not worth an event.
+    pub fn remember(&mut self, row: Row) -> Arc<Row> {
+        match &mut self.output {
+            Output::Store(store) if self.gap.is_none() => store.remember(&row),
+            Output::Store(store) => store.skip(),
+            _ => {}
+        }
+        let row = Arc::new(row);
+        self.table.put(row.clone());
+        row
+    }
+
+    /// Ends a session that no worker will look at again.
+    pub fn abandon(&mut self, row: &Row) {
+        let mut row = row.clone();
+        row.memory.finished = Some(Time::now());
+        if row.session.state == State::Dead {
+            self.remember(row);
+        } else {
+            row.session = View {
+                state: State::Dead,
+                reason: Some("withdrawn".into()),
+                since: Time::now(),
+                ..row.session
+            };
+            self.record(row, |_| What::Withdrawn { reason: Withdrawal::Unwatched, by: None });
+        }
+    }
+
+    pub fn observe_delay(&mut self, about: &About, delay: Duration) {
+        self.metrics.observe_delay(about, delay);
+    }
+
+    fn publish(&mut self, about: Option<&About>, what: &What, row: Option<&Row>) {
+        self.seq += 1;
+        let line = what.line(self.seq, about);
+        let stored = match &mut self.output {
+            Output::Store(store) if self.gap.is_some() => {
+                store.skip();
+                false
+            }
+            Output::Store(store) => {
+                if self.seq > store.lease.terms.reserved {
+                    let _ = store.lease.renew(self.seq, false);
+                }
+                let stored = store.append(self.seq, &line, row);
+                stored.inspect_err(|error| ::log::error!("cannot store events: {error}")).is_ok()
+            }
+            Output::Memory(lines) => {
+                lines.push(line.clone().into());
+                true
+            }
+            Output::Closed => return,
+        };
+        // Fails only when no one is listening.
+        let _ = self.feed.send(line.into());
+        if let Some(about) = about {
+            self.metrics.count(about, what);
+        }
+        if !stored {
+            self.lost += 1;
+            self.open_gap(self.gap.as_ref().map_or(Some(1), |gap| gap.lost.map(|lost| lost + 1)));
+        }
+    }
+
+    fn open_gap(&mut self, lost: Option<u64>) {
+        self.seq += 1;
+        self.gap = Some(Gap { lost, seq: self.seq, line: What::Gap { lost }.line(self.seq, None) });
+        if let Output::Store(store) = &mut self.output {
+            let _ = store.lease.renew(self.seq, true);
+        }
+    }
+
+    /// Housekeeping, about once a second.
+    pub fn maintain(&mut self) {
+        self.table.expire(self.limits.sessions_per_user);
+        let Output::Store(store) = &mut self.output else { return };
+        let caught_up = store.catch_up(&self.table).is_ok();
+        if let Some(gap) =
+            self.gap.take_if(|gap| caught_up && store.append(gap.seq, &gap.line, None).is_ok())
+        {
+            ::log::warn!("events are being stored again");
+            let _ = self.feed.send(gap.line.into());
+        }
+        let _ = store.lease.renew(self.seq, self.gap.is_some());
+    }
+
+    /// Whether the next numbers are safe from reuse after a power loss, as a fencing token must be.
+    pub fn can_fence(&mut self) -> bool {
+        let Output::Store(store) = &mut self.output else { return false };
+        store.lease.renew(self.seq, self.gap.is_some()).is_ok()
+    }
+
+    /// The events after `since`, or `None` if some of those are no longer kept.
+    pub fn subscribe(&self, since: u64) -> Option<Subscription> {
+        let Output::Store(store) = &self.output else { return None };
+        let first = store.log.first_seq().unwrap_or(0);
+        (since == 0 || (first.saturating_sub(1)..=self.seq).contains(&since)).then(|| {
+            Subscription {
+                history: if since < store.log.last_seq {
+                    store.log.history(since)
+                } else {
+                    History::default()
+                },
+                gap: self.gap.as_ref().map(|gap| gap.line.clone().into()),
+                feed: self.feed.subscribe(),
+            }
+        })
+    }
+
+    /// A channel that closes when this session ends.
+    pub fn ending_of(&mut self, view: &View) -> watch::Receiver<()> {
+        match self.table.get(view).filter(|row| row.session.state != State::Dead) {
+            Some(_) => self.endings.entry(view.generation).or_default().subscribe(),
+            None => watch::channel(()).1,
+        }
+    }
+
+    /// Logs `stopped` and ends every stream. Returns the events of an in-memory journal.
+    pub fn close(&mut self) -> Vec<Bytes> {
+        if matches!(self.output, Output::Store(_)) {
+            self.maintain();
+            self.note(None, &What::Stopped {});
+        }
+        self.feed = broadcast::Sender::new(1);
+        self.endings.clear();
+        match std::mem::replace(&mut self.output, Output::Closed) {
+            Output::Store(mut store) => {
+                if let Err(error) =
+                    store.sync().and_then(|()| store.lease.write(self.seq, self.gap.is_some()))
+                {
+                    ::log::error!("cannot store the final state: {error}");
+                }
+                Vec::new()
+            }
+            Output::Memory(lines) => lines,
+            Output::Closed => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A session as the API shows it, and as the state directory remembers it.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{About, Time};
+use crate::{
+    evidence::{process::Process, socket::SocketId},
+    registry::record::Stamp,
+    text::{ShownPath, StoredPath},
+    verdict::State,
+};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub session: View,
+    pub memory: Memory,
+}
+
+/// The API's Session.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub registry: Arc<str>,
+    pub id: Arc<str>,
+    /// 0 until the journal gives it one.
+    pub generation: u64,
+    pub predecessor: Option<u64>,
+    pub state: State,
+    pub reason: Option<Cow<'static, str>>,
+    pub uid: u32,
+    pub pid: Option<u32>,
+    pub comm: Option<Arc<str>>,
+    pub endpoint: Option<ShownPath>,
+    pub record: Option<ShownPath>,
+    pub since: Time,
+    pub meta: Option<Meta>,
+}
+
+/// A claim's JSON, kept as text because a parsed tree takes many times the memory.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Meta(pub Arc<RawValue>);
+
+impl PartialEq for Meta {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Record,
+    /// A socket in a registry that has no records.
+    Socket,
+    Claim,
+    /// A socket that no record names. It is reclaimed like a session, but is not one.
+    Stray,
+    /// A record that could not be put back. Not a session either.
+    Detached,
+}
+
+/// What a later start needs to know the session again.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub kind: Kind,
+    pub path: StoredPath,
+    pub endpoint: Option<StoredPath>,
+    pub named_pid: Option<u32>,
+    pub named_start: Option<u64>,
+    pub owner: Option<KnownOwner>,
+    pub socket: Option<SocketId>,
+    pub seen_bound: bool,
+    /// The version of the record that `owner` and `seen_bound` hold for.
+    pub stamp: Stamp,
+    /// Milliseconds since boot.
+    pub began: u64,
+    pub stuck: bool,
+    /// When the last of its files was dealt with.
+    pub finished: Option<Time>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct KnownOwner {
+    pub process: Process,
+    /// The boot and the pid namespace in which `process` has its meaning.
+    pub boot: u64,
+    pub pid_namespace: u64,
+    /// Another user's, so the session's user learns nothing about it.
+    pub foreign: bool,
+    pub cgroup: Option<Arc<str>>,
+}
+
+impl View {
+    pub fn about(&self) -> About {
+        About {
+            registry: self.registry.clone(),
+            id: Some(self.id.clone()),
+            generation: Some(self.generation),
+            uid: self.uid,
+            pid: self.pid,
+            comm: self.comm.clone(),
+        }
+    }
+}

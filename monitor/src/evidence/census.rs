@@ -1,0 +1,119 @@
+//! Which processes a record's pid could mean, in any pid namespace.
+
+use std::collections::{BTreeSet, HashMap};
+
+use rustix::{
+    fs::{self, Mode, OFlags, SeekFrom},
+    io::{Errno, Result},
+};
+
+use super::process::{self, Stat, Status};
+
+/// A fork that is under way has its pid, and is not yet in /proc. Listings overlap by this much.
+const OVERLAP: u32 = 64;
+
+/// An index of the processes in nested pid namespaces, kept up without rereading the others.
+#[derive(Default)]
+pub struct Census {
+    /// The inode of each /proc/PID, which is new for a new process.
+    seen: HashMap<u32, u64>,
+    /// A pid in a nested namespace, and the same process's pid in ours.
+    nested: BTreeSet<(u32, u32)>,
+    mark: Option<Mark>,
+    /// How many processes the last full listing had.
+    population: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Mark {
+    forks: u64,
+    last_pid: u32,
+}
+
+impl Mark {
+    fn read() -> Option<Self> {
+        let stat = std::fs::read_to_string("/proc/stat").ok()?;
+        let forks = stat.lines().find_map(|line| line.strip_prefix("processes "))?.parse().ok()?;
+        Some(Self { forks, last_pid: last_pid()? })
+    }
+
+    /// Whether every fork since `earlier` got a higher pid, which is not so once they wrap.
+    fn follows(self, earlier: Self) -> bool {
+        let span = self.last_pid.checked_sub(earlier.last_pid);
+        span.is_some_and(|span| self.forks - earlier.forks <= u64::from(span + OVERLAP))
+    }
+}
+
+pub fn last_pid() -> Option<u32> {
+    std::fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().last()?.parse().ok()
+}
+
+/// The processes from pid `first` up, each with the inode of its directory.
+pub fn list_from(first: u32) -> Result<Vec<(u32, u64)>> {
+    /// /proc lists a process at this position plus its pid.
+    const TGID_OFFSET: u64 = 258;
+    let proc = fs::open("/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    if first > 0 {
+        fs::seek(&proc, SeekFrom::Start(TGID_OFFSET + u64::from(first)))?;
+    }
+    let mut processes = Vec::new();
+    for entry in fs::Dir::new(proc)? {
+        let entry = entry?;
+        let pid = entry.file_name().to_str().ok().and_then(|name| name.parse().ok());
+        processes.extend(pid.map(|pid| (pid, entry.ino())));
+    }
+    Ok(processes)
+}
+
+impl Census {
+    /// Takes in the processes started since the last refresh, or with `thorough` checks them all.
+    pub fn refresh(&mut self, thorough: bool, pause: &mut dyn FnMut()) -> Result<()> {
+        let mark = Mark::read();
+        let first = match (self.mark.take(), mark) {
+            (Some(old), Some(new)) if !thorough && new.follows(old) => {
+                old.last_pid.saturating_sub(OVERLAP)
+            }
+            _ => 0,
+        };
+        let listed = list_from(first)?;
+        for &(pid, inode) in &listed {
+            if self.seen.get(&pid) != Some(&inode) {
+                match Status::read(pid) {
+                    Ok(status) => self.nested.extend(status.pids.iter().skip(1).map(|n| (*n, pid))),
+                    Err(Errno::SRCH | Errno::PERM) => continue,
+                    Err(error) => return Err(error),
+                }
+                self.seen.insert(pid, inode);
+                pause();
+            }
+        }
+        if first == 0 {
+            let exists = |pid: &u32| listed.binary_search_by_key(pid, |(pid, _)| *pid).is_ok();
+            self.seen.retain(|pid, _| exists(pid));
+            self.nested.retain(|(_, pid)| exists(pid));
+            self.population = listed.len();
+        }
+        // Dead processes leave the index only in a full listing, so one is due now and then.
+        self.mark = mark.filter(|_| self.seen.len() < 2 * self.population + 1024);
+        Ok(())
+    }
+
+    /// The running processes that have this number in our namespace or a nested one.
+    pub fn candidates(&self, number: u32) -> Result<Vec<Stat>> {
+        let nested = self.nested.range((number, 0)..=(number, u32::MAX)).map(|(_, pid)| *pid);
+        let mut found = Vec::new();
+        for pid in nested.filter(|pid| *pid != number).chain([number]) {
+            let read = Status::read(pid).and_then(|status| Ok((status.pids, Stat::read(pid)?)));
+            match read {
+                // A thread's directory answers too, with its process's pids.
+                Ok((pids, _)) if pids.first() != Some(&pid) || !pids.contains(&number) => {}
+                Ok((_, stat))
+                    if stat.is_kernel_thread || (stat.exiting && process::is_over(pid)?) => {}
+                Ok((_, stat)) => found.push(stat),
+                Err(Errno::SRCH) if pid != number || process::is_over(pid)? => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+}

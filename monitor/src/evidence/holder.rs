@@ -1,0 +1,277 @@
+//! Which socket is bound to a file, and which process holds it.
+//!
+//! This says whom to watch. Whether the file is bound is always the probe's to say.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{
+    census, netns,
+    process::{self, Process, Stat, Status},
+};
+use crate::sys::diag::{Bound, Diag};
+
+/// A new session's holder is usually a new process, and its socket one of that process's last
+/// descriptors. Trying those first spares a scan of every process and socket.
+const GUESS_FOR_AT_MOST: usize = 4;
+const RECENT_PIDS: u32 = 256;
+const LAST_DESCRIPTORS: usize = 32;
+const GUESSES: usize = 32;
+
+pub struct Wanted {
+    pub uid: u32,
+    pub path: Arc<Path>,
+    pub device: u64,
+    pub inode: u64,
+    /// The pid that the record names, or the owner that we know.
+    pub suspect: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Holder {
+    /// The inode of the socket itself, not of its file.
+    pub socket: u32,
+    /// The kernel gave the file's device and whole inode number. Any other match may be wrong.
+    pub exact: bool,
+    pub descriptor: Option<Descriptor>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Descriptor {
+    pub process: Process,
+    /// The main thread, unless that has exited.
+    thread: u32,
+    pub fd: u32,
+}
+
+impl Descriptor {
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", self.thread, self.fd)
+    }
+
+    /// The socket that is at this descriptor now.
+    pub fn socket(&self) -> Option<u32> {
+        socket_at(self.thread, self.fd)
+    }
+}
+
+fn socket_at(thread: u32, fd: u32) -> Option<u32> {
+    let link = std::fs::read_link(format!("/proc/{thread}/fd/{fd}")).ok()?;
+    link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// A thread that has the process's descriptor table, and the sockets among its `last` descriptors.
+fn sockets_of(pid: u32, last: usize, pause: &mut dyn FnMut()) -> (u32, Vec<(u32, u32)>) {
+    let list = |thread| process::numbers_in(&format!("/proc/{thread}/fd")).unwrap_or_default();
+    let (mut thread, mut fds) = (pid, list(pid));
+    if fds.is_empty()
+        && let Ok(stat) = Stat::read(pid)
+        && let Some(other) = stat.exiting.then(|| stat.process.running_thread()).flatten()
+    {
+        (thread, fds) = (other, list(other));
+    }
+    let fds = fds.into_iter().rev().take(last).inspect(|_| pause());
+    (thread, fds.filter_map(|fd| Some((fd, socket_at(thread, fd)?))).collect())
+}
+
+impl Wanted {
+    fn name(&self) -> &[u8] {
+        self.path.file_name().unwrap_or_default().as_bytes()
+    }
+
+    /// On overlayfs and btrfs, `stat` and the kernel give different devices. There the name stands
+    /// in, with any suffix: ssh binds a temporary name and links it.
+    fn matching(&self, bound: &Bound) -> Option<Holder> {
+        let same_device = bound.file_device == self.device;
+        let same_name = base_name(&bound.name).starts_with(self.name());
+        let exact = same_device && u64::from(bound.file_inode) == self.inode;
+        (bound.file_inode == self.inode as u32 && (same_device || same_name)).then_some(Holder {
+            socket: bound.socket,
+            exact,
+            descriptor: None,
+        })
+    }
+
+    /// Of a family that shares the socket, the owner is the suspect, or else the topmost member.
+    fn owner(&self, socket: u32, pid: u32, mut thread: u32, fd: u32) -> Option<Descriptor> {
+        let is_suspect = |pid| {
+            self.suspect
+                .is_some_and(|n| n == pid || Status::read(pid).is_ok_and(|s| s.pids.contains(&n)))
+        };
+        let mut stat = Stat::read(pid).ok()?;
+        while socket_at(stat.parent, fd) == Some(socket)
+            && !is_suspect(stat.process.pid)
+            && process::is_visible_to(stat.parent, self.uid)
+            && let Ok(parent) = Stat::read(stat.parent)
+        {
+            (thread, stat) = (parent.process.pid, parent);
+        }
+        // Checked again now that the start time is read, in case the pid was reused in between.
+        let descriptor = Descriptor { process: stat.process, thread, fd };
+        (descriptor.socket() == Some(socket)).then_some(descriptor)
+    }
+}
+
+fn base_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+}
+
+/// Finds holders, and remembers the last one, which may well open more sockets.
+#[derive(Default)]
+pub struct Finder {
+    last_holder: Option<u32>,
+}
+
+impl Finder {
+    pub fn find(&mut self, wanted: &[&Wanted], pause: &mut dyn FnMut()) -> Vec<Option<Holder>> {
+        let mut search = Search { wanted, found: vec![None; wanted.len()], pause };
+        let mut suspects: Vec<u32> = wanted.iter().filter_map(|w| w.suspect).collect();
+        suspects.sort_unstable();
+        suspects.dedup();
+        let diag = Diag::open().ok();
+        if let Some(diag) =
+            diag.as_ref().filter(|_| (1..=GUESS_FOR_AT_MOST).contains(&wanted.len()))
+        {
+            let first = census::last_pid().unwrap_or(0).saturating_sub(RECENT_PIDS);
+            let recent = census::list_from(first).unwrap_or_default().into_iter().rev();
+            let mut recent = recent.map(|(pid, _)| pid);
+            let likely = suspects.iter().copied().chain(recent.next()).chain(self.last_holder);
+            search.guess(diag, likely.chain(recent));
+        }
+        if search.found.iter().any(|holder| holder.is_none_or(|h| h.descriptor.is_none())) {
+            let dumped = diag.is_some_and(|diag| search.dump(&diag));
+            search.scan(&suspects, dumped);
+        }
+        let last = search.found.iter().rev().find_map(|holder| holder.as_ref()?.descriptor);
+        self.last_holder = last.map(|descriptor| descriptor.process.pid).or(self.last_holder);
+        search.found
+    }
+}
+
+struct Search<'a> {
+    wanted: &'a [&'a Wanted],
+    found: Vec<Option<Holder>>,
+    pause: &'a mut dyn FnMut(),
+}
+
+impl Search<'_> {
+    fn guess(&mut self, diag: &Diag, pids: impl Iterator<Item = u32>) {
+        let mut guesses = GUESSES;
+        for pid in pids.take(GUESSES).filter(|pid| *pid != std::process::id()) {
+            let (thread, sockets) = sockets_of(pid, LAST_DESCRIPTORS, self.pause);
+            for (fd, socket) in sockets.into_iter().take(GUESSES / 4) {
+                let _ = diag.query(Some(socket), |bound| {
+                    for (wanted, found) in self.wanted.iter().zip(&mut self.found) {
+                        if let Some(holder) = wanted.matching(&bound).filter(|_| found.is_none())
+                            && process::is_visible_to(pid, wanted.uid)
+                        {
+                            let descriptor = wanted.owner(socket, pid, thread, fd);
+                            *found = Some(Holder { descriptor, ..holder });
+                        }
+                    }
+                });
+                guesses -= 1;
+                if guesses == 0 || self.found.iter().all(Option::is_some) {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn dump(&mut self, diag: &Diag) -> bool {
+        let by_inode = self.index(|index| Some(self.wanted[index].inode as u32));
+        let dumped = diag.query(None, |bound| {
+            (self.pause)();
+            for &index in by_inode.get(&bound.file_inode).into_iter().flatten() {
+                if let Some(holder) = self.wanted[index].matching(&bound)
+                    && self.found[index].is_none_or(|earlier| holder.exact && !earlier.exact)
+                {
+                    self.found[index] = Some(holder);
+                }
+            }
+        });
+        dumped.is_ok()
+    }
+
+    /// Goes through the processes, newest first, until every socket has its holder.
+    fn scan(&mut self, suspects: &[u32], dumped: bool) {
+        let wanted = self.wanted;
+        let mut unheld =
+            self.index(|i| self.found[i].filter(|h| h.descriptor.is_none()).map(|h| h.socket));
+        let mut unmatched = self.index(|i| self.found[i].is_none().then(|| wanted[i].name()));
+        let mut visited: HashSet<u64> =
+            netns::identify(std::process::id()).filter(|_| dumped).into_iter().collect();
+        let uids: HashSet<u32> = wanted.iter().map(|wanted| wanted.uid).collect();
+        let others = process::numbers_in("/proc").unwrap_or_default().into_iter().rev();
+        for pid in suspects
+            .iter()
+            .copied()
+            .chain(others.filter(|pid| suspects.binary_search(pid).is_err()))
+        {
+            (self.pause)();
+            if unheld.is_empty() && unmatched.is_empty() {
+                return;
+            }
+            let Some(uid) =
+                process::uid_of(pid).filter(|uid| uids.contains(uid) || uids.contains(&0))
+            else {
+                continue;
+            };
+            if !unmatched.is_empty() && netns::identify(pid).is_some_and(|id| visited.insert(id)) {
+                for entry in netns::entries(pid).unwrap_or_default().iter().filter(|e| !e.connected)
+                {
+                    let Some(waiting) = unmatched.get_mut(base_name(&entry.name)) else { continue };
+                    let file = rustix::fs::lstat(as_seen_by(pid, &entry.name))
+                        .map(|s| (s.st_dev, s.st_ino));
+                    for index in waiting
+                        .extract_if(.., |i| file == Ok((wanted[*i].device, wanted[*i].inode)))
+                    {
+                        self.found[index] =
+                            Some(Holder { socket: entry.socket, exact: false, descriptor: None });
+                        unheld.entry(entry.socket).or_default().push(index);
+                    }
+                }
+                unmatched.retain(|_, waiting| !waiting.is_empty());
+            }
+            if unheld.is_empty() {
+                continue;
+            }
+            let (thread, sockets) = sockets_of(pid, usize::MAX, self.pause);
+            for (fd, socket) in sockets {
+                let Some(waiting) = unheld.get_mut(&socket) else { continue };
+                waiting.retain(|&index| {
+                    let visible = wanted[index].uid == 0 || wanted[index].uid == uid;
+                    let descriptor =
+                        visible.then(|| wanted[index].owner(socket, pid, thread, fd)).flatten();
+                    self.found[index] =
+                        self.found[index].map(|holder| Holder { descriptor, ..holder });
+                    descriptor.is_none()
+                });
+                if waiting.is_empty() {
+                    unheld.remove(&socket);
+                }
+            }
+        }
+    }
+
+    fn index<K: Eq + std::hash::Hash>(
+        &self,
+        key: impl Fn(usize) -> Option<K>,
+    ) -> HashMap<K, Vec<usize>> {
+        let mut map: HashMap<K, Vec<usize>> = HashMap::new();
+        for (key, index) in (0..self.wanted.len()).filter_map(|index| Some((key(index)?, index))) {
+            map.entry(key).or_default().push(index);
+        }
+        map
+    }
+}
+
+fn as_seen_by(pid: u32, name: &[u8]) -> PathBuf {
+    let (base, name) = name.strip_prefix(b"/").map_or(("cwd", name), |name| ("root", name));
+    Path::new(&format!("/proc/{pid}/{base}")).join(OsStr::from_bytes(name))
+}

@@ -1,0 +1,47 @@
+//! Finding out: the connect probe, the owner's state, and the surveys of /proc behind them.
+
+mod census;
+mod environ;
+pub mod holder;
+mod mounts;
+mod netns;
+pub mod process;
+pub mod socket;
+pub mod survey;
+
+use std::{fs, os::unix::fs::MetadataExt, sync::LazyLock};
+
+/// What is true of this boot, and of the monitor's place in it.
+pub struct Host {
+    pub boot_id: String,
+    pub pid_namespace: u64,
+    /// What our time namespace adds to the start times that /proc shows.
+    pub boottime_offset_ns: i64,
+}
+
+pub static HOST: LazyLock<Host> = LazyLock::new(|| Host {
+    boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .into(),
+    pid_namespace: fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()),
+    boottime_offset_ns: process::boottime_offset_ns("self"),
+});
+
+impl Host {
+    /// Whether some of the host's processes are out of sight.
+    pub fn in_container(&self) -> bool {
+        const PROC_PID_INIT_INO: u64 = 0xEFFF_FFFC;
+        self.pid_namespace != PROC_PID_INIT_INO
+    }
+
+    /// Pids would mean one thing to /proc and another to system calls if /proc were not our own.
+    pub fn check_proc() -> anyhow::Result<()> {
+        let pids = process::Status::read("self").map(|status| status.pids);
+        anyhow::ensure!(
+            pids == Ok(vec![std::process::id()]),
+            "/proc is missing or belongs to another pid namespace: mount one for this namespace"
+        );
+        Ok(())
+    }
+}

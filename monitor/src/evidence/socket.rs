@@ -1,0 +1,140 @@
+//! The connect probe: is anything bound to this file?
+//!
+//! It connects a datagram socket, which the kernel answers without the listener ever knowing.
+
+use std::{
+    ffi::OsStr,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Stat, StatxFlags},
+    io::{Errno, Result},
+    net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{
+    self,
+    dir::{Dir, file_type},
+    raw,
+};
+
+/// Tells a socket file from a later one that was given the same inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SocketId {
+    pub inode: u64,
+    birth: u64,
+    /// `birth` is a file handle. Otherwise it is a time, which two files can share.
+    pub unique: bool,
+}
+
+/// A probed socket file. It stays pinned, from the verdict to the removal, until this is dropped.
+pub struct SocketFile {
+    pub stat: Stat,
+    pub id: SocketId,
+    pub bound: bool,
+    _pin: OwnedFd,
+}
+
+/// Fails with `ENOTSOCK` for a file of another type. `was_bound` is a file whose `bind` is known to
+/// have finished.
+pub fn probe(dir: &Dir, name: &OsStr, was_bound: Option<SocketId>) -> Result<SocketFile> {
+    let (pin, stat) = dir.pin(name)?;
+    if file_type(&stat) != FileType::Socket {
+        return Err(Errno::NOTSOCK);
+    }
+    let id = identify(&pin, &stat)?;
+    let prober = Prober::new()?;
+    let mut bound = prober.is_bound(&pin)?;
+    if !bound && !(id.unique && was_bound == Some(id)) {
+        // `bind` makes the file before the socket can be found, so one refusal proves nothing.
+        dir.wait_for_binds()?;
+        bound = prober.is_bound(&pin)?;
+    }
+    Ok(SocketFile { stat, id, bound, _pin: pin })
+}
+
+fn identify(pin: &OwnedFd, stat: &Stat) -> Result<SocketId> {
+    if let Some(birth) = raw::handle_digest(pin) {
+        return Ok(SocketId { inode: stat.st_ino, birth, unique: true });
+    }
+    let born = fs::statx(pin, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME)?.stx_btime;
+    let birth = (born.tv_sec as u64) << 32 | u64::from(born.tv_nsec);
+    Ok(SocketId { inode: stat.st_ino, birth, unique: false })
+}
+
+pub struct Prober(OwnedFd);
+
+impl Prober {
+    pub fn new() -> Result<Self> {
+        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+            .map(Self)
+    }
+
+    /// The sweep's shortcut. It can only confirm life: anything else calls for a full probe.
+    pub fn confirms(&self, dir: &Dir, name: &OsStr, id: SocketId) -> bool {
+        dir.pin(name)
+            .is_ok_and(|(pin, stat)| stat.st_ino == id.inode && self.is_bound(pin) == Ok(true))
+    }
+
+    fn is_bound(&self, pin: impl AsFd) -> Result<bool> {
+        match net::connect(&self.0, &SocketAddrUnix::new(sys::fd_path(pin))?) {
+            // A datagram socket, a stream socket, and a datagram socket that has a peer.
+            Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM) => Ok(true),
+            Err(Errno::CONNREFUSED) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::net::UnixListener,
+        sync::{
+            Barrier,
+            atomic::{AtomicBool, Ordering::SeqCst},
+        },
+    };
+
+    use rustix::fs::inotify;
+
+    use super::*;
+
+    #[test]
+    fn a_socket_in_mid_bind_is_never_unbound() {
+        let root = tempfile::tempdir().unwrap();
+        // Each watcher is told of the new file before `bind` goes on, which widens the window.
+        let _watchers: Vec<_> = (0..40)
+            .map(|_| {
+                let watcher = inotify::init(inotify::CreateFlags::CLOEXEC).unwrap();
+                inotify::add_watch(&watcher, root.path(), inotify::WatchFlags::CREATE).unwrap();
+                watcher
+            })
+            .collect();
+        let dir = Dir::open(root.path()).unwrap();
+        let (probed, wrong) = (Barrier::new(2), AtomicBool::new(false));
+        let names = || (0..2000).map(|round| format!("{round}.sock"));
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                for name in names() {
+                    // A look-up of a cached name takes no lock, so it can overtake `bind`.
+                    let _ = dir.pin(name.as_ref());
+                    probed.wait();
+                    let file = std::iter::repeat_with(|| probe(&dir, name.as_ref(), None))
+                        .flatten()
+                        .next();
+                    wrong.fetch_or(!file.unwrap().bound, SeqCst);
+                    probed.wait();
+                }
+            });
+            for name in names() {
+                probed.wait();
+                let _listener = UnixListener::bind(root.path().join(name)).unwrap();
+                probed.wait();
+            }
+        });
+        assert!(!wrong.into_inner(), "a live socket was probed as unbound");
+    }
+}

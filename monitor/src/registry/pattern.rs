@@ -1,0 +1,117 @@
+//! Globs, matched one path component at a time.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fmt,
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Result, bail, ensure};
+use globset::{Glob, GlobMatcher, GlobSet};
+use serde::Deserialize;
+
+#[derive(Clone)]
+pub enum Step {
+    Literal(OsString),
+    Glob(GlobMatcher),
+}
+
+impl Step {
+    fn parse(text: &str) -> Result<Self> {
+        ensure!(text != "**", "`**` is not supported: write one `*` for each level");
+        Ok(match text.contains(['*', '?', '[', '{', '\\']) {
+            true => Self::Glob(Glob::new(text)?.compile_matcher()),
+            false => Self::Literal(text.into()),
+        })
+    }
+
+    pub fn matches(&self, name: &OsStr) -> bool {
+        match self {
+            Self::Literal(literal) => literal == name,
+            Self::Glob(glob) => {
+                let hidden = name.as_encoded_bytes().starts_with(b".");
+                (!hidden || glob.glob().glob().starts_with('.')) && glob.is_match(name)
+            }
+        }
+    }
+}
+
+/// An absolute glob, or one that starts at `~`.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern {
+    text: String,
+    in_home: bool,
+    steps: Vec<Step>,
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let Some(rest) = text.strip_prefix("~/").or(text.strip_prefix('/')) else {
+            bail!("`{text}` must start with `/` or `~/`");
+        };
+        ensure!(!rest.is_empty() && !rest.ends_with('/'), "`{text}` must name files");
+        let steps = rest.split('/').filter(|step| !matches!(*step, "" | ".")).map(Step::parse);
+        let steps = steps.collect::<Result<_>>()?;
+        Ok(Self { in_home: text.starts_with('~'), steps, text })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl Pattern {
+    /// Takes `dir` literally, whatever characters it has.
+    pub fn in_directory(dir: &Path, glob: &str) -> Result<Self> {
+        let steps = literal(dir).chain([Step::parse(glob)?]).collect();
+        Ok(Self { text: dir.join(glob).display().to_string(), in_home: false, steps })
+    }
+
+    pub fn in_home(&self) -> bool {
+        self.in_home
+    }
+
+    /// The steps from `/`, once for each home if it starts at `~`.
+    pub fn expand(&self, homes: &[PathBuf]) -> Vec<Vec<Step>> {
+        match self.in_home {
+            true => homes.iter().map(|h| literal(h).chain(self.steps.clone()).collect()).collect(),
+            false => vec![self.steps.clone()],
+        }
+    }
+}
+
+fn literal(path: &Path) -> impl Iterator<Item = Step> {
+    let names = path.components().filter(|component| *component != Component::RootDir);
+    names.map(|name| Step::Literal(name.as_os_str().to_owned()))
+}
+
+/// Whether `steps` lead from `/` to `path`.
+pub fn leads_to(steps: &[Step], path: &Path) -> bool {
+    path.iter().count() == steps.len() + 1
+        && steps.iter().zip(path.iter().skip(1)).all(|(step, name)| step.matches(name))
+}
+
+/// Globs for plain names: ids, and file names.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct Names(GlobSet);
+
+impl TryFrom<Vec<String>> for Names {
+    type Error = globset::Error;
+
+    fn try_from(globs: Vec<String>) -> Result<Self, Self::Error> {
+        let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>()?;
+        GlobSet::new(globs).map(Self)
+    }
+}
+
+impl Names {
+    pub fn contains(&self, name: impl AsRef<OsStr>) -> bool {
+        self.0.is_match(name.as_ref())
+    }
+}

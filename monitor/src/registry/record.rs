@@ -1,0 +1,202 @@
+//! Reading one record. Records are untrusted and hold secrets, so no error here quotes one.
+
+use std::{fs::File, io::Read, os::fd::OwnedFd, path::Path, sync::Arc};
+
+use rustix::{
+    fs::{self, FileType, Mode, OFlags, Stat},
+    io::Errno,
+};
+use serde_json::Value;
+
+use super::Role;
+use crate::{
+    config::{Format, Registry},
+    reaper::HiddenName,
+    sys::{
+        self,
+        dir::{Dir, file_type},
+    },
+    text::digest,
+};
+
+pub const SIZE_LIMIT: usize = 256 << 10;
+pub const ID_LIMIT: usize = 255;
+pub const ENDPOINT_LIMIT: usize = 4095;
+/// The kernel's `PID_MAX_LIMIT`.
+const PID_LIMIT: u64 = 1 << 22;
+
+/// One version of a file: its inode, modification time and content. A rename does not change it.
+pub type Stamp = u64;
+
+/// A record as it was read. The pin stays until this is dropped.
+pub struct RecordFile {
+    pub dir: Dir,
+    pub stat: Stat,
+    pub stamp: Stamp,
+    content: Vec<u8>,
+    _pin: OwnedFd,
+}
+
+impl RecordFile {
+    pub fn open(path: &Path) -> rustix::io::Result<Self> {
+        let (dir, name) = Dir::containing(path)?;
+        let (pin, mut stat) = dir.pin(name)?;
+        let mut content = Vec::new();
+        // Opened through the pin and only if regular: opening a FIFO or a device has effects.
+        if file_type(&stat) == FileType::RegularFile && stat.st_size <= SIZE_LIMIT as i64 {
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file = File::from(fs::open(sys::fd_path(&pin), flags, Mode::empty())?);
+            content.reserve(stat.st_size as usize + 1);
+            file.take(SIZE_LIMIT as u64 + 1).read_to_end(&mut content).map_err(sys::errno)?;
+            stat.st_size = content.len() as i64;
+        }
+        let numbers = [stat.st_ino, stat.st_mtime as u64, stat.st_mtime_nsec, stat.st_size as u64];
+        let stamp = digest(&[numbers.map(u64::to_le_bytes).as_flattened(), &content]);
+        Ok(Self { dir, stat, stamp, content, _pin: pin })
+    }
+
+    pub fn is_regular(&self) -> bool {
+        file_type(&self.stat) == FileType::RegularFile
+    }
+
+    /// `Ok(None)` is a file that this registry says is not a session.
+    pub fn parse(&self, registry: &Registry, path: &Path) -> Result<Option<Claim>, Flaw> {
+        if !self.is_regular() {
+            return Err(Flaw::NotRegular);
+        }
+        if self.stat.st_size > SIZE_LIMIT as i64 {
+            return Err(Flaw::TooLarge);
+        }
+        let hidden = path.file_name().and_then(HiddenName::parse);
+        let name = hidden.map_or(path, |hidden| Path::new(hidden.original));
+        parse(registry, &Registry::default_id(Role::Record, name).to_string_lossy(), &self.content)
+    }
+}
+
+/// What a record, a socket or a registration says about its session.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Claim {
+    pub id: Arc<str>,
+    /// In the writer's own pid namespace.
+    pub pid: Option<u32>,
+    pub start_time: Option<u64>,
+    pub endpoint: Option<Arc<Path>>,
+    /// The owner may not have been started yet.
+    pub starting: bool,
+}
+
+impl Claim {
+    /// Whether a rewritten record still describes the same session.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        let started_apart = self.start_time.zip(earlier.start_time).is_some_and(|(a, b)| a != b);
+        (&self.id, self.pid, &self.endpoint) == (&earlier.id, earlier.pid, &earlier.endpoint)
+            && !started_apart
+    }
+}
+
+/// Why a file is left alone.
+#[derive(Clone, Debug, PartialEq, strum::Display)]
+pub enum Flaw {
+    #[strum(to_string = "cannot be read: {0}")]
+    Unreadable(Errno),
+    #[strum(to_string = "not a regular file")]
+    NotRegular,
+    #[strum(to_string = "not a socket")]
+    NotSocket,
+    #[strum(to_string = "larger than the limit of 256 KiB")]
+    TooLarge,
+    #[strum(to_string = "empty")]
+    Empty,
+    /// A syntax error's text gives its position, never the input.
+    #[strum(to_string = "not valid JSON: {0}")]
+    Syntax(String),
+    #[strum(to_string = "not a pidfile, which holds one pid and nothing else")]
+    NotPidfile,
+    #[strum(to_string = "{0} is not {1}")]
+    Field(String, &'static str),
+    #[strum(to_string = "has neither a pid nor an endpoint")]
+    NoEvidence,
+}
+
+fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Claim>, Flaw> {
+    let text = String::from_utf8_lossy(content);
+    let text = text.trim_start_matches('\u{feff}').trim();
+    if text.is_empty() {
+        return Err(Flaw::Empty);
+    }
+    match registry.format {
+        Format::Json => {
+            let record = serde_json::from_str(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
+            parse_json(registry, stem, &record)
+        }
+        Format::Pidfile => {
+            let pid =
+                text.trim_matches('"').parse().ok().and_then(as_pid).ok_or(Flaw::NotPidfile)?;
+            Ok(Some(Claim { id: stem.into(), pid: Some(pid), ..Claim::default() }))
+        }
+    }
+}
+
+fn parse_json(registry: &Registry, stem: &str, record: &Value) -> Result<Option<Claim>, Flaw> {
+    let at =
+        |pointer: &str| record.pointer(pointer).filter(|v| !pointer.is_empty() && !v.is_null());
+    let wrong = |pointer: &str, expected| Flaw::Field(pointer.to_owned(), expected);
+    let differs = |(pointer, allowed): &(&String, &Vec<Value>)| {
+        at(pointer).is_some_and(|value| !allowed.contains(value))
+    };
+
+    if let Some((pointer, _)) = registry.supported.iter().find(differs) {
+        return Err(wrong(pointer, "a supported value"));
+    }
+    if registry.require.iter().any(|pointer| at(pointer).is_none())
+        || registry.require_string.iter().any(|pointer| !at(pointer).is_some_and(Value::is_string))
+        || registry.matches.iter().any(|condition| differs(&condition))
+    {
+        return Ok(None);
+    }
+
+    let id: Arc<str> = match registry.id.as_deref().map(|pointer| (pointer, at(pointer))) {
+        None | Some((_, None)) => stem.into(),
+        Some((_, Some(Value::Number(id)))) => id.to_string().into(),
+        Some((_, Some(Value::String(id)))) if (1..=ID_LIMIT).contains(&id.len()) => (**id).into(),
+        Some((pointer, _)) => return Err(wrong(pointer, "an id of 1 to 255 bytes")),
+    };
+    let pid = at(&registry.pid)
+        .map(|pid| number(pid, "").and_then(as_pid).ok_or_else(|| wrong(&registry.pid, "a pid")))
+        .transpose()?;
+    let start_time = (registry.start_time.as_deref())
+        .and_then(|p| Some(number(at(p)?, "linux:").ok_or_else(|| wrong(p, "a start time"))))
+        .transpose()?;
+    let endpoint = match at(&registry.endpoint) {
+        None => None,
+        Some(Value::String(path)) if !path.starts_with('/') => None,
+        Some(Value::String(path)) if is_endpoint(path) => Some(Path::new(path).into()),
+        Some(_) => return Err(wrong(&registry.endpoint, "a path")),
+    };
+    if pid.is_none() && endpoint.is_none() && registry.owner_env.is_none() {
+        return Err(Flaw::NoEvidence);
+    }
+    let starting = registry
+        .starting
+        .iter()
+        .any(|(pointer, values)| at(pointer).is_some_and(|v| values.contains(v)));
+    Ok(Some(Claim { id, pid, start_time, endpoint, starting }))
+}
+
+pub fn is_endpoint(path: &str) -> bool {
+    path.starts_with('/') && path.len() <= ENDPOINT_LIMIT && !path.contains('\0')
+}
+
+/// A whole number, bare or in quotes.
+pub fn number(value: &Value, prefix: &str) -> Option<u64> {
+    match value {
+        Value::String(text) => text.trim().trim_start_matches(prefix).parse().ok(),
+        _ => value
+            .as_u64()
+            .or(value.as_f64().filter(|n| n.fract() == 0.0 && *n >= 0.0).map(|n| n as u64)),
+    }
+}
+
+pub fn as_pid(number: u64) -> Option<u32> {
+    (1..=PID_LIMIT).contains(&number).then_some(number as u32)
+}

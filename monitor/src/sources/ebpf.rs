@@ -1,0 +1,299 @@
+//! `ebpf-exit` and `ebpf-close`: loading the probes, and routing what they report.
+//!
+//! Every worker polls the one ring buffer, and whichever wakes first empties it for all. That
+//! spares a death the hop through a dispatching thread.
+
+use std::{
+    collections::BTreeMap,
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Btf, Ebpf, EbpfLoader, Endianness,
+    maps::{HashMap, Map, MapData, PerCpuArray, RingBuf},
+    programs::{BtfTracePoint, FEntry, FExit, Program, ProgramError},
+};
+use aya_log::EbpfLogger;
+use parking_lot::Mutex;
+use presenced_ebpf::{Exited, OBJECT, Released, SOCKET_SLOTS, Slot, Watch};
+use rustix::thread::CapabilitySet;
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
+use super::{Hint, Key, Source, layout, mailbox::Mailbox};
+use crate::evidence::{
+    HOST,
+    process::{Process, tick_ns},
+};
+
+const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
+const LOG_RING_BYTES: u32 = 16 << 10;
+/// Fewer messages than fill the smallest ring. After fewer, nothing can have been dropped.
+const NEARLY_FULL: usize = 16;
+
+pub struct Loader {
+    ebpf: Ebpf,
+    btf: Btf,
+}
+
+impl Loader {
+    pub fn new(ring_bytes: u32) -> Result<Self> {
+        let held = rustix::thread::capabilities(None)?.effective;
+        ensure!(
+            held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
+                || held.contains(CapabilitySet::SYS_ADMIN),
+            "needs root, or CAP_BPF and CAP_PERFMON"
+        );
+        ensure!(cfg!(target_pointer_width = "64"), "the probes need a 64-bit kernel");
+        let vmlinux = std::fs::read(VMLINUX).with_context(|| format!("reading {VMLINUX}"))?;
+        let layout = layout::find(&vmlinux)?;
+        let page = rustix::param::page_size() as u32;
+        let ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("LAYOUT", layout.as_bytes(), true)
+            .map_max_entries("EVENTS", ring_bytes.max(page))
+            .map_max_entries("AYA_LOGS", LOG_RING_BYTES.max(page))
+            .load(OBJECT)
+            .context("creating the probes' maps")?;
+        Ok(Self { ebpf, btf: Btf::parse(&vmlinux, Endianness::default())? })
+    }
+
+    /// Returns what is missing of the optional hooks.
+    pub fn attach_exit(&mut self) -> Result<String> {
+        ensure!(!HOST.in_container(), "the monitor is not in the host's pid namespace");
+        self.attach("exit", "sched_process_exit")?;
+        let mut missing = Vec::new();
+        if let Err(error) = self.attach("signal", "signal_generate") {
+            missing.push(format!("senders are unknown: {error}"));
+        }
+        if !tracepoint_is_early()
+            && let Err(error) = self.attach("early_exit", "taskstats_exit")
+        {
+            missing.push(format!("exits are seen after memory teardown: {error}"));
+        }
+        Ok(missing.join("; "))
+    }
+
+    pub fn attach_close(&mut self) -> Result<String> {
+        self.attach("release", "unix_release").map(|()| String::new())
+    }
+
+    fn attach(&mut self, name: &str, target: &str) -> Result<()> {
+        let btf = &self.btf;
+        let tracepoint =
+            |p: &mut BtfTracePoint| p.load(target, btf).and_then(|()| p.attach()).map(drop);
+        let entry = |p: &mut FEntry| p.load(target, btf).and_then(|()| p.attach()).map(drop);
+        let exit = |p: &mut FExit| p.load(target, btf).and_then(|()| p.attach()).map(drop);
+        let (kind, result) = match self.ebpf.program_mut(name) {
+            Some(Program::BtfTracePoint(program)) => ("tp_btf", tracepoint(program)),
+            Some(Program::FEntry(program)) => ("fentry", entry(program)),
+            Some(Program::FExit(program)) => ("fexit", exit(program)),
+            _ => anyhow::bail!("the object has no program `{name}`"),
+        };
+        result.map_err(|error| {
+            let cause = match error {
+                ProgramError::LoadError { io_error, verifier_log } => {
+                    log::debug!("verifier log for `{name}`: {verifier_log}");
+                    format!("BPF_PROG_LOAD: {io_error}")
+                }
+                other => format!("{:#}", anyhow::Error::from(other)),
+            };
+            anyhow::anyhow!("the kernel refused {kind} on {target}: {cause}")
+        })
+    }
+
+    pub fn finish(mut self) -> Result<Probes> {
+        let log = EbpfLogger::init(&mut self.ebpf)?;
+        let mut map =
+            |name| -> Result<Map> { self.ebpf.take_map(name).context("a map is missing") };
+        let ring = RingBuf::try_from(map("EVENTS")?)?;
+        let rings = [ring.as_fd().try_clone_to_owned()?, log.as_fd().try_clone_to_owned()?];
+        let state = State {
+            processes: map("PROCESSES")?.try_into()?,
+            sockets: map("SOCKETS")?.try_into()?,
+            drop_counters: map("DROPPED")?.try_into()?,
+            ring,
+            log,
+            dropped: 0,
+            mailboxes: Vec::new(),
+            exits: BTreeMap::new(),
+            closes: BTreeMap::new(),
+            _attached: self.ebpf,
+        };
+        Ok(Probes { rings, state: Mutex::new(state) })
+    }
+}
+
+/// Linux 6.16 moved the tracepoint ahead of memory teardown.
+fn tracepoint_is_early() -> bool {
+    procfs::KernelVersion::current().is_ok_and(|version| (version.major, version.minor) >= (6, 16))
+}
+
+/// A worker, and one of its sessions.
+pub type Ticket = (usize, Key);
+
+const TICKETS: [Ticket; 2] = [(0, 0), (usize::MAX, Key::MAX)];
+
+pub struct Probes {
+    /// Readable when there is something to drain.
+    pub rings: [OwnedFd; 2],
+    state: Mutex<State>,
+}
+
+struct State {
+    processes: HashMap<MapData, u32, [u8; size_of::<Watch>()]>,
+    sockets: HashMap<MapData, u32, u32>,
+    drop_counters: PerCpuArray<MapData, u64>,
+    ring: RingBuf<MapData>,
+    log: EbpfLogger<&'static dyn log::Log>,
+    dropped: u64,
+    mailboxes: Vec<Weak<Mailbox>>,
+    exits: BTreeMap<(u32, Ticket), (u64, Slot)>,
+    closes: BTreeMap<(u32, Ticket), ()>,
+    _attached: Ebpf,
+}
+
+fn watchers(number: u32) -> std::ops::RangeInclusive<(u32, Ticket)> {
+    (number, TICKETS[0])..=(number, TICKETS[1])
+}
+
+impl Probes {
+    /// Returns the worker's number, for its tickets.
+    pub fn subscribe(&self, mailbox: &Arc<Mailbox>) -> usize {
+        let mut state = self.state.lock();
+        state.mailboxes.push(Arc::downgrade(mailbox));
+        state.mailboxes.len() - 1
+    }
+
+    /// False if the kernel's map is full.
+    pub fn watch_exit(&self, ticket: Ticket, process: Process, slot: Slot) -> bool {
+        let mut state = self.state.lock();
+        state.exits.insert((process.pid, ticket), (process.start, slot));
+        let watched = state.publish(process.pid);
+        if !watched {
+            state.exits.remove(&(process.pid, ticket));
+        }
+        watched
+    }
+
+    pub fn unwatch_exit(&self, ticket: Ticket, pid: u32) {
+        let mut state = self.state.lock();
+        if state.exits.remove(&(pid, ticket)).is_some() {
+            state.publish(pid);
+        }
+    }
+
+    pub fn watch_close(&self, ticket: Ticket, socket: u32) -> bool {
+        let mut state = self.state.lock();
+        let watched = state.sockets.insert(socket, 0, 0).is_ok();
+        if watched {
+            state.closes.insert((socket, ticket), ());
+        }
+        watched
+    }
+
+    pub fn unwatch_close(&self, ticket: Ticket, socket: u32) {
+        let mut state = self.state.lock();
+        if state.closes.remove(&(socket, ticket)).is_some()
+            && state.closes.range(watchers(socket)).next().is_none()
+        {
+            let _ = state.sockets.remove(&socket);
+        }
+    }
+
+    /// Delivers all that the kernel has reported. `reader` is awake, and needs no bell.
+    pub fn drain(&self, reader: usize) {
+        let state = &mut *self.state.lock();
+        let mut count = 0;
+        loop {
+            let Some(message) = state.ring.next() else { break };
+            let (exited, released) =
+                (Exited::read_from_bytes(&message).ok(), Released::read_from_bytes(&message).ok());
+            drop(message);
+            count += 1;
+            if let Some(exited) = exited {
+                state.deliver_exit(exited, reader);
+            } else if let Some(Released { monotonic_ns, inode, .. }) = released {
+                for ((_, ticket), ()) in state.closes.extract_if(watchers(inode), |_, _| true) {
+                    deliver(
+                        &state.mailboxes,
+                        reader,
+                        ticket,
+                        Source::EbpfClose,
+                        monotonic_ns,
+                        None,
+                    );
+                }
+            }
+        }
+        if count >= NEARLY_FULL {
+            state.count_drops();
+        }
+    }
+
+    pub fn flush_log(&self) {
+        self.state.lock().log.flush();
+    }
+
+    /// How many reports did not fit the ring. Any new ones make every worker look at all sessions.
+    pub fn count_drops(&self) -> u64 {
+        self.state.lock().count_drops()
+    }
+}
+
+impl State {
+    /// Writes the kernel's entry for `pid` from the sessions that watch it.
+    fn publish(&mut self, pid: u32) -> bool {
+        let mut sessions = self.exits.range(watchers(pid)).peekable();
+        if sessions.peek().is_none() {
+            let _ = self.processes.remove(&pid);
+            return true;
+        }
+        let mut watch: Watch =
+            self.processes.get(&pid, 0).map(|old| transmute!(old)).unwrap_or_default();
+        let slots = sessions.take(8 * SOCKET_SLOTS).map(|(_, (_, slot))| *slot);
+        let mut slots = slots.filter(|slot| slot.inode != 0);
+        watch.sockets = std::array::from_fn(|_| slots.next().unwrap_or_default());
+        let value: [u8; size_of::<Watch>()] = transmute!(watch);
+        self.processes.insert(pid, value, 0).is_ok()
+    }
+
+    fn deliver_exit(&mut self, exited: Exited, reader: usize) {
+        let start = exited.start_boottime_ns.wrapping_add_signed(HOST.boottime_offset_ns)
+            / tick_ns() as u64;
+        let exited = Arc::new(exited);
+        for ((_, ticket), _) in self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
+        {
+            let exit = Some(exited.clone());
+            deliver(&self.mailboxes, reader, ticket, Source::EbpfExit, exited.monotonic_ns, exit);
+        }
+    }
+
+    fn count_drops(&mut self) -> u64 {
+        let total = self.drop_counters.get(&0, 0).map_or(self.dropped, |cpus| cpus.iter().sum());
+        if std::mem::replace(&mut self.dropped, total) != total {
+            self.mailboxes
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|mailbox| mailbox.set_overflowed());
+        }
+        total
+    }
+}
+
+fn deliver(
+    mailboxes: &[Weak<Mailbox>],
+    reader: usize,
+    (worker, key): Ticket,
+    source: Source,
+    monotonic_ns: u64,
+    exit: Option<Arc<Exited>>,
+) {
+    let Some(mailbox) = mailboxes[worker].upgrade() else { return };
+    mailbox.post(Hint { key, source, at: Duration::from_nanos(monotonic_ns), exit });
+    if worker != reader {
+        mailbox.ring();
+    }
+}

@@ -1,0 +1,126 @@
+//! What wakes the monitor. A source only says "look at this session now", with what it saw, so a
+//! lost or repeated hint changes when we act and never what we do.
+
+mod btf;
+pub mod ebpf;
+mod layout;
+pub mod mailbox;
+pub mod watcher;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use presenced_ebpf::Exited;
+use rustix::fs::inotify;
+use serde::Serialize;
+use strum::IntoEnumIterator;
+
+use self::ebpf::Probes;
+use crate::evidence::process;
+
+/// Identifies a session within its worker. Never reused.
+pub type Key = u64;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    clap::ValueEnum,
+    strum::EnumIter,
+    strum::IntoStaticStr,
+    strum::Display,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Source {
+    EbpfExit,
+    EbpfClose,
+    Pidfd,
+    Inotify,
+    Probe,
+}
+
+pub struct Hint {
+    pub key: Key,
+    pub source: Source,
+    /// On the monotonic clock.
+    pub at: Duration,
+    pub exit: Option<Arc<Exited>>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Availability {
+    pub active: bool,
+    pub detail: String,
+}
+
+impl Availability {
+    fn of(started: Result<String>) -> Self {
+        Self {
+            active: started.is_ok(),
+            detail: started.unwrap_or_else(|error| format!("{error:#}")),
+        }
+    }
+}
+
+/// The sources that run in this monitor.
+#[derive(Default)]
+pub struct Sources {
+    pub probes: Option<Probes>,
+    pub status: BTreeMap<Source, Availability>,
+}
+
+impl Sources {
+    /// Starts all that work here, or else exactly those `chosen`.
+    pub fn start(chosen: Option<&[Source]>, ring_bytes: u32) -> Result<Self> {
+        let wanted =
+            |source| source == Source::Probe || chosen.is_none_or(|list| list.contains(&source));
+        let wants_ebpf = wanted(Source::EbpfExit) || wanted(Source::EbpfClose);
+        let mut loader = wants_ebpf.then(|| ebpf::Loader::new(ring_bytes));
+        let mut status = BTreeMap::new();
+        for source in Source::iter() {
+            let availability = Availability::of(match (source, &mut loader) {
+                _ if !wanted(source) => Err(anyhow::anyhow!("not in --sources")),
+                (Source::EbpfExit, Some(Ok(loader))) => loader.attach_exit(),
+                (Source::EbpfClose, Some(Ok(loader))) => loader.attach_close(),
+                (Source::EbpfExit | Source::EbpfClose, Some(Err(error))) => {
+                    Err(anyhow::anyhow!("{error:#}"))
+                }
+                (Source::Pidfd, _) => works("pidfd_open", process::open_pidfd(std::process::id())),
+                (Source::Inotify, _) => {
+                    works("inotify_init", inotify::init(inotify::CreateFlags::CLOEXEC))
+                }
+                _ => Ok(String::new()),
+            });
+            if !availability.active && chosen.is_some() && wanted(source) {
+                bail!("cannot start {source}: {}", availability.detail);
+            }
+            status.insert(source, availability);
+        }
+        let attached = status[&Source::EbpfExit].active || status[&Source::EbpfClose].active;
+        let probes = loader
+            .and_then(Result::ok)
+            .filter(|_| attached)
+            .map(ebpf::Loader::finish)
+            .transpose()?;
+        crate::sys::raw::release_memory();
+        Ok(Self { probes, status })
+    }
+
+    pub fn is_active(&self, source: Source) -> bool {
+        self.status.get(&source).is_some_and(|availability| availability.active)
+    }
+
+    pub fn active(&self) -> Vec<Source> {
+        Source::iter().filter(|source| self.is_active(*source)).collect()
+    }
+}
+
+fn works<T>(call: &'static str, result: rustix::io::Result<T>) -> Result<String> {
+    anyhow::Context::context(result, call).map(|_| String::new())
+}

@@ -1,0 +1,274 @@
+//! One worker's watches on owners and sockets, through whichever sources run.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem::MaybeUninit,
+    os::fd::{AsFd, OwnedFd},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use presenced_ebpf::Slot;
+use rustix::{
+    event::epoll::{self, EventData, EventFlags},
+    fs::inotify::{self, ReadFlags, WatchFlags},
+    io::Result,
+    process::{Resource, getrlimit},
+    time::ClockId,
+};
+
+use super::{Hint, Key, Source, Sources, mailbox::Mailbox};
+use crate::{
+    evidence::{
+        holder::Holder,
+        process::{Process, open_pidfd},
+    },
+    sys::{clock, raw},
+};
+
+/// How often an inotify queue has overflowed.
+pub static INOTIFY_OVERFLOWS: AtomicU64 = AtomicU64::new(0);
+
+/// Pidfds may take this many descriptors, which leaves some for probes and for the API.
+static PIDFD_BUDGET: LazyLock<u64> = LazyLock::new(|| {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    limit - (limit / 2).min(5000)
+});
+static PIDFDS: AtomicU64 = AtomicU64::new(0);
+
+const BELL: u64 = 0;
+const EVENT_RING: u64 = 1;
+const LOG_RING: u64 = 2;
+const CLOSES: u64 = 3;
+const TREE: u64 = 4;
+const MOUNTS: u64 = 5;
+/// A pidfd's token is its process: the pid above this many bits of start time.
+const START_BITS: u32 = 41;
+
+/// What is watched for one session.
+#[derive(Default)]
+pub struct Watches {
+    exit: Option<(Process, Source)>,
+    ebpf_close: Option<u32>,
+    inotify: Option<i32>,
+}
+
+impl Watches {
+    pub fn sees_exit(&self) -> bool {
+        self.exit.is_some()
+    }
+
+    pub fn sees_close(&self) -> bool {
+        self.ebpf_close.is_some() || self.inotify.is_some()
+    }
+
+    pub fn sources(&self) -> Vec<Source> {
+        let close =
+            [self.ebpf_close.map(|_| Source::EbpfClose), self.inotify.map(|_| Source::Inotify)];
+        self.exit.map(|(_, source)| source).into_iter().chain(close.into_iter().flatten()).collect()
+    }
+}
+
+/// What else woke the worker.
+#[derive(Default)]
+pub struct Ready {
+    pub tree: bool,
+    pub mounts: bool,
+}
+
+pub struct Watcher {
+    sources: Arc<Sources>,
+    mailbox: Arc<Mailbox>,
+    number: usize,
+    epoll: OwnedFd,
+    closes: Option<OwnedFd>,
+    by_watch: BTreeSet<(i32, Key)>,
+    pidfds: HashMap<Process, OwnedFd>,
+    by_process: BTreeSet<(Process, Key)>,
+    _mounts: std::fs::File,
+}
+
+fn keys<T: Ord + Copy>(index: &BTreeSet<(T, Key)>, value: T) -> impl Iterator<Item = Key> {
+    index.range((value, 0)..=(value, Key::MAX)).map(|(_, key)| *key)
+}
+
+impl Watcher {
+    pub fn new(
+        sources: Arc<Sources>,
+        mailbox: Arc<Mailbox>,
+        tree: impl AsFd,
+    ) -> std::io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let add =
+            |fd: &dyn AsFd, token, flags| epoll::add(&epoll, fd, EventData::new_u64(token), flags);
+        let mounts = std::fs::File::open("/proc/self/mountinfo")?;
+        add(&mailbox.bell, BELL, EventFlags::IN)?;
+        add(&tree, TREE, EventFlags::IN)?;
+        add(&mounts, MOUNTS, EventFlags::PRI)?;
+        if let Some(probes) = &sources.probes {
+            add(&probes.rings[0], EVENT_RING, EventFlags::IN)?;
+            add(&probes.rings[1], LOG_RING, EventFlags::IN)?;
+        }
+        let flags = inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC;
+        let closes =
+            sources.is_active(Source::Inotify).then(|| inotify::init(flags)).transpose()?;
+        if let Some(closes) = &closes {
+            add(closes, CLOSES, EventFlags::IN)?;
+        }
+        Ok(Self {
+            number: sources.probes.as_ref().map_or(0, |probes| probes.subscribe(&mailbox)),
+            sources,
+            mailbox,
+            epoll,
+            closes,
+            by_watch: BTreeSet::new(),
+            pidfds: HashMap::new(),
+            by_process: BTreeSet::new(),
+            _mounts: mounts,
+        })
+    }
+
+    /// The caller looks at the session afterwards, which catches a death just before the watch.
+    pub fn watch(&mut self, key: Key, owner: Option<Process>, holder: Option<Holder>) -> Watches {
+        let ticket = (self.number, key);
+        let sources = self.sources.clone();
+        let probes = |source| sources.probes.as_ref().filter(|_| sources.is_active(source));
+        let exit = owner.and_then(|owner| {
+            let slot = holder.filter(|holder| holder.exact).and_then(|holder| {
+                let descriptor = holder.descriptor.filter(|d| d.process == owner)?;
+                Some(Slot { fd: descriptor.fd, inode: holder.socket })
+            });
+            if probes(Source::EbpfExit)
+                .is_some_and(|p| p.watch_exit(ticket, owner, slot.unwrap_or_default()))
+            {
+                return Some((owner, Source::EbpfExit));
+            }
+            self.watch_pidfd(key, owner).map(|()| (owner, Source::Pidfd))
+        });
+        let socket = holder.map(|holder| holder.socket);
+        let ebpf_close =
+            socket.filter(|s| probes(Source::EbpfClose).is_some_and(|p| p.watch_close(ticket, *s)));
+        let inotify =
+            holder.filter(|_| ebpf_close.is_none()).and_then(|h| self.watch_last_close(key, h));
+        Watches { exit, ebpf_close, inotify }
+    }
+
+    fn watch_pidfd(&mut self, key: Key, owner: Process) -> Option<()> {
+        if !self.pidfds.contains_key(&owner) {
+            if !self.sources.is_active(Source::Pidfd) || PIDFDS.load(Relaxed) >= *PIDFD_BUDGET {
+                return None;
+            }
+            let pidfd = open_pidfd(owner.pid).ok()?;
+            let token = EventData::new_u64(u64::from(owner.pid) << START_BITS | owner.start);
+            epoll::add(&self.epoll, &pidfd, token, EventFlags::IN | EventFlags::ONESHOT).ok()?;
+            PIDFDS.fetch_add(1, Relaxed);
+            self.pidfds.insert(owner, pidfd);
+        }
+        self.by_process.insert((owner, key));
+        Some(())
+    }
+
+    fn watch_last_close(&mut self, key: Key, holder: Holder) -> Option<i32> {
+        let descriptor = holder.descriptor?;
+        let watch =
+            inotify::add_watch(self.closes.as_ref()?, descriptor.path(), WatchFlags::CLOSE).ok()?;
+        self.by_watch.insert((watch, key));
+        // The descriptor may have become another file in the meantime.
+        if descriptor.socket() != Some(holder.socket) {
+            self.unwatch(key, Watches { inotify: Some(watch), ..Watches::default() });
+            return None;
+        }
+        Some(watch)
+    }
+
+    pub fn unwatch(&mut self, key: Key, watches: Watches) {
+        let ticket = (self.number, key);
+        match (watches.exit, &self.sources.probes) {
+            (Some((owner, Source::EbpfExit)), Some(probes)) => {
+                probes.unwatch_exit(ticket, owner.pid)
+            }
+            (Some((owner, _)), _) => {
+                self.by_process.remove(&(owner, key));
+                if keys(&self.by_process, owner).next().is_none()
+                    && self.pidfds.remove(&owner).is_some()
+                {
+                    PIDFDS.fetch_sub(1, Relaxed);
+                }
+            }
+            (None, _) => {}
+        }
+        if let Some((socket, probes)) = watches.ebpf_close.zip(self.sources.probes.as_ref()) {
+            probes.unwatch_close(ticket, socket);
+        }
+        if let Some((watch, closes)) = watches.inotify.zip(self.closes.as_ref()) {
+            self.by_watch.remove(&(watch, key));
+            // These watches outlive their sockets.
+            if keys(&self.by_watch, watch).next().is_none() {
+                let _ = inotify::remove_watch(closes, watch);
+            }
+        }
+    }
+
+    pub fn exit_status(&self, owner: Process) -> Option<u32> {
+        raw::pidfd_exit_status(self.pidfds.get(&owner)?)
+    }
+
+    /// Waits for up to `timeout`, and leaves any hints in the mailbox, the kernel probes' first.
+    pub fn poll(&mut self, timeout: Duration) -> Result<Ready> {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let (events, _) =
+            match epoll::wait(&self.epoll, &mut events, timeout.try_into().ok().as_ref()) {
+                Err(rustix::io::Errno::INTR) => return Ok(Ready::default()),
+                other => other?,
+            };
+        if !events.is_empty() {
+            self.drain_probes();
+        }
+        let mut ready = Ready::default();
+        for event in events {
+            match event.data.u64() {
+                BELL => self.mailbox.silence(),
+                EVENT_RING => {}
+                LOG_RING => self.sources.probes.iter().for_each(|probes| probes.flush_log()),
+                CLOSES => self.read_closes(),
+                TREE => ready.tree = true,
+                MOUNTS => ready.mounts = true,
+                token => {
+                    let (pid, start) = ((token >> START_BITS) as u32, token % (1 << START_BITS));
+                    keys(&self.by_process, Process { pid, start })
+                        .for_each(|key| self.post(key, Source::Pidfd));
+                }
+            }
+        }
+        Ok(ready)
+    }
+
+    pub fn drain_probes(&self) {
+        if let Some(probes) = &self.sources.probes {
+            probes.drain(self.number);
+        }
+    }
+
+    fn read_closes(&self) {
+        let Some(closes) = &self.closes else { return };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(closes, &mut buffer);
+        while let Ok(event) = reader.next() {
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                INOTIFY_OVERFLOWS.fetch_add(1, Relaxed);
+                self.mailbox.set_overflowed();
+            }
+            keys(&self.by_watch, event.wd()).for_each(|key| self.post(key, Source::Inotify));
+            if reader.is_buffer_empty() {
+                break;
+            }
+        }
+    }
+
+    fn post(&self, key: Key, source: Source) {
+        self.mailbox.post(Hint { key, source, at: clock(ClockId::Monotonic), exit: None });
+    }
+}

@@ -1,0 +1,191 @@
+//! Directories, opened by descriptor and without being led astray by links.
+
+use std::{
+    ffi::{OsStr, OsString},
+    mem::MaybeUninit,
+    ops::RangeInclusive,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::ffi::{OsStrExt, OsStringExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat},
+    io::{Errno, Result},
+};
+
+use crate::text::digest;
+
+const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const LINK_LIMIT: u32 = 40;
+
+/// Filesystems that another kernel can write to, by `statfs` magic.
+const REMOTE: &[u32] = &[
+    0x0000_6969, // NFS
+    0x0102_1997, // 9p
+    0x6573_5546, // FUSE and virtiofs
+    0x0000_517B, // SMB
+    0xFF53_4D42, // CIFS
+    0xFE53_4D42, // SMB2
+    0x00C3_6400, // Ceph
+    0x5346_414F, // OpenAFS
+    0x6B41_4653, // kAFS
+    0x7375_7245, // Coda
+    0x0116_1970, // GFS2
+    0x7461_636F, // OCFS2
+    0x0BD0_0BD0, // Lustre
+    0x4750_4653, // GPFS
+    0x1983_0326, // BeeGFS
+    0x2003_0528, // OrangeFS
+    0x786F_4256, // VirtualBox shared folders
+];
+
+pub struct Dir {
+    fd: OwnedFd,
+    /// The user whose symbolic link the path went through. It may lead only to their own files:
+    /// otherwise anyone could point a registry at root's.
+    steward: Option<u32>,
+}
+
+/// A digest of a directory's device and inode.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DirId(u64);
+
+/// A name in a directory, whatever path leads there. A collision costs one needless look.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place(DirId, u64);
+
+impl DirId {
+    pub fn of(stat: &Stat) -> Self {
+        Self(digest(&[&stat.st_dev.to_le_bytes(), &stat.st_ino.to_le_bytes()]))
+    }
+
+    pub fn place(self, name: &OsStr) -> Place {
+        Place(self, digest(&[name.as_bytes()]))
+    }
+
+    pub fn places(self) -> RangeInclusive<Place> {
+        Place(self, 0)..=Place(self, u64::MAX)
+    }
+}
+
+impl AsFd for Dir {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Dir {
+    /// Opens an absolute path.
+    pub fn open(path: &Path) -> Result<Self> {
+        let flags = PIN | OFlags::DIRECTORY;
+        match fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+            // A last component that is a link gives ENOTDIR.
+            Err(Errno::LOOP | Errno::NOTDIR) => Self::walk(path),
+            opened => Ok(Self { fd: opened?, steward: None }),
+        }
+    }
+
+    /// Opens the directory of `path`, and returns it with the file's name.
+    pub fn containing(path: &Path) -> Result<(Self, &OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
+        Ok((Self::open(parent)?, name))
+    }
+
+    /// Follows links by their text, so that /proc's magic links give no one our privileges.
+    fn walk(path: &Path) -> Result<Self> {
+        let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
+        let mut dir = Self { fd: fs::open("/", PIN, Mode::empty())?, steward: None };
+        let mut ahead = steps(path);
+        let mut links = 0;
+        while let Some(name) = ahead.pop() {
+            let next = fs::openat(&dir, &name, PIN, Mode::empty())?;
+            let stat = fs::fstat(&next)?;
+            match file_type(&stat) {
+                FileType::Directory => dir.fd = next,
+                FileType::Symlink if links < LINK_LIMIT => {
+                    links += 1;
+                    let maker = if stat.st_uid == 0 { dir.stat()?.st_uid } else { stat.st_uid };
+                    if maker != 0 && *dir.steward.get_or_insert(maker) != maker {
+                        return Err(Errno::ACCESS);
+                    }
+                    let target = fs::readlinkat(&next, "", Vec::new())?.into_bytes();
+                    ahead.extend(steps(&PathBuf::from(OsString::from_vec(target))));
+                }
+                FileType::Symlink => return Err(Errno::LOOP),
+                _ => return Err(Errno::NOTDIR),
+            }
+        }
+        Ok(dir)
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        fs::fstat(self)
+    }
+
+    /// The status of `name` itself, never of what it links to.
+    pub fn stat_of(&self, name: &OsStr) -> Result<Stat> {
+        self.admit(fs::statat(self, name, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    /// Holds `name` without opening it, which keeps its inode number from being reused.
+    pub fn pin(&self, name: &OsStr) -> Result<(OwnedFd, Stat)> {
+        let pin = fs::openat(self, name, PIN, Mode::empty())?;
+        let stat = self.admit(fs::fstat(&pin)?)?;
+        Ok((pin, stat))
+    }
+
+    fn admit(&self, stat: Stat) -> Result<Stat> {
+        match self.steward {
+            Some(steward) if steward != stat.st_uid => Err(Errno::ACCESS),
+            _ => Ok(stat),
+        }
+    }
+
+    pub fn names(&self) -> Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        for entry in fs::Dir::new(self.open_for_reading()?)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name != b"." && name != b".." {
+                names.push(OsStr::from_bytes(name).to_owned());
+            }
+        }
+        Ok(names)
+    }
+
+    /// Returns once every `bind` that has made its file here has finished. `bind` holds the
+    /// directory's lock until its socket can be found, and reading a directory takes that lock.
+    pub fn wait_for_binds(&self) -> Result<()> {
+        let mut buffer = [MaybeUninit::uninit(); 16];
+        match RawDir::new(self.open_for_reading()?, &mut buffer).next() {
+            // No entry fits, or the directory is gone. Both are found with the lock held.
+            None | Some(Ok(_) | Err(Errno::INVAL | Errno::NOENT)) => Ok(()),
+            Some(Err(error)) => Err(error),
+        }
+    }
+
+    pub fn is_remote(&self) -> Result<bool> {
+        Ok(REMOTE.contains(&(fs::fstatfs(self)?.f_type as u32)))
+    }
+
+    fn open_for_reading(&self) -> Result<OwnedFd> {
+        fs::openat(self, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+    }
+}
+
+pub fn file_type(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// Whether two statuses are of one file. Sound only while that file is pinned.
+pub fn same_file(a: &Stat, b: &Stat) -> bool {
+    (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+/// Whether an error says that there is no such file, rather than that we could not look.
+pub fn is_absent(error: Errno) -> bool {
+    matches!(error, Errno::NOENT | Errno::NOTDIR)
+}

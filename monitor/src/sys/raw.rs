@@ -1,0 +1,93 @@
+//! Safe wrappers for the calls that rustix lacks.
+
+#![expect(unsafe_code, reason = "calls into libc")]
+
+use std::{
+    os::fd::{AsFd, AsRawFd},
+    path::PathBuf,
+};
+
+use uzers::os::unix::UserExt;
+
+/// Sets this thread's filesystem ids, and says whether the kernel took them.
+pub fn set_fs_ids(uid: u32, gid: u32) -> bool {
+    // SAFETY: both calls take and return integers. They report no error, so each is asked again
+    // with an invalid id, which returns the id in force.
+    unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+        libc::setfsgid(u32::MAX) as u32 == gid && libc::setfsuid(u32::MAX) as u32 == uid
+    }
+}
+
+/// Moves this thread to the lowest real-time priority, or back, and says whether that worked.
+pub fn set_realtime(realtime: bool) -> bool {
+    let policy = if realtime { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    let priority = libc::c_int::from(realtime);
+    // SAFETY: the kernel's `sched_param` is one int, which outlives the call.
+    unsafe {
+        let policy = policy | libc::SCHED_RESET_ON_FORK;
+        libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) == 0
+    }
+}
+
+/// A digest of the file's handle. Unlike an inode number, a handle is not given to a later file.
+pub fn handle_digest(fd: impl AsFd) -> Option<u64> {
+    #[repr(C)]
+    struct Handle {
+        length: u32,
+        kind: i32,
+        bytes: [u8; 128],
+    }
+    // Before Linux 6.5 the flag is unknown; with it, overlayfs has handles too.
+    [0, libc::AT_HANDLE_FID].into_iter().find_map(|flag| {
+        let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
+        let mut mount = 0_i32;
+        // SAFETY: `handle` has the layout of `file_handle`, and the room that `length` states.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_name_to_handle_at,
+                fd.as_fd().as_raw_fd(),
+                c"".as_ptr(),
+                &raw mut handle,
+                &raw mut mount,
+                libc::AT_EMPTY_PATH | flag,
+            )
+        };
+        (result == 0).then(|| crate::text::digest(&[&handle.bytes[..handle.length as usize]]))
+    })
+}
+
+/// The wait status of a process that has been reaped. Linux 6.15 and later keep it for a pidfd.
+pub fn pidfd_exit_status(pidfd: impl AsFd) -> Option<u32> {
+    const PIDFD_GET_INFO: u32 = 0xC040_FF0B;
+    const PIDFD_INFO_EXIT: u64 = 1 << 3;
+    #[repr(C)]
+    struct Info {
+        mask: u64,
+        unused: [u32; 13],
+        exit_code: u32,
+    }
+    let mut info = Info { mask: PIDFD_INFO_EXIT, unused: [0; 13], exit_code: 0 };
+    // SAFETY: `info` is the 64 bytes that the request's number encodes.
+    let result =
+        unsafe { libc::ioctl(pidfd.as_fd().as_raw_fd(), PIDFD_GET_INFO as _, &raw mut info) };
+    (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
+}
+
+/// Every account's home directory.
+pub fn all_homes() -> Vec<PathBuf> {
+    static GETPWENT: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _only_reader = GETPWENT.lock();
+    // SAFETY: getpwent has one cursor per process, and this lock guards its only use.
+    unsafe { uzers::all_users() }.map(|user| user.home_dir().to_owned()).collect()
+}
+
+/// Gives freed memory back to the kernel, which glibc does not do for the middle of its heap.
+pub fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: takes an integer, and is thread-safe.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,213 @@
+//! The outside of an actor. It is signalled through its pidfd, so no other process ever can be.
+
+use std::{
+    fmt::Display,
+    fs,
+    io::{BufRead, BufReader, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{
+            fs::PermissionsExt,
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::Arc,
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
+
+use crate::{Op, PATIENCE, Publish, SocketKind, ops::CONTROL, wait_until};
+
+/// A process that we started, killed when this is dropped.
+pub struct Process {
+    pub pid: u32,
+    pub pidfd: OwnedFd,
+    /// Until it is waited for, a killed child stays a zombie.
+    pub child: Option<Child>,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let mut process = Self::adopt(child.id());
+        process.child = Some(child);
+        process
+    }
+
+    /// For a process that one of ours has started.
+    pub fn adopt(pid: u32) -> Self {
+        Self {
+            pid,
+            pidfd: pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty()).unwrap(),
+            child: None,
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.pidfd, signal);
+    }
+
+    /// Returns once all of its threads are gone.
+    pub fn await_end(&self) {
+        let ended = rustix::io::retry_on_intr(|| {
+            poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], PATIENCE.try_into().ok().as_ref())
+        });
+        assert_eq!(ended, Ok(1), "process {} did not end", self.pid);
+    }
+
+    pub fn kill(&self) {
+        self.signal(Signal::KILL);
+        self.await_end();
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+        let is_stopped = |thread: fs::DirEntry| {
+            stat_field(thread.file_name().display(), 3).as_deref() == Some("T")
+        };
+        wait_until("the process to stop", || threads().all(is_stopped));
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.await_end();
+        self.child.as_mut().expect("only a child has an exit code").wait().unwrap().code()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        if let Some(child) = &mut self.child {
+            let _ = child.wait();
+        }
+    }
+}
+
+/// A field of /proc/`who`/stat from the third on, counted from 1.
+pub fn stat_field(who: impl Display, field: usize) -> Option<String> {
+    let stat = fs::read(format!("/proc/{who}/stat")).ok()?;
+    Some(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(field - 3)?.to_owned())
+}
+
+/// Where new actors report.
+pub struct Stage {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Stage {
+    pub fn new(dir: &Path) -> Arc<Self> {
+        let path = dir.join("stage");
+        let listener = UnixListener::bind(&path).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o777)).unwrap();
+        rustix::net::sockopt::set_socket_timeout(
+            &listener,
+            rustix::net::sockopt::Timeout::Recv,
+            Some(PATIENCE),
+        )
+        .unwrap();
+        Arc::new(Self { listener, path })
+    }
+
+    pub fn spawn(self: &Arc<Self>, environment: &[(&str, &str)]) -> Actor {
+        let mut command = Command::new("/proc/self/exe");
+        command.env(CONTROL, &self.path).envs(environment.iter().copied()).stdin(Stdio::null());
+        let process = Process::spawn(&mut command);
+        Actor { process, line: BufReader::new(self.admit()), stage: self.clone() }
+    }
+
+    fn admit(&self) -> UnixStream {
+        let (line, _) = self.listener.accept().expect("no actor reported");
+        line.set_read_timeout(Some(PATIENCE)).unwrap();
+        line
+    }
+}
+
+pub struct Actor {
+    process: Process,
+    line: BufReader<UnixStream>,
+    stage: Arc<Stage>,
+}
+
+impl std::ops::Deref for Actor {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl Actor {
+    /// Does not wait for the step, which may be the actor's last.
+    pub fn tell(&mut self, op: &Op) {
+        self.line
+            .get_mut()
+            .write_all((serde_json::to_string(op).unwrap() + "\n").as_bytes())
+            .unwrap();
+    }
+
+    pub fn reply(&mut self) -> Result<u64, String> {
+        let mut line = String::new();
+        self.line.read_line(&mut line).map_err(|error| error.to_string())?;
+        serde_json::from_str(&line).map_err(|_| "the actor is gone".to_owned())?
+    }
+
+    pub fn attempt(&mut self, op: &Op) -> Result<u64, String> {
+        self.tell(op);
+        self.reply()
+    }
+
+    #[track_caller]
+    pub fn run(&mut self, op: Op) -> u64 {
+        self.attempt(&op).unwrap_or_else(|error| panic!("{op:?}: {error}"))
+    }
+
+    #[track_caller]
+    pub fn listen(&mut self, path: &Path) {
+        self.run(Op::Bind(path.to_owned(), SocketKind::Listening));
+    }
+
+    #[track_caller]
+    pub fn publish(&mut self, path: &Path, content: impl ToString) {
+        self.run(Op::Write(path.to_owned(), content.to_string(), Publish::Rename));
+    }
+
+    pub fn fork(&mut self) -> Self {
+        self.run(Op::Fork);
+        let line = self.stage.admit();
+        let pid = rustix::net::sockopt::socket_peercred(&line).unwrap().pid.as_raw_pid();
+        let mut child = Self {
+            process: Process::adopt(pid as u32),
+            line: BufReader::new(line),
+            stage: self.stage.clone(),
+        };
+        child.reply().unwrap();
+        child
+    }
+
+    pub fn exec(&mut self) {
+        self.tell(&Op::Exec);
+        self.line = BufReader::new(self.stage.admit());
+    }
+
+    pub fn exit(&mut self, code: i32) {
+        self.tell(&Op::Exit(code));
+        self.await_end();
+    }
+
+    /// A child in new namespaces of these kinds. This actor stays behind as its parent.
+    pub fn contain(&mut self, namespaces: i32) -> Self {
+        self.run(Op::Unshare(namespaces));
+        self.fork()
+    }
+}

@@ -1,0 +1,64 @@
+//! Just enough HTTP to speak to the monitor as a stranger would.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    os::unix::net::UnixStream,
+    path::Path,
+};
+
+use serde_json::Value;
+
+use crate::PATIENCE;
+
+pub struct Response {
+    pub status: u16,
+    pub body: BufReader<UnixStream>,
+}
+
+/// Sends a request and does not wait. HTTP/1.0 spares us chunked replies.
+pub fn send(socket: &Path, method: &str, route: &str, body: &str) -> io::Result<UnixStream> {
+    let mut stream = UnixStream::connect(socket)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    // A refusal may come, and the socket close, before the request is out.
+    let _ = stream.write_all(
+        format!("{method} {route} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .as_bytes(),
+    );
+    Ok(stream)
+}
+
+impl Response {
+    pub fn read(stream: UnixStream) -> io::Result<Self> {
+        let mut body = BufReader::new(stream);
+        let head: Vec<_> = body
+            .by_ref()
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let status = head.first().and_then(|line| line.split(' ').nth(1)?.parse().ok());
+        Ok(Self { status: status.ok_or(io::ErrorKind::UnexpectedEof)?, body })
+    }
+
+    pub fn text(mut self) -> String {
+        let mut text = String::new();
+        // A reset after the reply, for a request that was never read, loses nothing.
+        let _ = self.body.read_to_string(&mut text);
+        text
+    }
+
+    pub fn json(self) -> (u16, Value) {
+        (self.status, serde_json::from_str(&self.text()).unwrap_or_default())
+    }
+}
+
+/// The events of a stream.
+impl Iterator for Response {
+    type Item = Value;
+
+    fn next(&mut self) -> Option<Value> {
+        let mut line = String::new();
+        self.body.read_line(&mut line).ok().filter(|_| line.ends_with('\n'))?;
+        Some(serde_json::from_str(&line).unwrap_or_else(|error| panic!("{error}: {line}")))
+    }
+}

@@ -1,0 +1,47 @@
+//! Real processes and sandboxed monitors, for the tests, the chaos run and the benchmark.
+
+pub mod actor;
+pub mod http;
+pub mod monitor;
+mod ops;
+pub mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use actor::Actor;
+pub use monitor::Monitor;
+pub use ops::{Op, Publish, SocketKind, act_if_asked};
+pub use sandbox::Sandbox;
+
+/// Generous, because an emulated guest is slow. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `condition` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
+        std::thread::sleep(
+            (started.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Runs `work` on a thread that has only the rights of `uid`.
+pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
+    let run = || {
+        ops::become_user(uid).expect("changing user");
+        work()
+    };
+    std::thread::scope(|threads| threads.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

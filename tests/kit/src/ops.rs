@@ -1,0 +1,281 @@
+//! The inside of an actor: a process that does what it is told, one step at a time.
+
+#![expect(unsafe_code, reason = "actors fork, crash and end single threads on purpose")]
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, IoSlice, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::{
+    net::{
+        self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SocketAddrUnix,
+        SocketFlags, SocketType,
+    },
+    process::{DumpableBehavior, Gid, Pid, Uid},
+    thread,
+};
+use serde::{Deserialize, Serialize};
+
+/// Names the socket on which an actor reports for duty.
+pub const CONTROL: &str = "PRESENCED_ACTOR";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SocketKind {
+    Listening,
+    NotListening,
+    Datagram,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Publish {
+    Rename,
+    Link,
+    InPlace,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Op {
+    /// Unlinks whatever is at the path first, as servers do.
+    Bind(PathBuf, SocketKind),
+    /// Closes every descriptor of the sockets.
+    Close,
+    Dup,
+    /// Puts the socket at another descriptor, and an unrelated socket at its old one.
+    Shuffle,
+    /// Accepts the waiting connections and keeps them. Replies with their number.
+    Accept,
+    /// Sends the socket over this connection, where it stays in flight.
+    SendTo(PathBuf),
+    Write(PathBuf, String, Publish),
+    /// The child reports on a connection of its own.
+    Fork,
+    /// The child shares the descriptor table, and only sleeps. Replies with its pid.
+    CloneFiles,
+    Unshare(i32),
+    /// Moves the boot time of a time namespace that has just been unshared.
+    ShiftClock(u32),
+    User(u32),
+    Name(Vec<u8>),
+    NewSession,
+    Threads(usize),
+    /// Starts and joins this many threads.
+    Churn(usize),
+    /// Carries on in a second thread.
+    EndMainThread,
+    /// Touches this many MiB.
+    Allocate(usize),
+    Catch(i32),
+    Signal(u32, i32),
+    /// Dumps core, if at all, into this directory.
+    AllowCore(PathBuf),
+    /// Replies with its pid in its own namespace.
+    Pid,
+    /// Replies with its start time as it sees it.
+    StartTime,
+    /// Becomes a new actor, which drops the sockets.
+    Exec,
+    Exit(i32),
+    Crash,
+}
+
+/// Call first in `main`. In an actor it never returns.
+pub fn act_if_asked() {
+    if let Some(control) = std::env::var_os(CONTROL) {
+        let control = PathBuf::from(control);
+        // SAFETY: sets a disposition, with no handler. An actor's children then leave no zombies.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        State { line: connect(&control), control, sockets: Vec::new(), kept: Vec::new() }.serve();
+    }
+}
+
+pub fn become_user(uid: u32) -> io::Result<()> {
+    if rustix::process::geteuid().as_raw() != uid {
+        let (user, group) = (Uid::from_raw(uid), Gid::from_raw(uid));
+        thread::set_thread_groups(&[])?;
+        thread::set_thread_res_gid(group, group, group)?;
+        thread::set_thread_res_uid(user, user, user)?;
+    }
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?)
+}
+
+fn connect(control: &Path) -> BufReader<UnixStream> {
+    BufReader::new(UnixStream::connect(control).unwrap_or_else(|_| std::process::exit(0)))
+}
+
+struct State {
+    control: PathBuf,
+    line: BufReader<UnixStream>,
+    sockets: Vec<OwnedFd>,
+    kept: Vec<OwnedFd>,
+}
+
+impl State {
+    /// Exits when its controller hangs up, so that no actor outlives its test.
+    fn serve(mut self) -> ! {
+        loop {
+            let mut line = String::new();
+            let _ = self.line.read_line(&mut line);
+            let Ok(op) = serde_json::from_str(&line) else { std::process::exit(0) };
+            if let Op::EndMainThread = op {
+                self.reply(Ok(0));
+                std::thread::spawn(|| self.serve());
+                // SAFETY: ends this thread alone. The other owns all that it uses.
+                unsafe { libc::syscall(libc::SYS_exit, 0) };
+                unreachable!();
+            }
+            let result = self.perform(op);
+            self.reply(result);
+        }
+    }
+
+    fn reply(&mut self, result: io::Result<u64>) {
+        let reply =
+            serde_json::to_string(&result.map_err(|error| error.to_string())).unwrap() + "\n";
+        let _ = self.line.get_mut().write_all(reply.as_bytes());
+    }
+
+    fn perform(&mut self, op: Op) -> io::Result<u64> {
+        match op {
+            Op::Bind(path, kind) => self.sockets.push(bind(&path, kind)?),
+            Op::Close => self.sockets.clear(),
+            Op::Dup => self.sockets.push(self.sockets[0].try_clone()?),
+            Op::Shuffle => {
+                self.kept.push(self.sockets[0].try_clone()?);
+                rustix::io::dup2(
+                    net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?,
+                    &mut self.sockets[0],
+                )?;
+            }
+            Op::Accept => {
+                let before = self.kept.len();
+                self.kept.extend(std::iter::from_fn(|| net::accept(&self.sockets[0]).ok()));
+                return Ok((self.kept.len() - before) as u64);
+            }
+            Op::SendTo(path) => {
+                let (mut space, fds) = (
+                    [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+                    [self.sockets[0].as_fd()],
+                );
+                let mut rights = SendAncillaryBuffer::new(&mut space);
+                rights.push(SendAncillaryMessage::ScmRights(&fds));
+                net::sendmsg(
+                    UnixStream::connect(path)?,
+                    &[IoSlice::new(b"x")],
+                    &mut rights,
+                    net::SendFlags::empty(),
+                )?;
+            }
+            Op::Write(path, content, how) => write(&path, &content, how)?,
+            Op::Fork => {
+                // SAFETY: an actor forks only while it has one thread, or idle ones.
+                if check(unsafe { libc::fork() }.into())? == 0 {
+                    self.line = connect(&self.control);
+                }
+            }
+            Op::CloneFiles => {
+                // SAFETY: like fork, as no memory is shared. The child only sleeps, for a bounded time.
+                let pid = check(unsafe {
+                    libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0)
+                })?;
+                if pid == 0 {
+                    std::thread::sleep(2 * crate::PATIENCE);
+                    std::process::exit(0);
+                }
+                return Ok(pid);
+            }
+            // SAFETY: takes an integer. Tests do not unshare the descriptor table.
+            Op::Unshare(flags) => return check(unsafe { libc::unshare(flags) }.into()),
+            Op::ShiftClock(seconds) => {
+                fs::write("/proc/self/timens_offsets", format!("boottime {seconds} 0"))?
+            }
+            Op::User(uid) => become_user(uid)?,
+            Op::Name(name) => thread::set_name(&std::ffi::CString::new(name)?)?,
+            Op::NewSession => _ = rustix::process::setsid()?,
+            Op::Threads(count) => (0..count).for_each(|_| {
+                drop(std::thread::spawn(|| std::thread::sleep(std::time::Duration::MAX)))
+            }),
+            Op::Churn(count) => (0..count).for_each(|_| std::thread::spawn(|| ()).join().unwrap()),
+            Op::Allocate(mib) => std::mem::forget(std::hint::black_box(vec![1_u8; mib << 20])),
+            Op::Catch(signal) => {
+                extern "C" fn nothing(_: i32) {}
+                // SAFETY: the handler does nothing.
+                unsafe { libc::signal(signal, nothing as *const () as usize) };
+            }
+            Op::Signal(pid, signal) => {
+                let signal = rustix::process::Signal::from_named_raw(signal).unwrap();
+                rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal)?;
+            }
+            Op::AllowCore(dir) => {
+                let limit = rustix::process::getrlimit(rustix::process::Resource::Core);
+                rustix::process::setrlimit(
+                    rustix::process::Resource::Core,
+                    rustix::process::Rlimit { current: limit.maximum, ..limit },
+                )?;
+                std::env::set_current_dir(dir)?;
+            }
+            Op::Pid => return Ok(std::process::id().into()),
+            Op::StartTime => {
+                return Ok(crate::actor::stat_field("self", 22).unwrap().parse().unwrap());
+            }
+            Op::Exec => return Err(Command::new("/proc/self/exe").exec()),
+            Op::Exit(code) => std::process::exit(code),
+            // SAFETY: it is not safe, which is the point: the write faults, with no handler to run.
+            Op::Crash => unsafe {
+                libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+                std::ptr::without_provenance_mut::<u8>(8).write_volatile(0);
+            },
+            Op::EndMainThread => unreachable!(),
+        }
+        Ok(0)
+    }
+}
+
+fn check(result: libc::c_long) -> io::Result<u64> {
+    u64::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn bind(path: &Path, kind: SocketKind) -> io::Result<OwnedFd> {
+    let socket_type =
+        if kind == SocketKind::Datagram { SocketType::DGRAM } else { SocketType::STREAM };
+    let socket = net::socket_with(
+        AddressFamily::UNIX,
+        socket_type,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    let address = SocketAddrUnix::new(path).or_else(|_| {
+        rustix::process::chdir(path.parent().unwrap())?;
+        SocketAddrUnix::new(path.file_name().unwrap())
+    })?;
+    // A cleaner that puts a displaced socket back can get in between the two steps.
+    loop {
+        let _ = fs::remove_file(path);
+        match net::bind(&socket, &address) {
+            Err(rustix::io::Errno::ADDRINUSE) => {}
+            bound => break bound?,
+        }
+    }
+    if kind == SocketKind::Listening {
+        net::listen(&socket, 1)?;
+    }
+    Ok(socket)
+}
+
+fn write(path: &Path, content: &str, how: Publish) -> io::Result<()> {
+    let draft = path.with_file_name(format!(".{:x}.tmp", std::process::id()));
+    match how {
+        Publish::InPlace => fs::write(path, content),
+        Publish::Rename => fs::write(&draft, content).and_then(|()| fs::rename(&draft, path)),
+        Publish::Link => fs::write(&draft, content)
+            .and_then(|()| fs::hard_link(&draft, path))
+            .and(fs::remove_file(&draft)),
+    }
+}
