@@ -1,0 +1,169 @@
+#!/bin/sh
+# An operator's day with the package, from installation to purge. It runs as root under systemd.
+set -eu
+[ "$0" = /guest/job ] || { echo "$0 is only for the QEMU guest" >&2; exit 1; }
+
+config=/etc/presenced/config.toml
+records=/home/tester/.pi/agent/gentle-agents/transport/presence
+sockets=/tmp/gentle-pi-1000/0123456789abcdef0123456789abcdef
+
+step() { printf '\n== %s\n' "$*"; }
+
+fail() {
+    echo "FAILED: $*" >&2
+    exit 1
+}
+
+check() { "$@" || fail "$*"; }
+
+not() { ! "$@"; }
+
+eventually() {
+    deadline=$(($(date +%s) + 60))
+    until "$@" >/dev/null 2>&1; do
+        [ "$(date +%s)" -lt "$deadline" ] || fail "waiting for: $*"
+        sleep 0.2
+    done
+}
+
+# prints PATTERN COMMAND...: the command succeeds, and a line of its output matches.
+prints() {
+    pattern=$1
+    shift
+    output=$("$@") && echo "$output" && echo "$output" | grep -qE -- "$pattern"
+}
+
+as_tester() { runuser -u tester -- env XDG_RUNTIME_DIR=/run/user/1000 "$@"; }
+
+unit() { systemctl show --value --property "$1" presenced; }
+
+changed() { [ "$(unit "$1")" != "$2" ]; }
+
+source_is_active() { presenced status --json | jq -e ".sources[\"$1\"].active" >/dev/null; }
+
+# field ID NAME: one field of a live session.
+field() { presenced list --json | jq -er ".sessions[] | select(.id == \"$1\") | .$2"; }
+
+start_session() {
+    as_tester setsid --fork /guest/session "$1"
+    eventually field "$1" pid
+}
+
+kill_session() { as_tester bash -c "kill -9 $(field "$1" pid)"; }
+
+is_gone() { [ ! -e "$records/$1.token.json" ] && [ ! -e "$sockets/$1.sock" ]; }
+
+capabilities() { awk '$1 == "CapPrm:" { print $2 }' "/proc/$(unit MainPID)/task/"*/status | sort -u; }
+
+trap '[ $? = 0 ] || journalctl --no-pager --lines 40' EXIT
+depmod
+useradd --create-home --uid 1000 tester
+
+step "Install"
+dpkg --install /guest/old.deb
+check systemctl is-enabled presenced
+check systemctl is-active presenced
+presenced status
+check source_is_active ebpf-exit
+check source_is_active ebpf-close
+check [ "$(stat -c %a /var/lib/presenced)" = 700 ]
+check [ -z "$(systemd-analyze verify --man=no presenced.service 2>&1)" ]
+check [ -z "$(dpkg --verify presenced)" ]
+
+step "It shares the host's view, and keeps four capabilities"
+pid=$(unit MainPID)
+for namespace in mnt net pid user; do
+    check [ "$(readlink "/proc/$pid/ns/$namespace")" = "$(readlink "/proc/1/ns/$namespace")" ]
+done
+# CAP_DAC_OVERRIDE, CAP_SETGID, CAP_SETUID and CAP_SYS_PTRACE.
+check [ "$(capabilities)" = 00000000000800c2 ]
+eventually prints FF ps -L -o class= -p "$pid"
+
+step "A killed session goes, and the log names its killer"
+start_session killed
+start_session survivor
+check prints survivor as_tester presenced list
+kill_session killed
+eventually is_gone killed
+check prints 'dead gentle-pi/killed .*killed by SIGKILL from bash\[' presenced events --id killed
+check prints '"source":"ebpf-exit"' presenced events --id killed --type dead --json
+
+step "So does one that closes its socket"
+start_session closed
+kill -USR1 "$(field closed pid)"
+eventually is_gone closed
+check prints 'closed its socket' presenced events --id closed --type dead
+
+step "Reload, with a good file and with a bad one"
+sed -i 's/^preset = "gentle-pi"$/&\nprotected = ["main-*"]/' $config
+systemctl reload presenced
+eventually prints 'reloaded the configuration' journalctl --unit presenced
+cp $config /guest/edited.toml
+echo 'no_such_key = 1' >>$config
+systemctl reload presenced
+eventually prints 'old configuration stays' journalctl --unit presenced
+check [ "$(unit MainPID)" = "$pid" ]
+
+step "A bad file stops a start, with no restart loop"
+generation=$(field survivor generation)
+check not systemctl restart presenced
+check [ "$(unit ActiveState) $(unit ExecMainStatus) $(unit NRestarts)" = "failed 2 0" ]
+cp /guest/edited.toml $config
+systemctl start presenced
+
+step "A live session keeps its generation over a restart"
+systemctl restart presenced
+check [ "$(field survivor generation)" = "$generation" ]
+
+step "Explain a file that was kept"
+start_session main-1
+kill_session main-1
+eventually prints protected presenced events --id main-1 --type kept
+check prints protected presenced explain "$records/main-1.token.json"
+
+step "Doctor and metrics"
+check prints '^ok +monitor' presenced doctor
+check prints '^presenced_sessions\{registry="gentle-pi",state="alive"\} 1$' \
+    curl -fsS --unix-socket /run/presenced/presenced.sock http://localhost/metrics >/dev/null
+sed -E 's/^#([a-z[#])/\1/' $config >/guest/examples.toml
+check presenced sweep --dry-run --config /guest/examples.toml
+
+step "The watchdog is fed, and replaces a monitor that hangs"
+eventually changed WatchdogTimestampMonotonic "$(unit WatchdogTimestampMonotonic)"
+check [ "$(unit NRestarts)" = 0 ]
+kill -STOP "$(unit MainPID)"
+eventually changed NRestarts 0
+eventually systemctl is-active presenced
+check [ "$(field survivor generation)" = "$generation" ]
+
+step "Upgrade"
+pid=$(unit MainPID)
+dpkg --install /guest/new.deb
+check systemctl is-active presenced
+check changed MainPID "$pid"
+check cmp $config /guest/edited.toml
+check prints 'killed by SIGKILL' presenced events --id killed --type dead
+check [ "$(field survivor generation)" = "$generation" ]
+
+step "The user unit does the job alone"
+systemctl stop presenced
+systemctl start user@1000
+check as_tester systemctl --user enable --now presenced
+check prints 'gentle-pi/survivor is alive' as_tester presenced check gentle-pi/survivor
+as_tester pkill -KILL --full '/guest/session survivor$'
+eventually is_gone survivor
+check prints 'dead gentle-pi/survivor' as_tester presenced events --id survivor
+as_tester systemctl --user disable --now presenced
+systemctl start presenced
+
+step "Removal stops it, and keeps the configuration and the log"
+dpkg --remove presenced
+check not pgrep --exact presenced
+check [ -s $config ]
+check [ -s /var/lib/presenced/events.jsonl ]
+
+step "Purge leaves nothing"
+dpkg --purge presenced
+check not prints . find /etc /run /usr /var -name '*presenced*'
+
+step "Passed"

@@ -1,0 +1,48 @@
+//! Development tasks: `cargo xtask --help`.
+
+mod deb;
+mod ebpf;
+mod systemd;
+mod vm;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// Development tasks for presenced
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Rebuild the committed eBPF object
+    BuildEbpf {
+        /// Lint the probes, and fail if the object is stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the test suite as root on Debian's kernels, under QEMU
+    VmTest(vm::TestArgs),
+    /// Run another task in that guest
+    VmRun(vm::RunArgs),
+    /// Build the Debian package in target/debian
+    Deb,
+    /// Try the package under systemd, in a QEMU guest. Needs root, for debootstrap
+    SystemdTest(systemd::Args),
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    // A guest has no workspace.
+    if let Some(root) = Path::new(env!("CARGO_MANIFEST_DIR")).parent().filter(|dir| dir.exists()) {
+        std::env::set_current_dir(root)?;
+    }
+    let sh = Shell::new()?;
+    match task {
+        Task::BuildEbpf { check } => ebpf::build(&sh, check),
+        Task::VmTest(args) => vm::test(&sh, args),
+        Task::VmRun(args) => vm::run(&sh, args),
+        Task::Deb => deb::build(&sh),
+        Task::SystemdTest(args) => systemd::test(&sh, args),
+    }
+}

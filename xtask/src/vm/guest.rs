@@ -1,0 +1,100 @@
+//! A guest's files. They all go into its initramfs, so it needs no disk.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+use xshell::{Shell, cmd};
+
+use super::{
+    CACHE,
+    kernel::{Kernel, Series},
+    qemu,
+};
+
+const MODULES: &[&str] = &["unix_diag", "overlay", "fuse"];
+
+/// Boots into `/sbin/init`, which the caller supplies, and which must get `/guest/run-job` run.
+/// That runs the shell script `/guest/job`, reports to us, and powers off.
+pub struct Guest<'a> {
+    sh: &'a Shell,
+    kernel: Kernel,
+    scratch: TempDir,
+}
+
+impl<'a> Guest<'a> {
+    pub fn new(sh: &'a Shell, series: Series) -> Result<Self> {
+        let kernel = Kernel::fetch(sh, series)?;
+        let guest = Self { sh, kernel, scratch: tempfile::tempdir_in(sh.create_dir(CACHE)?)? };
+        // Debian's merged /usr, so that these files can be laid over a Debian tree.
+        for dir in ["bin", "sbin", "lib", "lib64"] {
+            let merged = Path::new("usr").join(dir);
+            sh.create_dir(guest.path(&merged))?;
+            symlink(merged, guest.path(dir))?;
+        }
+        guest.add_program(Path::new("/bin/busybox"), "/guest/busybox")?;
+        guest.add_file("xtask/guest/init.sh", "/init")?;
+        guest.add_file("xtask/guest/run-job.sh", "/guest/run-job")?;
+        for (name, module) in guest.kernel.modules(sh, MODULES)? {
+            let path = format!("/usr/lib/modules/{}/{name}.ko", guest.kernel.release);
+            sh.write_file(guest.path(path), module)?;
+        }
+        Ok(guest)
+    }
+
+    fn path(&self, inside: impl AsRef<Path>) -> PathBuf {
+        let inside = inside.as_ref();
+        self.scratch.path().join("root").join(inside.strip_prefix("/").unwrap_or(inside))
+    }
+
+    pub fn write(&self, to: &str, text: &str) -> Result<()> {
+        Ok(self.sh.write_file(self.path(to), text)?)
+    }
+
+    pub fn add_file(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let to = self.path(to);
+        self.sh.create_dir(to.parent().context("a file cannot be the root")?)?;
+        Ok(self.sh.copy_file(from, to)?)
+    }
+
+    /// Adds the shared libraries that it needs, too.
+    pub fn add_program(&self, from: &Path, to: impl AsRef<Path>) -> Result<()> {
+        self.add_file(from, to)?;
+        // ldd fails on a static program.
+        let libraries = cmd!(self.sh, "ldd {from}").ignore_status().ignore_stderr().read()?;
+        let mut paths = libraries.split_whitespace().filter(|word| word.starts_with('/'));
+        paths.try_for_each(|library| self.add_file(library, library))
+    }
+
+    /// Lays the files over the archive `base`, if there is one, and runs the guest to its end.
+    pub fn boot(self, base: Option<&Path>, timeout: Duration) -> Result<()> {
+        let (root, scratch) = (self.path("/"), self.scratch.path());
+        // Whatever our umask, every user of the guest may read them.
+        cmd!(self.sh, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
+        let (files, initramfs) = (scratch.join("files.cpio"), scratch.join("initramfs"));
+        archive(self.sh, &root, &files, &["--owner=0:0"])?;
+        let mut joined = File::create(&initramfs)?;
+        for part in base.into_iter().chain([&*files]) {
+            io::copy(&mut File::open(part)?, &mut joined)?;
+        }
+        qemu::boot(&self.kernel, &initramfs, scratch, timeout)
+    }
+}
+
+/// Packs a tree in the format of an initramfs. `to` appears only once it is whole.
+pub fn archive(sh: &Shell, tree: &Path, to: &Path, options: &[&str]) -> Result<()> {
+    let _inside = sh.push_dir(tree);
+    let names = cmd!(sh, "find . -print0").output()?.stdout;
+    let partial = to.with_added_extension("partial");
+    cmd!(sh, "cpio --create --null --quiet --format=newc {options...} -O {partial}")
+        .stdin(names)
+        .quiet()
+        .run()?;
+    Ok(fs::rename(partial, to)?)
+}

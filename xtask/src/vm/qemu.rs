@@ -1,0 +1,98 @@
+//! Boots a guest and judges how it ended.
+//!
+//! Its three serial ports carry the kernel's console, the job's output and the job's exit status.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::Path,
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::kernel::Kernel;
+
+const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
+const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max"];
+/// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
+const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic";
+const KVM_PATIENCE: Duration = Duration::from_secs(5);
+const CONSOLE_LINES: usize = 60;
+
+pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, timeout: Duration) -> Result<()> {
+    let accelerator = if kvm_works(kernel) { KVM } else { TCG };
+    eprintln!("Booting Linux {} with {}", kernel.release, accelerator[1]);
+    let mut child = qemu(kernel, accelerator)
+        .current_dir(scratch)
+        .args(["-serial", "file:console", "-serial", "stdio", "-serial", "file:status", "-initrd"])
+        .arg(initramfs)
+        // Not inherited, because QEMU would make our own output non-blocking.
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run qemu-system-x86_64, from Debian's qemu-system-x86")?;
+    let mut output = child.stdout.take().context("QEMU has no output")?;
+    let ended = thread::scope(|scope| {
+        scope.spawn(move || io::copy(&mut output, &mut io::stdout()));
+        wait_or_kill(&mut child, timeout)
+    })?;
+
+    let read = |name| fs::read(scratch.join(name)).unwrap_or_default();
+    let (console, status) = (read("console"), read("status"));
+    let console = String::from_utf8_lossy(&console);
+    let failure = match (ended, String::from_utf8_lossy(&status).trim()) {
+        (None, _) => anyhow!("the guest was still running after {timeout:?}"),
+        (Some(ended), _) if !ended.success() => anyhow!("QEMU failed, with {ended}"),
+        _ if console.contains("Kernel panic") => anyhow!("the guest's kernel panicked"),
+        (_, "") => anyhow!("the guest stopped before its job ended"),
+        (_, "0") => return Ok(()),
+        (_, status) => bail!("the guest's job exited with {status}"),
+    };
+    let lines: Vec<_> = console.lines().collect();
+    let tail = &lines[lines.len().saturating_sub(CONSOLE_LINES)..];
+    eprintln!("The end of the guest's console:\n{}", tail.join("\n"));
+    Err(failure)
+}
+
+fn qemu(kernel: &Kernel, accelerator: [&str; 4]) -> Command {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(accelerator)
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
+        .args(["-smp", "2", "-m", "3G", "-append", COMMAND_LINE, "-kernel"])
+        .arg(kernel.image())
+        .stdin(Stdio::null());
+    qemu
+}
+
+/// Inside another virtual machine, /dev/kvm may open and then never get a kernel booted. So boot
+/// one with no root filesystem, and see that it gets as far as missing it.
+fn kvm_works(kernel: &Kernel) -> bool {
+    let trial = || -> io::Result<bool> {
+        File::options().read(true).write(true).open("/dev/kvm")?;
+        let console = tempfile::NamedTempFile::new()?;
+        let mut child = qemu(kernel, KVM)
+            .args(["-serial", "stdio"])
+            .stdout(console.reopen()?)
+            .stderr(Stdio::null())
+            .spawn()?;
+        wait_or_kill(&mut child, KVM_PATIENCE)?;
+        Ok(fs::read_to_string(console)?.contains("Unable to mount root fs"))
+    };
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) && trial().unwrap_or(false)
+}
+
+/// `None` if the time ran out.
+fn wait_or_kill(child: &mut Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+    let began = Instant::now();
+    while began.elapsed() < timeout {
+        if let Some(status) = child.try_wait()? {
+            return Ok(Some(status));
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    child.kill()?;
+    child.wait().map(|_| None)
+}
