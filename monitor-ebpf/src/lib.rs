@@ -88,8 +88,17 @@ pub struct Exited {
     pub padding: u32,
     pub comm: [u8; 16],
     pub sender: Sender,
-    /// The inodes of its watched sockets to which nothing else has a reference.
-    pub doomed: [u32; SOCKET_SLOTS],
+    pub sockets: [Slot; SOCKET_SLOTS],
+    /// A bit for each of `sockets` to which nothing else has a reference.
+    pub doomed: u64,
+}
+
+impl Exited {
+    /// Whether the socket with this inode goes with the process.
+    pub fn dooms(&self, socket: u32) -> bool {
+        let mut slots = self.sockets.iter().enumerate();
+        slots.any(|(index, slot)| slot.inode == socket && self.doomed >> index & 1 == 1)
+    }
 }
 
 /// A watched socket was released. The ring buffer's two messages differ in size.

@@ -1,1 +1,88 @@
-fn main(){}
+//! Drives the real binary against real processes, sockets and kernels.
+//!
+//! A test that cannot run here is ignored, with the reason. PRESENCED_REQUIRE lists the features
+//! whose absence is a failure instead, separated by commas.
+
+mod api;
+mod causes;
+mod claims;
+mod commands;
+mod containers;
+mod early;
+mod faults;
+mod filesystems;
+mod limits;
+mod policy;
+mod reclaim;
+mod records;
+mod survive;
+mod tools;
+mod users;
+mod world;
+
+use std::panic::resume_unwind;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use world::{Mode, Sign, Skip, World};
+
+#[derive(Default)]
+struct Suite(Vec<Trial>);
+
+impl Suite {
+    /// Runs it with each source forced in turn. Where that source reports one of `signs`, no sweep
+    /// runs that could cover for it.
+    fn each_source<F: Fn(World) + Copy + Send + 'static>(&mut self, signs: &'static [Sign], test: F) {
+        Mode::ALL.into_iter().for_each(|mode| self.add(mode, signs, format!("::{}", mode.name()), test));
+    }
+
+    fn only<F: Fn(World) + Copy + Send + 'static>(&mut self, mode: Mode, test: F) {
+        self.add(mode, &[Sign::Exit, Sign::Close], format!("::{}", mode.name()), test);
+    }
+
+    /// Runs it with every source that works here, and no sweep.
+    fn once<F: Fn(World) + Copy + Send + 'static>(&mut self, test: F) {
+        self.add(Mode::All, &[Sign::Exit, Sign::Close], String::new(), test);
+    }
+
+    fn add<F: Fn(World) + Send + 'static>(&mut self, mode: Mode, signs: &'static [Sign], suffix: String, test: F) {
+        let name = std::any::type_name::<F>().trim_start_matches("suite::").to_owned() + &suffix;
+        self.0.push(Trial::ignorable_test(name.clone(), move || {
+            // A thread of its own, so that a test can enter a private mount namespace.
+            let thread = std::thread::Builder::new().name(name).spawn(move || test(World::new(mode, signs)));
+            match thread?.join().map_err(|panic| panic.downcast::<Skip>()) {
+                Ok(()) => Ok(Completion::Completed),
+                Err(Ok(skip)) if skip.is_required() => Err(format!("required, but skipped: {skip}").into()),
+                Err(Ok(skip)) => Ok(Completion::ignored_with(skip)),
+                Err(Err(panic)) => resume_unwind(panic),
+            }
+        }));
+    }
+}
+
+fn main() {
+    presenced_testkit::act_if_asked();
+    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: descriptors.maximum, ..descriptors };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
+    let mut suite = Suite::default();
+    for register in [
+        reclaim::register,
+        survive::register,
+        records::register,
+        early::register,
+        causes::register,
+        containers::register,
+        filesystems::register,
+        users::register,
+        faults::register,
+        limits::register,
+        api::register,
+        claims::register,
+        policy::register,
+        commands::register,
+        tools::register,
+    ] {
+        register(&mut suite);
+    }
+    libtest_mimic::run(&Arguments::from_args(), suite.0).exit();
+}

@@ -1,27 +1,30 @@
 //! The proof that an exiting process takes a socket with it. Any doubt answers "no".
 
+use aya_ebpf::helpers::bpf_loop;
 use presenced_ebpf::{SOCKET_SLOTS, Slot};
 
 use crate::kernel::{field, offset, read};
 
 const SOCKFS_MAGIC: u64 = 0x534F_434B;
-const THREAD_LIMIT: u32 = 256;
+const THREAD_LIMIT: u32 = 4096;
 
+/// A bit for each slot.
 #[inline(always)]
-pub fn sockets(task: u64, signal: u64, slots: &[Slot; SOCKET_SLOTS]) -> [u32; SOCKET_SLOTS] {
-    let mut doomed = [0; SOCKET_SLOTS];
+pub fn sockets(task: u64, signal: u64, slots: &[Slot; SOCKET_SLOTS]) -> u64 {
     if slots[0].inode == 0 {
-        return doomed;
+        return 0;
     }
     let files = field!(task, task_files).unwrap_or(0);
     // A sibling that lets go in mid-count spoils a count, so a refusal gets a second try.
     if !table_is_private(files, signal) && !table_is_private(files, signal) {
-        return doomed;
+        return 0;
     }
-    for (slot, doomed) in slots.iter().zip(&mut doomed) {
-        if slot.inode != 0 && is_sole_reference(files, slot.fd, slot.inode) {
-            *doomed = slot.inode;
-        }
+    let mut doomed: u64 = 0;
+    for (index, slot) in slots.iter().enumerate() {
+        doomed |= u64::from(is_sole_reference(files, slot.fd, slot.inode)) << index;
+        // Read back through the helper, it is unknown to the verifier, which would otherwise try
+        // every combination of answers.
+        doomed = read(&raw const doomed as u64).unwrap_or(0);
     }
     doomed
 }
@@ -32,23 +35,33 @@ pub fn sockets(task: u64, signal: u64, slots: &[Slot; SOCKET_SLOTS]) -> [u32; SO
 /// many of them as the count leaves no room for a process that shares the table by `CLONE_FILES`.
 #[inline(never)]
 fn table_is_private(files: u64, signal: u64) -> bool {
-    let mut users: u32 = field!(files, files_count).unwrap_or(0);
     let head = signal + offset!(signal_thread_head);
-    let mut node = head;
-    for _ in 0..THREAD_LIMIT {
-        node = read(node).unwrap_or(head);
-        if node == head || users == 0 {
-            return false;
-        }
-        let thread = node - offset!(task_thread_node);
-        if field!(thread, task_files) == Some(files) {
-            users -= 1;
-            if users == 0 {
-                return true;
-            }
-        }
+    let users = field!(files, files_count).unwrap_or(u32::MAX);
+    let mut walk = Walk { files, head, node: head, unexplained: users.into() };
+    // SAFETY: the callback has the signature that the helper expects, and `walk` outlives the call.
+    // An open-coded loop would cost the verifier seconds.
+    unsafe { bpf_loop(THREAD_LIMIT, visit_thread as *mut _, (&raw mut walk).cast(), 0) };
+    users != 0 && walk.unexplained == 0
+}
+
+struct Walk {
+    files: u64,
+    head: u64,
+    node: u64,
+    /// The table's users that are not yet known to be threads of this process.
+    unexplained: u64,
+}
+
+/// Returns 1 to end the walk.
+extern "C" fn visit_thread(_index: u64, walk: &mut Walk) -> u64 {
+    walk.node = read(walk.node).unwrap_or(walk.head);
+    if walk.node == walk.head || walk.unexplained == 0 {
+        return 1;
     }
-    false
+    if field!(walk.node - offset!(task_thread_node), task_files) == Some(walk.files) {
+        walk.unexplained -= 1;
+    }
+    0
 }
 
 /// A forked child, a descriptor in flight and an io_uring registration each hold a reference.
@@ -57,7 +70,7 @@ fn is_sole_reference(files: u64, fd: u32, socket: u32) -> bool {
     let check = || {
         let table: u64 = field!(files, files_fdt)?;
         let capacity: u32 = field!(table, fdtable_max_fds)?;
-        if fd >= capacity {
+        if socket == 0 || fd >= capacity {
             return None;
         }
         let array: u64 = field!(table, fdtable_fd)?;

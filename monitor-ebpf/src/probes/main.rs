@@ -78,6 +78,7 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
     }
     let leader: u64 = field!(task, task_group_leader)?;
     let oom_mm: u64 = field!(signal, signal_oom_mm)?;
+    let Watch { sockets, sender } = *watch;
     let event = Exited {
         monotonic_ns: now(),
         start_boottime_ns: field!(leader, task_start_boottime)?,
@@ -86,8 +87,9 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
         oom: u32::from(oom_mm != 0),
         padding: 0,
         comm: field!(leader, task_comm)?,
-        sender: watch.sender,
-        doomed: doomed::sockets(task, signal, &watch.sockets),
+        sender,
+        sockets,
+        doomed: doomed::sockets(task, signal, &sockets),
     };
     // Racing threads, and both exit hooks, can get this far. Only one of them deletes the entry.
     PROCESSES.remove(pid).ok()?;

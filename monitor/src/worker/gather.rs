@@ -208,6 +208,6 @@ fn is_doomed(session: &Session, file: &SocketFile) -> bool {
     let is_same_file = file.id.unique && session.socket == Some(file.id);
     let holder = session.holder.filter(|holder| holder.exact && is_same_file);
     holder.is_some_and(|holder| {
-        session.has(|t| t.exit.as_ref().is_some_and(|exit| exit.doomed.contains(&holder.socket)))
+        session.has(|t| t.exit.as_ref().is_some_and(|exit| exit.dooms(holder.socket)))
     })
 }

@@ -184,6 +184,15 @@ impl Actor {
 
     pub fn fork(&mut self) -> Self {
         self.run(Op::Fork);
+        self.child()
+    }
+
+    /// `None` if the pid is taken, or we may not choose one.
+    pub fn fork_as(&mut self, pid: u32) -> Option<Self> {
+        self.attempt(&Op::ForkAs(pid)).ok().map(|_| self.child())
+    }
+
+    fn child(&self) -> Self {
         let line = self.stage.admit();
         let pid = rustix::net::sockopt::socket_peercred(&line).unwrap().pid.as_raw_pid();
         let mut child = Self {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use actor::Actor;
 pub use monitor::Monitor;
-pub use ops::{Op, Publish, SocketKind, act_if_asked};
+pub use ops::{Op, Publish, SocketKind, act_if_asked, set_realtime};
 pub use sandbox::Sandbox;
 
 /// Generous, because an emulated guest is slow. Only a failing test waits this long.

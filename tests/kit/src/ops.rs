@@ -57,6 +57,10 @@ pub enum Op {
     Write(PathBuf, String, Publish),
     /// The child reports on a connection of its own.
     Fork,
+    /// The same, with this pid. Needs root.
+    ForkAs(u32),
+    /// Forks servers that each hold some sessions in `dir`, and are killed when this actor ends.
+    Swarm { dir: PathBuf, processes: usize, each: usize },
     /// The child shares the descriptor table, and only sleeps. Replies with its pid.
     CloneFiles,
     Unshare(i32),
@@ -180,6 +184,15 @@ impl State {
                     self.line = connect(&self.control);
                 }
             }
+            Op::ForkAs(pid) => {
+                // `struct clone_args`, with only `exit_signal`, `set_tid` and its length.
+                let arguments = [0, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, &raw const pid as u64, 1];
+                // SAFETY: like fork, as no flag is set. The arguments outlive the call.
+                if check(unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) })? == 0 {
+                    self.line = connect(&self.control);
+                }
+            }
+            Op::Swarm { dir, processes, each } => swarm(&dir, processes, each)?,
             Op::CloneFiles => {
                 // SAFETY: like fork, as no memory is shared. The child only sleeps, for a bounded time.
                 let pid = check(unsafe {
@@ -240,6 +253,34 @@ impl State {
 
 fn check(result: libc::c_long) -> io::Result<u64> {
     u64::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn swarm(dir: &Path, processes: usize, each: usize) -> io::Result<()> {
+    for process in 0..processes {
+        let (mut ready, signal) = io::pipe()?;
+        // SAFETY: an actor that swarms has one thread.
+        if check(unsafe { libc::fork() }.into())? == 0 {
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+            for name in (0..each).map(|session| format!("{process}-{session}")) {
+                let endpoint = dir.join(format!("{name}.sock"));
+                std::mem::forget(bind(&endpoint, SocketKind::Listening)?);
+                fs::write(dir.join(format!("{name}.json")), serde_json::json!({ "endpoint": endpoint }).to_string())?;
+            }
+            drop((ready, signal));
+            std::thread::sleep(std::time::Duration::MAX);
+            std::process::exit(0);
+        }
+        drop(signal);
+        io::copy(&mut ready, &mut io::sink())?;
+    }
+    Ok(())
+}
+
+/// Gives this thread a real-time priority, or with 0 takes it away.
+pub fn set_realtime(priority: i32) -> io::Result<()> {
+    let policy = if priority == 0 { libc::SCHED_OTHER } else { libc::SCHED_FIFO };
+    // SAFETY: the kernel's `sched_param` is one int, which outlives the call.
+    check(unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) }).map(drop)
 }
 
 fn bind(path: &Path, kind: SocketKind) -> io::Result<OwnedFd> {

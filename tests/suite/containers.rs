@@ -1,0 +1,148 @@
+//! Owners in other namespaces, and the monitor inside one.
+
+use std::{fs, process::Command};
+
+use libc::{CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWTIME};
+use presenced_testkit::{Actor, Op, actor::Process};
+use serde_json::json;
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, a_listener_in_a_container_is_alive_and_then_reclaimed);
+    suite.each_source(EXIT, two_containers_that_both_say_pid_1_are_told_apart);
+    suite.each_source(EXIT, a_start_time_from_another_time_namespace_is_no_reuse);
+    suite.once(a_name_bound_in_a_container_is_not_missing);
+    suite.once(a_container_that_restarts_as_pid_1_keeps_its_record);
+    suite.once(a_monitor_in_a_container_doubts_what_it_cannot_see);
+    suite.once(assume_local_lets_a_monitor_in_a_container_judge);
+}
+
+/// The container's first process, and the one that started it.
+fn container(world: &World) -> (Actor, Actor) {
+    need_root();
+    let mut runtime = world.actor();
+    (runtime.contain(CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWNS), runtime)
+}
+
+fn a_listener_in_a_container_is_alive_and_then_reclaimed(world: World) {
+    let monitor = world.start(REG);
+    let (server, _runtime) = container(&world);
+    let server = world.serve_by(server, "a");
+    world.expect_alive("a", &server);
+    world.expect_unharmed(&monitor, "a", None);
+    server.kill();
+    world.expect_reclaimed("a", "process-exit");
+}
+
+fn two_containers_that_both_say_pid_1_are_told_apart(world: World) {
+    let monitor = world.start(&format!("{REG}start_time = '/start'"));
+    let (mut holder, _runtime) = container(&world);
+    holder.listen(&world.socket("holder"));
+    holder.publish(&world.record("holder"), json!({ "pid": 1, "endpoint": world.socket("holder") }));
+    holder.publish(&world.record("bare"), json!({ "pid": 1 }));
+    world.expect_alive("holder", &holder);
+    world.expect_unharmed(&monitor, "bare", Some("pid-ambiguous"));
+
+    // Start times are in hundredths of a second, and other tests start containers too.
+    let (timed, _runtime, id) = (0..)
+        .find_map(|attempt| {
+            let ((mut timed, runtime), id) = (container(&world), format!("timed{attempt}"));
+            let start = timed.run(Op::StartTime);
+            timed.publish(&world.record(&id), json!({ "pid": 1, "start": start }));
+            let session = monitor.get(&format!("/v1/sessions/reg/{id}"));
+            (session["reason"] != "pid-ambiguous").then_some((timed, runtime, id))
+        })
+        .unwrap();
+    world.expect_alive(&id, &timed);
+    timed.kill();
+    world.expect_reclaimed(&id, "process-exit");
+    world.expect_unharmed(&monitor, "holder", None);
+}
+
+fn a_start_time_from_another_time_namespace_is_no_reuse(world: World) {
+    need_root();
+    let mut runtime = world.actor();
+    runtime.attempt(&Op::Unshare(CLONE_NEWTIME)).unwrap_or_else(|error| skip("time-namespaces", error));
+    runtime.run(Op::ShiftClock(86_400));
+    let mut owner = runtime.fork();
+    let start = owner.run(Op::StartTime);
+    owner.publish(&world.record("a"), json!({ "pid": owner.pid, "start": start }));
+    let monitor = world.start(&format!("{REG}start_time = '/start'"));
+    world.expect_unharmed(&monitor, "a", None);
+    owner.kill();
+    world.expect_reclaimed("a", "process-exit");
+}
+
+fn a_name_bound_in_a_container_is_not_missing(world: World) {
+    let (server, _runtime) = container(&world);
+    let server = world.serve_by(server, "a");
+    // From outside, this is how a socket in the container's own /tmp looks.
+    fs::remove_file(world.socket("a")).unwrap();
+    let monitor = world.start(&format!("{REG}reap_missing = true"));
+    world.expect_unharmed(&monitor, "a", Some("endpoint-missing"));
+    server.kill();
+    monitor.get("/v1/sessions/reg/a");
+    world.expect_reclaimed("a", "found-dead");
+}
+
+fn a_container_that_restarts_as_pid_1_keeps_its_record(world: World) {
+    let monitor = world.start(REG);
+    let serve = || {
+        let (mut server, runtime) = container(&world);
+        server.publish(&world.record("a"), json!({ "pid": 1, "endpoint": world.socket("a") }));
+        (server, runtime)
+    };
+    let (mut first, _runtime) = serve();
+    first.listen(&world.socket("a"));
+    let generation = world.expect_alive("a", &first)["generation"].clone();
+    monitor.process.freeze();
+    first.kill();
+    let (mut second, _runtime) = serve();
+    monitor.process.thaw();
+    world.expect(json!({ "type": "dead", "generation": generation }));
+    world.expect_unharmed(&monitor, "a", Some("pid-ambiguous"));
+    second.listen(&world.socket("a"));
+    world.expect_alive("a", &second);
+}
+
+/// `presenced` as the first process of a pid namespace, after `script` has run there.
+fn contained(world: &World, script: &str) -> Command {
+    need_root();
+    let mut command = world.program(need_program("unshare"));
+    let script = format!("{script}\nexec \"$0\" \"$@\"");
+    command.args(["--pid", "--fork", "--mount-proc", "--net", "sh", "-c", &script]).arg(world.public_binary());
+    command
+}
+
+/// Killing `unshare` would leave its child running.
+fn inner(monitor: &presenced_testkit::Monitor) -> Process {
+    let stream = monitor.open("GET", "/v1/status", "").body.into_inner();
+    Process::adopt(rustix::net::sockopt::socket_peercred(stream).unwrap().pid.as_raw_pid() as u32)
+}
+
+fn a_monitor_in_a_container_doubts_what_it_cannot_see(world: World) {
+    let (_bare, _named, _held) = (world.announce("bare"), world.serve_with_pid("named"), world.serve("held"));
+    let _hidden = world.serve("hidden");
+    fs::remove_file(world.socket("hidden")).unwrap();
+    world.corpse("dead");
+    let monitor = world.start_with(contained(&world, ""), &format!("{REG}reap_missing = true"), &[]);
+    let _inner = inner(&monitor);
+    world.expect_unharmed(&monitor, "bare", Some("pid-invisible"));
+    world.expect_unharmed(&monitor, "named", Some("pid-invisible"));
+    world.expect_unharmed(&monitor, "hidden", Some("endpoint-missing"));
+    assert_fits(&world.expect_unharmed(&monitor, "held", None), json!({ "pid": null }));
+    world.expect_reclaimed("dead", "found-dead");
+}
+
+fn assume_local_lets_a_monitor_in_a_container_judge(world: World) {
+    rustix::fs::mkfifoat(rustix::fs::CWD, world.path("go"), rustix::fs::Mode::RWXU).unwrap();
+    fs::write(world.record("old"), r#"{"pid": 30000}"#).unwrap();
+    let script = r#"cat go & echo "{\"pid\": $!}" > reg/a.json"#;
+    let monitor = world.start_with(contained(&world, script), &format!("{REG}assume_local = true"), &[]);
+    let _inner = inner(&monitor);
+    world.expect_reclaimed("old", "found-dead");
+    world.expect_unharmed(&monitor, "a", None);
+    fs::write(world.path("go"), "").unwrap();
+    assert_eq!(world.expect_reclaimed("a", "process-exit")["source"], "pidfd");
+}

@@ -1,0 +1,123 @@
+//! Registries on other filesystems: local, layered, shared and hung.
+
+use std::{ffi::CString, fs, os::fd::AsRawFd};
+
+use presenced_testkit::{Op, actor::Process, wait_until};
+use serde_json::json;
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, tmpfs_is_as_good_as_ext4);
+    suite.each_source(EITHER, btrfs_is_as_good_as_ext4);
+    suite.each_source(EITHER, overlayfs_is_as_good_as_ext4);
+    suite.each_source(EITHER, an_overlays_upper_directory_is_indeterminate);
+    suite.once(an_overlay_that_only_a_container_sees_is_noticed);
+    suite.each_source(EITHER, a_fuse_registry_is_indeterminate_unless_assumed_local);
+    suite.each_source(EITHER, a_hung_filesystem_stalls_only_its_own_registry);
+    suite.once(a_filesystem_mounted_later_is_followed);
+}
+
+fn lives_and_dies(world: &World) {
+    world.corpse("old");
+    let monitor = world.start(REG);
+    world.expect_reclaimed("old", "found-dead");
+    let server = world.serve("a");
+    world.expect_alive("a", &server);
+    world.expect_unharmed(&monitor, "a", None);
+    server.kill();
+    world.expect_reclaimed("a", "process-exit");
+}
+
+fn tmpfs_is_as_good_as_ext4(mut world: World) {
+    world.mount("tmpfs", "tmpfs", &world.path("reg"), c"");
+    lives_and_dies(&world);
+}
+
+fn btrfs_is_as_good_as_ext4(mut world: World) {
+    let (mkfs, image, point) = (need_program("mkfs.btrfs"), world.path("image"), world.path("reg"));
+    world.unshare_mounts();
+    fs::File::create(&image).unwrap().set_len(128 << 20).unwrap();
+    Ran::of(world.program(mkfs).arg(&image)).says(0, &[]);
+    let mounted = Ran::of(world.program("mount").args(["-o", "loop"]).args([&image, &point]));
+    if mounted.code != Some(0) {
+        skip("btrfs", mounted.err);
+    }
+    world.mounted(&point);
+    lives_and_dies(&world);
+}
+
+/// Mounts an overlay at `point`, with `upper` as its upper directory.
+fn overlay(world: &mut World, upper: &str, point: &str) {
+    let [lower, upper, work] = ["lower", upper, "work"].map(|name| world.shared_dir(name).display().to_string());
+    let options = CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work}")).unwrap();
+    world.mount("overlay", "overlay", &world.path(point), &options);
+}
+
+fn overlayfs_is_as_good_as_ext4(mut world: World) {
+    overlay(&mut world, "upper", "reg");
+    lives_and_dies(&world);
+}
+
+const SOCKETS: &str = "[[registry]]\nname = 'reg'\nsockets = ['@/reg/*.sock']";
+
+fn an_overlays_upper_directory_is_indeterminate(mut world: World) {
+    overlay(&mut world, "reg", "merged");
+    let mut server = world.actor();
+    server.listen(&world.path("merged/a.sock"));
+    let monitor = world.start(SOCKETS);
+    world.expect_unharmed(&monitor, "a", Some("overlay-upper"));
+    world.cli(&["reap", "reg/a"]).says(1, &["cannot be trusted"]);
+    assert!(world.socket("a").exists());
+}
+
+fn an_overlay_that_only_a_container_sees_is_noticed(mut world: World) {
+    overlay(&mut world, "reg", "merged");
+    let mut server = world.actor();
+    server.run(Op::Unshare(libc::CLONE_NEWNS));
+    server.listen(&world.path("merged/a.sock"));
+    rustix::mount::unmount(world.path("merged"), rustix::mount::UnmountFlags::DETACH).unwrap();
+    let monitor = world.start(SOCKETS);
+    world.expect_unharmed(&monitor, "a", Some("overlay-upper"));
+    server.kill();
+    monitor.get("/v1/sessions/reg/a");
+    world.expect_reclaimed("a", "found-dead");
+}
+
+fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
+    let (bindfs, backing, point) = (need_program("bindfs"), world.shared_dir("backing"), world.path("reg"));
+    world.unshare_mounts();
+    fs::write(backing.join("a.json"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
+    let _server = Process::spawn(world.program(bindfs).arg("-f").args([&backing, &point]));
+    world.mounted(&point);
+    wait_until("the mount", || world.record("a").exists());
+    let monitor = world.start(REG);
+    world.expect_unharmed(&monitor, "a", Some("network-filesystem"));
+    monitor.stop();
+    let _monitor = world.start(&format!("{REG}assume_local = true"));
+    world.expect_reclaimed("a", "found-dead");
+}
+
+fn a_hung_filesystem_stalls_only_its_own_registry(mut world: World) {
+    need_root();
+    // A FUSE server that never says a word.
+    let device = fs::File::options().read(true).write(true).open("/dev/fuse").unwrap_or_else(|error| skip("fuse", error));
+    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+    world.mount("fuse", "hung", &world.path("hung"), &CString::new(options).unwrap());
+    let monitor = world.start(&format!("{REG}[[registry]]\nname = 'hung'\nrecords = ['@/hung/*.json']"));
+    let server = world.serve("a");
+    world.expect_alive("a", &server);
+    server.kill();
+    world.expect_reclaimed("a", "process-exit");
+    assert_fits(&monitor.get("/v1/status")["registries"], json!({ "hung": { "stalled": true }, "reg": { "stalled": false } }));
+    world.cli(&["check", "hung/x"]).says(3, &["not answering"]);
+    monitor.stop();
+}
+
+fn a_filesystem_mounted_later_is_followed(mut world: World) {
+    world.mount("tmpfs", "tmpfs", &world.path("first"), c"");
+    let _monitor = world.start(REG);
+    world.mount("tmpfs", "tmpfs", &world.path("reg"), c"");
+    let server = world.serve("a");
+    world.expect_alive("a", &server);
+}

@@ -1,0 +1,140 @@
+//! Records as they really are: untidy, broken, or not sessions at all.
+
+use std::fs;
+
+use rustix::fs::{CWD, FileType, Mode as Permissions, mknodat};
+use serde_json::json;
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, broken_files_are_left_alone_and_reported_once);
+    suite.once(untidy_records_read_like_clean_ones);
+    suite.once(pidfiles_work_and_postmaster_pid_is_not_one);
+    suite.once(a_rewrite_that_keeps_the_owner_keeps_the_generation);
+    suite.once(a_record_that_is_half_written_as_its_owner_dies_stays);
+    suite.once(one_id_can_have_several_records);
+    suite.once(hostile_text_stays_text);
+}
+
+fn broken_files_are_left_alone_and_reported_once(world: World) {
+    let pid = world.dead_pid();
+    let files = [
+        ("empty", String::new()),
+        ("half", format!(r#"{{"token":"SECRET","pid":{pid}"#)),
+        ("huge", json!({ "pid": pid, "padding": "x".repeat(300_000) }).to_string()),
+        ("deep", format!(r#"{{"pid":{pid},"x":{}{}}}"#, "[".repeat(200), "]".repeat(200))),
+        ("newer", json!({ "version": 2, "pid": pid }).to_string()),
+        ("idle", json!({ "token": "SECRET" }).to_string()),
+        ("zero", json!({ "pid": 0 }).to_string()),
+        ("negative", json!({ "pid": -1 }).to_string()),
+        ("wordy", json!({ "pid": "SECRET" }).to_string()),
+    ];
+    files.iter().for_each(|(id, content)| fs::write(world.record(id), content).unwrap());
+    mknodat(CWD, world.record("fifo"), FileType::Fifo, Permissions::RWXU, 0).unwrap();
+    std::os::unix::fs::symlink(world.record("newer"), world.record("link")).unwrap();
+    fs::create_dir(world.record("directory")).unwrap();
+    fs::write(world.socket("regular"), "").unwrap();
+    world.corpse("neighbour");
+    let monitor = world.start(&format!("{REG}supported = {{ '/version' = [1] }}"));
+    world.expect_reclaimed("neighbour", "found-dead");
+
+    let ids = files.iter().map(|(id, _)| *id).chain(["fifo", "link", "directory"]);
+    for path in ids.map(|id| world.record(id)).chain([world.socket("regular")]) {
+        let report = json!({ "type": "kept", "reason": "unreadable", "path": path });
+        world.expect(report.clone());
+        monitor.get(&format!("/v1/explain?path={}", path.display()));
+        assert_eq!(world.count(report), 1);
+        assert!(path.symlink_metadata().is_ok());
+    }
+    assert!(monitor.sessions().is_empty());
+    assert!(!format!("{:?}{}", world.log(), monitor.stderr()).contains("SECRET"));
+}
+
+fn untidy_records_read_like_clean_ones(world: World) {
+    let owner = world.actor();
+    let pid = owner.pid;
+    let forms = [
+        format!("{{\r\n  \"pid\": {pid}\r\n}}\r\n").into_bytes(),
+        format!("\u{feff}{{\"pid\":{pid}}}\n\n").into_bytes(),
+        format!(r#"{{"pid":" {pid} ","endpoint":""}}"#).into_bytes(),
+        format!(r#"{{"pid":{pid}.0,"endpoint":"relative.sock"}}"#).into_bytes(),
+        [format!(r#"{{"pid":{pid},"endpoint":null,"name":"caf"#).as_bytes(), b"\xe9\"}"].concat(),
+    ];
+    forms.iter().enumerate().for_each(|(n, form)| fs::write(world.record(&n.to_string()), form).unwrap());
+    let sessions = world.start(REG).sessions();
+    assert_eq!(sessions.len(), forms.len());
+    sessions.iter().for_each(|session| assert_fits(session, json!({ "state": "alive", "pid": pid, "endpoint": null })));
+}
+
+fn pidfiles_work_and_postmaster_pid_is_not_one(world: World) {
+    let (daemon, dead) = (world.actor(), world.dead_pid());
+    fs::write(world.path("reg/live.pid"), format!("{}\r\n", daemon.pid)).unwrap();
+    fs::write(world.path("reg/dead.pid"), format!("   {dead}\n")).unwrap();
+    fs::write(world.path("reg/postmaster.pid"), format!("{dead}\n/var/lib/postgresql\n1780000000\n5432\n")).unwrap();
+    let _monitor = world.start("[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'");
+    world.expect_alive("live", &daemon);
+    daemon.kill();
+    world.expect_only("reg", &["postmaster.pid"]);
+    world.expect(json!({ "reason": "unreadable", "path": world.path("reg/postmaster.pid") }));
+}
+
+fn a_rewrite_that_keeps_the_owner_keeps_the_generation(world: World) {
+    let monitor = world.start(REG);
+    let mut owner = world.announce("a");
+    let generation = world.expect_alive("a", &owner)["generation"].clone();
+    owner.publish(&world.record("a"), json!({ "pid": owner.pid, "heartbeat": 1 }));
+    assert_eq!(world.expect_unharmed(&monitor, "a", None)["generation"], generation);
+    let other = world.announce("a");
+    assert_eq!(world.expect_alive("a", &other)["predecessor"], generation);
+    world.expect(json!({ "type": "withdrawn", "reason": "replaced", "generation": generation }));
+}
+
+fn a_record_that_is_half_written_as_its_owner_dies_stays(world: World) {
+    let _monitor = world.start(REG);
+    let owner = world.announce("a");
+    world.expect_alive("a", &owner);
+    fs::write(world.record("a"), "{\"pi").unwrap();
+    owner.kill();
+    world.expect(json!({ "type": "dead", "id": "a" }));
+    world.expect(json!({ "type": "kept", "id": "a", "reason": "unreadable" }));
+    assert_eq!(fs::read_to_string(world.record("a")).unwrap(), "{\"pi");
+}
+
+fn one_id_can_have_several_records(world: World) {
+    let monitor = world.start(&format!("{REG}id = '/name'\nreap = false"));
+    let [older, newer] = ["one", "two"].map(|file| {
+        let mut owner = world.actor();
+        owner.publish(&world.record(file), json!({ "name": "a/b c", "pid": owner.pid }));
+        world.expect_alive("a/b c", &owner);
+        owner
+    });
+    assert_eq!(monitor.get("/v1/sessions/reg/a%2Fb%20c")["pid"], newer.pid);
+    newer.kill();
+    assert_fits(&monitor.get("/v1/sessions/reg/a%2Fb%20c"), json!({ "pid": older.pid, "state": "alive" }));
+    world.cli(&["check", "reg/a/b c"]).says(0, &["alive"]);
+}
+
+fn hostile_text_stays_text(world: World) {
+    use std::os::unix::ffi::OsStrExt;
+    let mut owner = world.actor();
+    owner.run(presenced_testkit::Op::Name(b"\x1b[31m\n) \xff\xc2\x9b".to_vec()));
+    let record = world.path("reg").join(std::ffi::OsStr::from_bytes(b"a\n\x1b]0;x\x07\t\xff\xe2\x80\xae%41.json"));
+    fs::write(&record, json!({ "pid": owner.pid }).to_string()).unwrap();
+    let monitor = world.start(REG);
+    let generation = monitor.sessions()[0]["generation"].clone();
+    monitor.stop();
+    let monitor = world.start(REG);
+    assert_eq!(monitor.sessions()[0]["generation"], generation);
+    let mut outputs = vec![world.cli(&["list"]).out, world.cli(&["list", "--json"]).out];
+    assert_eq!(outputs[0].lines().count(), 2);
+    outputs.push(Ran::of(world.presenced().arg("explain").arg(&record)).says(0, &["is alive"]).out);
+    owner.kill();
+    world.expect(json!({ "type": "removed", "generation": generation }));
+    assert!(!record.exists());
+    outputs.extend([world.cli(&["events"]).out, world.cli(&["events", "--json"]).out]);
+    assert_eq!(outputs[3].lines().count(), world.log().len());
+    for output in outputs {
+        assert!(!output.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'), "{output:?}");
+    }
+}

@@ -1,0 +1,235 @@
+//! The presets against their tools, and the examples.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Lines},
+    path::{Path, PathBuf},
+    process::{ChildStdout, Stdio},
+};
+
+use presenced_testkit::{Op, actor::Process, sandbox::names_in, wait_for, wait_until};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, four_node_agents_and_one_is_killed);
+    suite.each_source(CLOSE, a_node_agent_closes_its_socket_and_keeps_running);
+    suite.once(with_no_arguments_every_users_gentle_pi_is_watched);
+    suite.once(one_monitor_watches_every_kind_at_once);
+    suite.once(instar_never_adopts_a_descendant);
+    suite.once(the_node_example_works);
+    suite.once(the_python_example_works);
+}
+
+const GENTLE_PI: &str = "[[registry]]\npreset = 'gentle-pi'\nrecords = ['@/pi/presence/*.json']\nsockets = ['@/pi/sockets/*.sock']\n";
+const INSTAR: &str = "[[registry]]\npreset = 'instar'\nrecords = ['@/instar/*.json']\n";
+
+fn agent(world: &World, id: &str) -> Process {
+    fs::write(world.path("agent.js"), include_str!("../../examples/agent.js")).unwrap();
+    let agent = Process::spawn(world.program(need_program("node")).args(["agent.js", "pi/presence", "pi/sockets", id]));
+    world.expect(json!({ "type": "alive", "registry": "gentle-pi", "id": id, "pid": agent.pid }));
+    agent
+}
+
+fn files_of(world: &World, id: &str) -> Vec<PathBuf> {
+    let alive = world.events("alive", id).remove(0);
+    ["record", "endpoint"].iter().filter_map(|field| alive[field].as_str()).map(PathBuf::from).collect()
+}
+
+fn four_node_agents_and_one_is_killed(world: World) {
+    let monitor = world.start(GENTLE_PI);
+    let agents = ["a1", "a2", "a3", "a4"].map(|id| agent(&world, id));
+    agents[2].signal(Signal::KILL);
+    world.expect_gone(&files_of(&world, "a3"));
+    let dead = world.expect(json!({ "type": "dead", "id": "a3", "reason": "process-exit", "exit": { "signal": "SIGKILL" } }));
+    assert!(world.mode == Mode::All || dead["source"] == world.mode.name(), "{dead}");
+    assert_eq!((monitor.sessions().len(), names_in(&world.path("pi/sockets")).len()), (3, 3));
+}
+
+fn a_node_agent_closes_its_socket_and_keeps_running(world: World) {
+    let (_monitor, agent) = (world.start(GENTLE_PI), agent(&world, "a1"));
+    agent.signal(Signal::USR2);
+    world.expect(json!({ "type": "dead", "id": "a1", "reason": "socket-closed" }));
+    world.expect_gone(&files_of(&world, "a1"));
+}
+
+fn with_no_arguments_every_users_gentle_pi_is_watched(mut world: World) {
+    need_guest("it uses the default paths");
+    // Private even so, since other tests run beside it.
+    ["/etc", "/run", "/var", "/home"].into_iter().for_each(|dir| world.mount("tmpfs", "tmpfs", Path::new(dir), c"mode=755"));
+    fs::write("/etc/passwd", "root:x:0:0::/home/root:/bin/sh\n").unwrap();
+    let presenced = |verb: &str| {
+        let mut command = world.presenced();
+        command.arg(verb).env_remove("PRESENCED_SOCKET");
+        command
+    };
+    let _monitor = Process::spawn(presenced("run").stderr(Stdio::null()));
+    wait_until("the monitor", || Ran::of(&mut presenced("status")).code == Some(0));
+
+    fs::write("/etc/passwd.new", format!("alice:x:{ALICE}:{ALICE}::/home/alice:/bin/sh\n")).unwrap();
+    fs::rename("/etc/passwd.new", "/etc/passwd").unwrap();
+    let records = PathBuf::from("/home/alice/.pi/agent/gentle-agents/transport/presence");
+    let sockets = PathBuf::from(format!("/tmp/gentle-pi-{ALICE}/0123"));
+    for dir in [&records, &sockets] {
+        fs::create_dir_all(dir).and_then(|()| std::os::unix::fs::chown(dir, Some(ALICE), None)).unwrap();
+    }
+    dead_socket(&sockets.join("stray.sock"));
+    let mut server = world.actor_of(ALICE);
+    server.listen(&sockets.join("t.sock"));
+    server.publish(&records.join("a1.t.json"), json!({ "version": 1, "sessionId": "a1", "endpoint": sockets.join("t.sock") }));
+    wait_until("the session", || Ran::of(&mut presenced("list")).out.contains("gentle-pi/a1"));
+    server.kill();
+    wait_until("all to go", || names_in(&records).is_empty() && names_in(&sockets).is_empty());
+    assert!(Path::new("/var/lib/presenced/events.jsonl").exists());
+}
+
+fn instar_record(world: &World, id: &str, status: &str) {
+    let record = json!({ "id": id, "name": "job", "status": status, "tmuxSession": id });
+    fs::write(world.shared_dir("instar").join(format!("{id}.json")), record.to_string()).unwrap();
+}
+
+/// A tmux server that itself has the session's variable, with the owner in its one pane.
+fn instar(world: &World) -> (Process, Process) {
+    let tmux = |arguments: &[&str]| {
+        let mut command = world.program(need_program("tmux"));
+        command.args(["-f", "/dev/null", "-S", "run/tmux"]).args(arguments).env("INSTAR_SESSION_ID", "job").env_remove("TMUX");
+        Ran::of(&mut command).says(0, &[]).out
+    };
+    instar_record(world, "job", "starting");
+    let pids = tmux(&["new-session", "-d", "-P", "-F", "#{pid} #{pane_pid}", "trap '' HUP; sleep 120 & wait"]);
+    tmux(&["set-option", "-g", "exit-empty", "off"]);
+    instar_record(world, "job", "running");
+    let (server, pane) = pids.trim().split_once(' ').unwrap();
+    (Process::adopt(server.parse().unwrap()), Process::adopt(pane.parse().unwrap()))
+}
+
+fn jupyter(world: &World, listen: &str) -> Process {
+    let mut command = world.program(need_program("jupyter-server"));
+    command.args(["--allow-root", "--no-browser", "--IdentityProvider.token=SECRET", listen]);
+    Process::spawn(command.env("JUPYTER_RUNTIME_DIR", world.path("jupyter")).stdout(Stdio::null()).stderr(Stdio::null()))
+}
+
+fn ssh_agent(world: &World) -> Process {
+    let socket = world.shared_dir("ssh/ssh-XXXX").join("agent.77");
+    let said = Ran::of(world.program(need_program("ssh-agent")).args(["-s", "-a"]).arg(socket)).out;
+    Process::adopt(said.split_once("SSH_AGENT_PID=").unwrap().1.split(';').next().unwrap().parse().unwrap())
+}
+
+fn one_monitor_watches_every_kind_at_once(world: World) {
+    ["node", "tmux", "jupyter-server", "ssh-agent"].into_iter().for_each(|program| drop(need_program(program)));
+    let monitor = world.start(&format!(
+        "{GENTLE_PI}{INSTAR}
+        [[registry]]\npreset = 'jupyter'\nrecords = ['@/jupyter/jpserver-*.json']
+        [[registry]]\npreset = 'gajae-code'\nrecords = ['@/gjc/*.json']
+        [[registry]]\npreset = 'ssh-agent'\nsockets = ['@/ssh/ssh-*/agent.*']
+        [[registry]]\nname = 'daemons'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'"
+    ));
+    let on_socket = jupyter(&world, &format!("--sock={}", world.path("run/jupyter.sock").display()));
+    let on_tcp = jupyter(&world, "--ip=127.0.0.1");
+    let (pi, ssh, (_tmux, pane)) = (agent(&world, "a1"), ssh_agent(&world), instar(&world));
+    let (mut gajae, mut stale, daemon) = (world.actor(), world.actor(), world.actor());
+    let gjc = world.shared_dir("gjc");
+    let record = |id: &str, pid: u32, stale: bool| json!({ "version": 1, "sessionId": id, "pid": pid, "url": "ws://127.0.0.1:1", "token": "SECRET", "stale": stale });
+    gajae.publish(&gjc.join("s1.json"), record("s1", gajae.pid, false));
+    stale.publish(&gjc.join("s2.json"), record("s2", stale.pid, false));
+    for name in ["broker.json", "s1.lifecycle.ready.json", ".gjc-delete-1.json"] {
+        gajae.publish(&gjc.join(name), record("no", gajae.pid, false));
+    }
+    gajae.publish(&gjc.join("daemon.json"), json!({ "pid": gajae.pid, "incarnation": "linux:1", "url": 1, "token": 1 }));
+    fs::write(world.path("reg/d.pid"), format!("{}\n", daemon.pid)).unwrap();
+    fs::write(world.path("pi/presence/settings.json"), json!({ "pid": gajae.pid }).to_string()).unwrap();
+
+    let owners = [&on_socket, &on_tcp, &pi, &ssh, &pane, &*gajae, &*daemon];
+    owners.iter().chain([&&*stale]).for_each(|owner| drop(world.expect(json!({ "type": "alive", "pid": owner.pid }))));
+    for server in [&on_socket, &on_tcp] {
+        wait_until("the companion", || world.path(format!("jupyter/jpserver-{}-open.html", server.pid)).exists());
+    }
+    fs::write(world.path("jupyter/kernel-1.json"), json!({ "pid": gajae.pid }).to_string()).unwrap();
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", pane.pid)).unwrap();
+    let _orphans: Vec<_> = children.split_whitespace().map(|pid| Process::adopt(pid.parse().unwrap())).collect();
+    stale.publish(&gjc.join("s2.json"), record("s2", stale.pid, true));
+    world.expect(json!({ "type": "withdrawn", "id": "s2", "reason": "stopped-matching" }));
+    stale.kill();
+    owners.iter().for_each(|owner| owner.kill());
+
+    world.expect_only("pi/presence", &["settings.json"]);
+    world.expect_only("gjc", &[".gjc-delete-1.json", "broker.json", "daemon.json", "s1.lifecycle.ready.json", "s2.json"]);
+    wait_until("Jupyter's files to go", || !names_in(&world.path("jupyter")).iter().any(|name| name.contains("jpserver")));
+    ["pi/sockets", "ssh", "reg"].into_iter().for_each(|dir| world.expect_only(dir, &[]));
+    world.expect_gone(&[world.path("run/jupyter.sock")]);
+    assert!(["jupyter/kernel-1.json", "instar/job.json", "run/tmux"].iter().all(|path| world.path(path).exists()));
+    for owner in owners {
+        assert_eq!(world.count(json!({ "type": "dead", "pid": owner.pid, "reason": "process-exit" })), 1);
+    }
+    assert_eq!((world.count(json!({ "type": "dead" })), monitor.sessions().len()), (owners.len(), 0));
+    let stored = fs::read_to_string(world.state().join("sessions.jsonl")).unwrap();
+    assert!(!format!("{:?}{stored}{}", world.log(), monitor.stderr()).contains("SECRET"));
+}
+
+fn instar_never_adopts_a_descendant(world: World) {
+    let carrier = |id| world.actor_with(&[("INSTAR_SESSION_ID", id)]);
+    let (mut owner, _twins) = (carrier("owned"), [carrier("twins"), carrier("twins")]);
+    owner.run(Op::NewSession);
+    let _descendant = owner.fork();
+    for (id, status) in [("owned", "running"), ("twins", "running"), ("soon", "starting"), ("lost", "running"), ("done", "completed")] {
+        instar_record(&world, id, status);
+    }
+    let monitor = world.start(&format!("{INSTAR}name = 'reg'"));
+    world.expect_alive("owned", &owner);
+    world.expect_unharmed(&monitor, "twins", Some("owner-ambiguous"));
+    owner.kill();
+    world.expect(json!({ "type": "dead", "id": "owned", "reason": "process-exit" }));
+    instar_record(&world, "owned", "running");
+    assert_eq!(monitor.get("/v1/sessions/reg/owned")["state"], "dead");
+    if rustix::process::geteuid().is_root() {
+        world.expect(json!({ "type": "dead", "id": "lost", "reason": "found-dead" }));
+        world.expect_unharmed(&monitor, "soon", Some("owner-unknown"));
+    }
+    assert_eq!((world.count(json!({ "id": "done" })), names_in(&world.path("instar")).len()), (0, 5));
+}
+
+struct Example(Process, Lines<BufReader<ChildStdout>>);
+
+impl Example {
+    fn line(&mut self) -> String {
+        self.1.next().unwrap().unwrap()
+    }
+}
+
+fn an_example_works(world: &World, interpreter: &str, source: &str) {
+    let interpreter = need_program(interpreter);
+    fs::write(world.path("example"), source).unwrap();
+    let run = |arguments: &[&str]| {
+        let mut command = world.program(&interpreter);
+        let mut process = Process::spawn(command.arg("example").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let lines = BufReader::new(process.child.as_mut().unwrap().stdout.take().unwrap()).lines();
+        Example(process, lines)
+    };
+    let (server, monitor) = (world.serve("a"), world.start(REG));
+    assert_eq!(run(&["list"]).line(), format!("reg/a {}", server.pid));
+
+    let mut follower = run(&["follow"]);
+    assert_eq!(follower.line(), "following");
+    drop(monitor);
+    server.kill();
+    let monitor = world.start(REG);
+    assert_eq!([(); 4].map(|()| follower.line()), ["started -", "dead a", "removed a", "removed a"]);
+
+    let mut leader = run(&["lead", "the job"]);
+    assert!(leader.line().starts_with("leading"));
+    let mut standby = run(&["lead", "the job"]);
+    assert_eq!(standby.line(), format!("standing by for {}", leader.0.pid));
+    leader.0.kill();
+    let claim: Value = wait_for("the standby", || monitor.sessions().into_iter().find(|session| session["pid"] == standby.0.pid));
+    assert_eq!(standby.line(), format!("leading as generation {}", claim["generation"]));
+}
+
+fn the_node_example_works(world: World) {
+    an_example_works(&world, "node", include_str!("../../examples/peers.js"));
+}
+
+fn the_python_example_works(world: World) {
+    an_example_works(&world, "python3", include_str!("../../examples/peers.py"));
+}

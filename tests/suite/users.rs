@@ -1,0 +1,129 @@
+//! A root monitor in users' directories.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
+};
+
+use presenced_testkit::{Op, as_user};
+use serde_json::{Value, json};
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, a_record_cannot_make_us_remove_another_users_socket);
+    suite.each_source(EITHER, a_link_leads_only_to_its_makers_files);
+    suite.each_source(EITHER, a_swapped_directory_leads_nowhere);
+    suite.each_source(EXIT, a_record_reveals_nothing_of_another_users_process);
+    suite.once(a_caller_sees_only_its_own);
+    suite.once(only_the_needed_capabilities_are_kept);
+}
+
+fn a_record_cannot_make_us_remove_another_users_socket(world: World) {
+    let mut mallory = world.actor_of(BOB);
+    let (private, shared) = (world.path("private"), world.shared_dir("shared"));
+    fs::create_dir(&private).unwrap();
+    for socket in [private.join("a.sock"), shared.join("a.sock")] {
+        dead_socket(&socket);
+        fs::set_permissions(&socket, fs::Permissions::from_mode(0o777)).unwrap();
+        chown(&socket, Some(ALICE), None).unwrap();
+    }
+    fs::set_permissions(&private, fs::Permissions::from_mode(0o700)).unwrap();
+    let monitor = world.start(REG);
+    let through_proc = format!("/proc/{}/cwd/private/a.sock", monitor.process.pid);
+    mallory.publish(&world.record("private"), json!({ "endpoint": private.join("a.sock") }));
+    mallory.publish(&world.record("magic"), json!({ "endpoint": through_proc }));
+    mallory.publish(&world.record("shared"), json!({ "endpoint": shared.join("a.sock") }));
+    world.expect_unharmed(&monitor, "private", Some("permission-denied"));
+    world.expect_unharmed(&monitor, "magic", Some("permission-denied"));
+    world.expect(json!({ "type": "kept", "id": "shared", "kind": "socket", "reason": "remove-failed" }));
+    assert!(private.join("a.sock").exists() && shared.join("a.sock").exists());
+}
+
+const HOMES: &str = "[[registry]]\nname = 'reg'\nrecords = ['@/home/*/presence/*.json']";
+
+fn a_link_leads_only_to_its_makers_files(world: World) {
+    need_root();
+    let (target, dead) = (world.shared_dir("target"), json!({ "pid": world.dead_pid() }).to_string());
+    fs::write(target.join("roots.json"), &dead).unwrap();
+    as_user(ALICE, || fs::write(target.join("alices.json"), &dead).unwrap());
+    as_user(BOB, || {
+        fs::write(target.join("bobs.json"), &dead).unwrap();
+        fs::create_dir(world.path("home/bob")).unwrap();
+        symlink(&target, world.path("home/bob/presence")).unwrap();
+    });
+    let monitor = world.start(HOMES);
+    world.expect_only("target", &["alices.json", "roots.json"]);
+    assert_eq!(monitor.get("/v1/sessions?state=dead")["sessions"].as_array().unwrap().len(), 1);
+}
+
+fn a_swapped_directory_leads_nowhere(world: World) {
+    let (mut mallory, dir, target) = (world.actor_of(BOB), world.path("home/bob/presence"), world.shared_dir("target"));
+    as_user(BOB, || fs::create_dir_all(&dir).unwrap());
+    mallory.listen(&dir.join("a.sock"));
+    let content = json!({ "endpoint": dir.join("a.sock") });
+    mallory.publish(&dir.join("a.json"), &content);
+    fs::write(target.join("a.json"), content.to_string()).unwrap();
+    dead_socket(&target.join("a.sock"));
+    let monitor = world.start(HOMES);
+    monitor.process.freeze();
+    as_user(BOB, || fs::rename(&dir, dir.with_extension("old")).and_then(|()| symlink(&target, &dir)).unwrap());
+    mallory.kill();
+    monitor.process.thaw();
+    assert_ne!(monitor.get("/v1/sessions/reg/a")["state"], "alive");
+    world.expect_only("target", &["a.json", "a.sock"]);
+}
+
+fn a_record_reveals_nothing_of_another_users_process(world: World) {
+    let (mut victim, mut mallory) = (world.actor_of(ALICE), world.actor_of(BOB));
+    let socket = world.shared_dir("shared").join("a.sock");
+    victim.listen(&socket);
+    fs::set_permissions(&socket, fs::Permissions::from_mode(0o777)).unwrap();
+    let monitor = world.start(REG);
+    mallory.publish(&world.record("pid"), json!({ "pid": victim.pid }));
+    mallory.publish(&world.record("socket"), json!({ "endpoint": socket }));
+    assert_fits(&world.expect_unharmed(&monitor, "pid", None), json!({ "comm": null }));
+    assert_fits(&world.expect_unharmed(&monitor, "socket", None), json!({ "pid": null, "comm": null }));
+    victim.exit(42);
+    assert_fits(&world.expect_reclaimed("pid", "process-exit"), json!({ "comm": null, "exit": null, "cgroup": null }));
+}
+
+fn a_caller_sees_only_its_own(world: World) {
+    let monitor = world.start(&format!("{REG}id = '/name'"));
+    let [alice, _bob] = [ALICE, BOB].map(|uid| {
+        let mut owner = world.actor_of(uid);
+        owner.publish(&world.record(&uid.to_string()), json!({ "name": "a", "pid": owner.pid }));
+        world.expect_alive("a", &owner);
+        owner
+    });
+    assert_eq!(monitor.call("GET", "/v1/sessions/reg/a", "").0, 409);
+    assert_eq!(monitor.get(&format!("/v1/sessions/reg/a?uid={ALICE}"))["pid"], alice.pid);
+    world.actor().run(Op::Signal(alice.pid, libc::SIGKILL));
+    let dead = world.expect(json!({ "type": "dead" }));
+    assert_eq!(dead["exit"]["sender"].is_object(), has_source("ebpf-exit"));
+
+    as_user(ALICE, || {
+        let events: Vec<Value> = monitor.open("GET", "/v1/events?since=0", "").collect();
+        assert!(events.iter().all(|event| event["uid"] == ALICE || event["type"] == "started"));
+        assert_fits(events.iter().find(|event| event["type"] == "dead").unwrap(), json!({ "exit": { "sender": null } }));
+        assert!(monitor.sessions().is_empty());
+        assert_eq!(monitor.get("/v1/status")["registries"]["reg"]["alive"], 0);
+        assert_eq!(monitor.call("GET", &format!("/v1/sessions?uid={BOB}"), "").0, 403);
+        let explained = monitor.get(&format!("/v1/explain?path={}", world.record(&BOB.to_string()).display()));
+        assert_fits(&explained["registries"][0], json!({ "session": null, "evidence": [] }));
+        assert!(fs::read_dir(world.state()).is_err());
+    });
+    assert!(!as_user(BOB, || monitor.open("GET", "/metrics", "").text()).contains("presenced_endings_total"));
+    assert_eq!(fs::metadata(world.api()).unwrap().mode() & 0o777, 0o666);
+}
+
+fn only_the_needed_capabilities_are_kept(world: World) {
+    use rustix::thread::CapabilitySet as C;
+    need_root();
+    let monitor = world.start(REG);
+    let needed = C::SETUID | C::SETGID | C::DAC_OVERRIDE | C::SYS_PTRACE | C::SYS_NICE;
+    for thread in fs::read_dir(format!("/proc/{}/task", monitor.process.pid)).unwrap() {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        assert!(status.contains(&format!("CapPrm:\t{:016x}", needed.bits())) && status.contains("NoNewPrivs:\t1"), "{status}");
+    }
+}

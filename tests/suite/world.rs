@@ -1,0 +1,347 @@
+//! What every test is given: a sandbox, the source to force, and words for what it expects.
+
+use std::{
+    ffi::CStr,
+    fmt, fs,
+    os::unix::{net::UnixListener, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Output},
+    sync::LazyLock,
+};
+
+use presenced_testkit::{Actor, Monitor, Op, Sandbox, sandbox::names_in, wait_for, wait_until};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use serde_json::{Value, json};
+
+pub const ALICE: u32 = 61_001;
+pub const BOB: u32 = 61_002;
+
+/// The registry `reg`, which further keys can follow.
+pub const REG: &str = "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.json']\nsockets = ['@/reg/*.sock']\n";
+
+/// How the deaths in a test show.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sign {
+    Exit,
+    Close,
+}
+
+pub const EXIT: &[Sign] = &[Sign::Exit];
+pub const CLOSE: &[Sign] = &[Sign::Close];
+pub const EITHER: &[Sign] = &[Sign::Exit, Sign::Close];
+/// Only a sweep can see it.
+pub const SILENT: &[Sign] = &[];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    All,
+    EbpfExit,
+    EbpfClose,
+    Pidfd,
+    Inotify,
+    Probe,
+}
+
+impl Mode {
+    pub const ALL: [Self; 6] = [Self::All, Self::EbpfExit, Self::EbpfClose, Self::Pidfd, Self::Inotify, Self::Probe];
+
+    pub fn name(self) -> &'static str {
+        ["all", "ebpf-exit", "ebpf-close", "pidfd", "inotify", "probe"][self as usize]
+    }
+
+    fn reports(self, sign: Sign) -> bool {
+        match self {
+            Self::All => true,
+            Self::EbpfExit | Self::Pidfd => sign == Sign::Exit,
+            Self::EbpfClose | Self::Inotify => sign == Sign::Close,
+            Self::Probe => false,
+        }
+    }
+}
+
+pub struct Skip {
+    feature: String,
+    why: String,
+}
+
+impl Skip {
+    pub fn is_required(&self) -> bool {
+        std::env::var("PRESENCED_REQUIRE").is_ok_and(|list| list.split(',').any(|feature| feature == self.feature))
+    }
+}
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "needs {}: {}", self.feature, self.why)
+    }
+}
+
+pub fn skip(feature: &str, why: impl ToString) -> ! {
+    std::panic::resume_unwind(Box::new(Skip { feature: feature.to_owned(), why: why.to_string() }))
+}
+
+pub fn need_root() {
+    if !rustix::process::geteuid().is_root() {
+        skip("root", "not running as root");
+    }
+}
+
+pub fn need_guest(why: &str) {
+    if std::env::var_os("PRESENCED_GUEST").is_none() {
+        skip("guest", format!("{why}, so `cargo xtask vm-test` runs it"));
+    }
+}
+
+pub fn need_program(name: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| skip(name, "not on PATH"))
+}
+
+/// What `status` says of the sources on this host.
+static SOURCES: LazyLock<Value> = LazyLock::new(|| {
+    let world = World::new(Mode::All, EITHER);
+    world.start("").get("/v1/status")["sources"].take()
+});
+
+pub fn has_source(name: &str) -> bool {
+    SOURCES[name]["active"] == true
+}
+
+pub struct World {
+    pub mode: Mode,
+    /// No sweep runs, so only the forced source can report a death.
+    pub unaided: bool,
+    mounts: Vec<PathBuf>,
+    sandbox: Sandbox,
+}
+
+impl std::ops::Deref for World {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let tail = |path: PathBuf| {
+                let text = fs::read_to_string(path).unwrap_or_default();
+                text.lines().skip(text.lines().count().saturating_sub(25)).collect::<Vec<_>>().join("\n")
+            };
+            eprintln!("{}\n{}", tail(self.path("monitor.log")), tail(self.state().join("events.jsonl")));
+        }
+        self.mounts.iter().rev().for_each(|point| _ = mount::unmount(point, UnmountFlags::DETACH));
+    }
+}
+
+impl World {
+    pub fn new(mode: Mode, signs: &[Sign]) -> Self {
+        if mode != Mode::All && !has_source(mode.name()) {
+            skip(mode.name(), SOURCES[mode.name()]["detail"].as_str().unwrap());
+        }
+        let unaided = signs.iter().any(|sign| mode.reports(*sign));
+        Self { mode, unaided, mounts: Vec::new(), sandbox: Sandbox::new(env!("CARGO_BIN_EXE_presenced")) }
+    }
+
+    pub fn write_config(&self, text: &str) -> PathBuf {
+        self.configure(&format!("sweep_interval = '{}'\n{text}", if self.unaided { "1h" } else { "50ms" }))
+    }
+
+    pub fn start(&self, config: &str) -> Monitor {
+        self.start_with(self.presenced(), config, &[])
+    }
+
+    pub fn start_with(&self, command: Command, config: &str, arguments: &[&str]) -> Monitor {
+        self.write_config(config);
+        let forced = if self.mode == Mode::All { vec![] } else { vec!["--sources", self.mode.name()] };
+        Monitor::launch(self, command, &[&forced, arguments].concat()).ready()
+    }
+
+    pub fn presenced_as(&self, uid: u32) -> Command {
+        let mut command = self.program(self.public_binary());
+        command.uid(uid).gid(uid);
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Ran {
+        Ran::of(self.presenced().args(arguments))
+    }
+
+    pub fn actor_of(&self, uid: u32) -> Actor {
+        need_root();
+        let mut actor = self.actor();
+        actor.run(Op::User(uid));
+        actor
+    }
+
+    /// A server whose record has no pid, like gentle-pi's.
+    pub fn serve(&self, id: &str) -> Actor {
+        self.serve_by(self.actor(), id)
+    }
+
+    pub fn serve_by(&self, mut actor: Actor, id: &str) -> Actor {
+        actor.listen(&self.socket(id));
+        actor.publish(&self.record(id), json!({ "endpoint": self.socket(id) }));
+        actor
+    }
+
+    pub fn serve_with_pid(&self, id: &str) -> Actor {
+        let mut actor = self.actor();
+        actor.listen(&self.socket(id));
+        actor.publish(&self.record(id), json!({ "pid": actor.pid, "endpoint": self.socket(id) }));
+        actor
+    }
+
+    /// A process whose record has a pid and no endpoint.
+    pub fn announce(&self, id: &str) -> Actor {
+        let mut actor = self.actor();
+        actor.publish(&self.record(id), json!({ "pid": actor.pid }));
+        actor
+    }
+
+    /// The files of a server that is long dead.
+    pub fn corpse(&self, id: &str) {
+        let server = self.serve(id);
+        server.kill();
+    }
+
+    pub fn dead_pid(&self) -> u32 {
+        self.actor().pid
+    }
+
+    pub fn events(&self, kind: &str, id: &str) -> Vec<Value> {
+        self.log().into_iter().filter(|event| event["type"] == kind && event["id"] == id).collect()
+    }
+
+    /// Waits for an event that has all the fields of `pattern`. Reading the log makes the monitor
+    /// check nothing, so it cannot stand in for a source.
+    #[track_caller]
+    pub fn expect(&self, pattern: Value) -> Value {
+        wait_for(&format!("the event {pattern}"), || self.log().into_iter().find(|event| fits(event, &pattern)))
+    }
+
+    pub fn count(&self, pattern: Value) -> usize {
+        self.log().iter().filter(|event| fits(event, &pattern)).count()
+    }
+
+    #[track_caller]
+    pub fn expect_alive(&self, id: &str, owner: &Actor) -> Value {
+        self.expect(json!({ "type": "alive", "id": id, "pid": owner.pid }))
+    }
+
+    /// Waits for the session's files to go, and returns its one ending.
+    #[track_caller]
+    pub fn expect_reclaimed(&self, id: &str, reason: &str) -> Value {
+        self.expect(json!({ "type": "dead", "id": id }));
+        self.expect_gone(&[self.record(id), self.socket(id)]);
+        let endings = [self.events("dead", id), self.events("withdrawn", id)].concat();
+        assert_eq!(endings.len(), 1, "{endings:?}");
+        assert_eq!(endings[0]["reason"], reason, "{}", endings[0]);
+        endings[0].clone()
+    }
+
+    #[track_caller]
+    pub fn expect_gone(&self, paths: &[PathBuf]) {
+        wait_until(&format!("{paths:?} to go"), || paths.iter().all(|path| path.symlink_metadata().is_err()));
+    }
+
+    #[track_caller]
+    pub fn expect_only(&self, dir: &str, names: &[&str]) {
+        wait_until(&format!("{dir} to hold only {names:?}"), || names_in(&self.path(dir)) == names);
+    }
+
+    /// Makes the monitor check the session now, and asserts its state and that it was never harmed.
+    #[track_caller]
+    pub fn expect_unharmed(&self, monitor: &Monitor, id: &str, reason: Option<&str>) -> Value {
+        let state = if reason.is_some() { "indeterminate" } else { "alive" };
+        let session = wait_for(&format!("{id} to be {state} ({reason:?})"), || {
+            let (_, session) = monitor.call("GET", &format!("/v1/sessions/reg/{id}"), "");
+            assert_ne!(session["state"], "dead", "{session}");
+            fits(&session, &json!({ "state": state, "reason": reason })).then_some(session)
+        });
+        for harm in ["dead", "removed"] {
+            assert_eq!(self.count(json!({ "type": harm, "generation": session["generation"] })), 0);
+        }
+        assert!(session["record"].as_str().is_none_or(|record| Path::new(record).exists()));
+        session
+    }
+
+    /// Moves this thread, and all that it starts, into a mount namespace of its own.
+    pub fn mount(&mut self, filesystem: &str, source: &str, point: &Path, options: &CStr) {
+        self.unshare_mounts();
+        fs::create_dir_all(point).unwrap();
+        if let Err(error) = mount::mount(source, point, filesystem, MountFlags::empty(), options) {
+            skip(filesystem, format!("cannot mount it: {error}"));
+        }
+        self.mounted(point);
+    }
+
+    pub fn mounted(&mut self, point: &Path) {
+        self.mounts.push(point.to_owned());
+    }
+
+    pub fn unshare_mounts(&self) {
+        need_root();
+        if self.mounts.is_empty() {
+            #[expect(unsafe_code, reason = "unshare is unsafe only for the descriptor table")]
+            // SAFETY: the descriptor table stays shared.
+            let unshared = unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) };
+            unshared.unwrap_or_else(|error| skip("namespaces", error));
+            mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+        }
+    }
+}
+
+pub fn fits(value: &Value, pattern: &Value) -> bool {
+    match pattern {
+        Value::Object(fields) => value.is_object() && fields.iter().all(|(key, field)| fits(&value[key], field)),
+        _ => value == pattern,
+    }
+}
+
+#[track_caller]
+pub fn assert_fits(value: &Value, pattern: Value) {
+    assert!(fits(value, &pattern), "{value} does not fit {pattern}");
+}
+
+/// A socket file with nothing bound to it.
+pub fn dead_socket(path: &Path) {
+    use rustix::fs::{CWD, FileType, Mode, mknodat};
+    mknodat(CWD, path, FileType::Socket, Mode::from_raw_mode(0o755), 0).unwrap();
+}
+
+pub fn listener(path: &Path) -> UnixListener {
+    UnixListener::bind(path).unwrap()
+}
+
+/// A command that has finished.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let Output { status, stdout, stderr } = command.output().unwrap();
+        Self { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8_lossy(&stderr).into() }
+    }
+
+    /// Asserts the exit code, and that the output has each of `phrases`.
+    #[track_caller]
+    pub fn says(self, code: i32, phrases: &[&str]) -> Self {
+        assert_eq!(self.code, Some(code), "{self:#?}");
+        for phrase in phrases {
+            assert!(self.out.contains(phrase) || self.err.contains(phrase), "no {phrase:?} in {self:#?}");
+        }
+        self
+    }
+
+    pub fn lines(&self) -> Vec<Value> {
+        self.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
