@@ -27,7 +27,8 @@ fn a_listing_and_the_stream_join_up(world: World) {
     assert_fits(&listing["sessions"][0], session);
     server.kill();
     world.expect(json!({ "type": "removed", "kind": "socket" }));
-    let resumed = monitor.open("GET", &format!("/v1/events?since={}&follow=true", listing["seq"]), "");
+    let resumed =
+        monitor.open("GET", &format!("/v1/events?since={}&follow=true", listing["seq"]), "");
     let fresh = monitor.open("GET", "/v1/events?follow=true&registry=reg&id=b&type=alive,dead", "");
     let (other, b) = (world.serve("other"), world.serve("b"));
     world.expect_alive("other", &other);
@@ -77,21 +78,32 @@ fn waiting_ends_with_the_session(world: World) {
     let (server, monitor) = (world.serve("a"), world.start(REG));
     assert_eq!(monitor.get("/v1/sessions/reg/a?wait=ended&timeout=1ms")["state"], "alive");
     world.cli(&["wait", "reg/a", "--timeout", "1ms"]).says(3, &["timed out"]);
-    let waiting = presenced_testkit::http::send(&world.api(), "GET", "/v1/sessions/reg/a?wait=ended", "").unwrap();
-    let mut command = Process::spawn(world.presenced().args(["wait", "reg/a"]).stdout(Stdio::null()));
+    let waiting =
+        presenced_testkit::http::send(&world.api(), "GET", "/v1/sessions/reg/a?wait=ended", "")
+            .unwrap();
+    let mut command =
+        Process::spawn(world.presenced().args(["wait", "reg/a"]).stdout(Stdio::null()));
     monitor.get("/v1/sessions/reg/a");
     server.kill();
-    assert_fits(&Response::read(waiting).unwrap().json().1, json!({ "state": "dead", "reason": "process-exit" }));
+    assert_fits(
+        &Response::read(waiting).unwrap().json().1,
+        json!({ "state": "dead", "reason": "process-exit" }),
+    );
     assert_eq!(command.exit_code(), Some(0));
 }
 
 fn curl_can_ask(world: World) {
     let (curl, _server, _monitor) = (need_program("curl"), world.serve("a"), world.start(REG));
-    let ask = |arguments: &[&str]| Ran::of(world.program(&curl).args(["-sS", "--unix-socket", "run/api"]).args(arguments));
+    let ask = |arguments: &[&str]| {
+        Ran::of(world.program(&curl).args(["-sS", "--unix-socket", "run/api"]).args(arguments))
+    };
     assert_eq!(ask(&["http://localhost/v1/sessions"]).lines()[0]["sessions"][0]["id"], "a");
     assert_eq!(ask(&["http://localhost/v1/events"]).lines(), world.log());
     let body = json!({ "pid": std::process::id() }).to_string();
-    assert_eq!(ask(&["-X", "PUT", "-d", &body, "http://localhost/v1/sessions/local/x"]).lines()[0]["state"], "alive");
+    assert_eq!(
+        ask(&["-X", "PUT", "-d", &body, "http://localhost/v1/sessions/local/x"]).lines()[0]["state"],
+        "alive"
+    );
 }
 
 fn metrics_after_a_death(world: &World) -> String {
@@ -107,7 +119,9 @@ fn metrics_count_what_happened(world: World) {
     let metrics = metrics_after_a_death(&world);
     let source = world.events("dead", "a")[0]["source"].clone();
     for line in [
-        &format!(r#"presenced_endings_total{{reason="process-exit",registry="reg",source={source},type="dead"}} 1"#),
+        &format!(
+            r#"presenced_endings_total{{reason="process-exit",registry="reg",source={source},type="dead"}} 1"#
+        ),
         r#"presenced_removals_total{kind="socket",origin="autonomous",registry="reg"} 1"#,
         r#"presenced_sessions{registry="reg",state="indeterminate"} 1"#,
         r#"presenced_retraction_delay_seconds_count{registry="reg"} 1"#,
@@ -120,8 +134,17 @@ fn metrics_count_what_happened(world: World) {
 
 fn promtool_accepts_the_metrics_and_the_alert_rules(world: World) {
     let promtool = need_program("promtool");
-    std::fs::File::create(world.path("metrics")).unwrap().write_all(metrics_after_a_death(&world).as_bytes()).unwrap();
-    Ran::of(world.program(&promtool).args(["check", "metrics"]).stdin(std::fs::File::open(world.path("metrics")).unwrap())).says(0, &[]);
+    std::fs::File::create(world.path("metrics"))
+        .unwrap()
+        .write_all(metrics_after_a_death(&world).as_bytes())
+        .unwrap();
+    Ran::of(
+        world
+            .program(&promtool)
+            .args(["check", "metrics"])
+            .stdin(std::fs::File::open(world.path("metrics")).unwrap()),
+    )
+    .says(0, &[]);
     std::fs::write(world.path("alerts.yml"), include_str!("../../packaging/alerts.yml")).unwrap();
     Ran::of(world.program(&promtool).args(["check", "rules", "alerts.yml"])).says(0, &["SUCCESS"]);
 }

@@ -29,25 +29,40 @@ fn exit_of(world: &World, id: &str) -> Value {
 
 fn the_killer_is_named_and_not_an_earlier_sender(world: World) {
     let _monitor = world.start(REG);
-    let (mut server, mut bystander, mut killer) = (watched(&world, "a"), world.actor(), world.actor());
+    let (mut server, mut bystander, mut killer) =
+        (watched(&world, "a"), world.actor(), world.actor());
     killer.run(Op::Name(b"killer".to_vec()));
     server.run(Op::Catch(libc::SIGTERM));
     bystander.run(Op::Signal(server.pid, libc::SIGTERM));
     server.run(Op::Pid);
     killer.run(Op::Signal(server.pid, libc::SIGKILL));
     bystander.run(Op::Signal(server.pid, libc::SIGKILL));
-    let sender = json!({ "pid": killer.pid, "uid": rustix::process::getuid().as_raw(), "comm": "killer" });
-    assert_eq!(exit_of(&world, "a"), json!({ "code": null, "signal": "SIGKILL", "core": false, "oom": false, "sender": sender }));
+    let sender =
+        json!({ "pid": killer.pid, "uid": rustix::process::getuid().as_raw(), "comm": "killer" });
+    assert_eq!(
+        exit_of(&world, "a"),
+        json!({ "code": null, "signal": "SIGKILL", "core": false, "oom": false, "sender": sender })
+    );
     let dead = &world.events("dead", "a")[0];
-    assert!(dead["lifetime_ms"].is_u64() && dead["cgroup"].as_str().unwrap().starts_with('/'), "{dead}");
-    world.cli(&["events", "--type", "dead"]).says(0, &[&format!("killed by SIGKILL from killer[{}] after ", killer.pid)]);
+    assert!(
+        dead["lifetime_ms"].is_u64() && dead["cgroup"].as_str().unwrap().starts_with('/'),
+        "{dead}"
+    );
+    world
+        .cli(&["events", "--type", "dead"])
+        .says(0, &[&format!("killed by SIGKILL from killer[{}] after ", killer.pid)]);
 }
 
 fn an_exit_and_a_fault_have_no_sender(world: World) {
     let _monitor = world.start(REG);
     for (id, survived, end, expected) in [
         ("exit", libc::SIGTERM, Op::Exit(7), json!({ "code": 7, "signal": null, "sender": null })),
-        ("fault", libc::SIGSEGV, Op::Crash, json!({ "code": null, "signal": "SIGSEGV", "sender": null })),
+        (
+            "fault",
+            libc::SIGSEGV,
+            Op::Crash,
+            json!({ "code": null, "signal": "SIGSEGV", "sender": null }),
+        ),
     ] {
         let mut server = watched(&world, id);
         server.run(Op::Catch(survived));
@@ -70,10 +85,15 @@ fn the_status_is_the_groups_and_not_the_last_threads(world: World) {
 fn a_signal_that_is_raised_again_keeps_its_sender(world: World) {
     let _monitor = world.start(REG);
     let script = "trap 'trap - TERM; kill -TERM $$' TERM; echo {\\\"pid\\\":$$} > reg/a.json; while :; do read -r _; done";
-    let shell = Process::spawn(world.program("sh").args(["-c", script]).stdin(std::process::Stdio::piped()));
+    let shell = Process::spawn(
+        world.program("sh").args(["-c", script]).stdin(std::process::Stdio::piped()),
+    );
     world.expect(json!({ "type": "alive", "pid": shell.pid }));
     shell.signal(Signal::TERM);
-    assert_fits(&exit_of(&world, "a"), json!({ "signal": "SIGTERM", "sender": { "pid": std::process::id() } }));
+    assert_fits(
+        &exit_of(&world, "a"),
+        json!({ "signal": "SIGTERM", "sender": { "pid": std::process::id() } }),
+    );
 }
 
 fn a_core_dump_is_reported(world: World) {
@@ -82,7 +102,10 @@ fn a_core_dump_is_reported(world: World) {
     let mut server = watched(&world, "a");
     server.run(Op::AllowCore(world.path("home")));
     server.signal(Signal::ABORT);
-    assert_fits(&exit_of(&world, "a"), json!({ "signal": "SIGABRT", "core": true, "sender": { "pid": std::process::id() } }));
+    assert_fits(
+        &exit_of(&world, "a"),
+        json!({ "signal": "SIGABRT", "core": true, "sender": { "pid": std::process::id() } }),
+    );
 }
 
 fn an_out_of_memory_kill_is_reclaimed_and_named(world: World) {
@@ -98,5 +121,8 @@ fn an_out_of_memory_kill_is_reclaimed_and_named(world: World) {
     server.tell(&Op::Allocate(128));
     let dead = world.expect_reclaimed("a", "process-exit");
     let oom = matches!(world.mode, Mode::All | Mode::EbpfExit).then_some(true);
-    assert_fits(&dead, json!({ "cgroup": name, "exit": { "signal": "SIGKILL", "oom": oom, "sender": null } }));
+    assert_fits(
+        &dead,
+        json!({ "cgroup": name, "exit": { "signal": "SIGKILL", "oom": oom, "sender": null } }),
+    );
 }

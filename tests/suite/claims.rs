@@ -19,14 +19,21 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn claim(monitor: &Monitor, owner: &Actor) -> (u16, Value) {
-    monitor.call("PUT", "/v1/sessions/local/job", &json!({ "pid": owner.pid, "meta": { "port": 80 } }).to_string())
+    monitor.call(
+        "PUT",
+        "/v1/sessions/local/job",
+        &json!({ "pid": owner.pid, "meta": { "port": 80 } }).to_string(),
+    )
 }
 
 fn a_claim_lasts_as_long_as_its_owner(world: World) {
     let (monitor, first, second) = (world.start(""), world.actor(), world.actor());
     let (status, held) = claim(&monitor, &first);
     assert_eq!(status, 201);
-    assert_fits(&held, json!({ "state": "alive", "pid": first.pid, "predecessor": null, "meta": { "port": 80 } }));
+    assert_fits(
+        &held,
+        json!({ "state": "alive", "pid": first.pid, "predecessor": null, "meta": { "port": 80 } }),
+    );
     assert_eq!(claim(&monitor, &first), (200, held.clone()));
     let (status, refusal) = claim(&monitor, &second);
     assert_eq!((status, &refusal["holder"]), (409, &held));
@@ -39,7 +46,10 @@ fn a_claim_lasts_as_long_as_its_owner(world: World) {
 fn of_many_racing_callers_one_wins(world: World) {
     let (monitor, owners) = (world.start(""), [(); 24].map(|()| world.actor()));
     let statuses = std::thread::scope(|threads| {
-        owners.each_ref().map(|owner| threads.spawn(|| claim(&monitor, owner).0)).map(|thread| thread.join().unwrap())
+        owners
+            .each_ref()
+            .map(|owner| threads.spawn(|| claim(&monitor, owner).0))
+            .map(|thread| thread.join().unwrap())
     });
     let count = |wanted| statuses.iter().filter(|status| **status == wanted).count();
     assert_eq!((count(201), count(409)), (1, 23));
@@ -49,9 +59,14 @@ fn a_release_needs_the_generation(world: World) {
     let monitor = world.start("");
     let (_, held) = monitor.call("PUT", "/v1/sessions/local/job", "");
     assert_eq!(held["pid"], std::process::id());
-    let release = |generation: u64| monitor.call("DELETE", &format!("/v1/sessions/local/job?generation={generation}"), "").0;
+    let release = |generation: u64| {
+        monitor.call("DELETE", &format!("/v1/sessions/local/job?generation={generation}"), "").0
+    };
     let generation = held["generation"].as_u64().unwrap();
-    assert_eq!([release(generation + 1), release(generation), release(generation)], [409, 204, 404]);
+    assert_eq!(
+        [release(generation + 1), release(generation), release(generation)],
+        [409, 204, 404]
+    );
     assert_eq!(world.events("withdrawn", "job")[0]["reason"], "released");
 }
 
@@ -61,7 +76,10 @@ fn a_pid_that_is_gone_or_another_users_is_refused(world: World) {
     zombie.kill();
     assert_eq!(as_user(ALICE, || claim(&monitor, &zombie)).1["error"], "no-such-process");
     assert_eq!(as_user(ALICE, || claim(&monitor, &bob).0), 403);
-    assert_eq!([as_user(ALICE, || claim(&monitor, &alice).0), as_user(BOB, || claim(&monitor, &bob).0)], [201, 201]);
+    assert_eq!(
+        [as_user(ALICE, || claim(&monitor, &alice).0), as_user(BOB, || claim(&monitor, &bob).0)],
+        [201, 201]
+    );
 }
 
 fn a_claim_survives_a_restart_and_tokens_survive_a_power_loss(world: World) {
@@ -69,7 +87,9 @@ fn a_claim_survives_a_restart_and_tokens_survive_a_power_loss(world: World) {
     let (_, held) = claim(&world.start(""), &owner);
     assert_eq!(claim(&world.start(""), &rival).1["holder"], held);
     // A power loss takes all that was never synced.
-    ["events.jsonl", "sessions.jsonl"].into_iter().for_each(|name| fs::write(world.state().join(name), "").unwrap());
+    ["events.jsonl", "sessions.jsonl"]
+        .into_iter()
+        .for_each(|name| fs::write(world.state().join(name), "").unwrap());
     let (status, next) = claim(&world.start(""), &rival);
     assert!(status == 201 && next["generation"].as_u64() > held["generation"].as_u64(), "{next}");
 }
@@ -87,8 +107,14 @@ fn a_claims_endpoint_goes_with_it(world: World) {
 fn a_standby_takes_over(world: World) {
     let monitor = world.start("");
     let contend = |name: &str| {
-        let script = format!("echo $PRESENCED_GENERATION > {name}.new; mv {name}.new {name}; read -r _");
-        Process::spawn(world.presenced().args(["claim", "job", "--wait", "--", "sh", "-c", &script]).stdin(Stdio::piped()))
+        let script =
+            format!("echo $PRESENCED_GENERATION > {name}.new; mv {name}.new {name}; read -r _");
+        Process::spawn(
+            world
+                .presenced()
+                .args(["claim", "job", "--wait", "--", "sh", "-c", &script])
+                .stdin(Stdio::piped()),
+        )
     };
     let leader = contend("leader");
     wait_until("the leader", || world.path("leader").exists());
@@ -100,7 +126,10 @@ fn a_standby_takes_over(world: World) {
     wait_until("the standby", || world.path("standby").exists());
     let session = monitor.get("/v1/sessions/local/job");
     assert_eq!(session["pid"], standby.pid);
-    assert_eq!(fs::read_to_string(world.path("standby")).unwrap().trim(), session["generation"].to_string());
+    assert_eq!(
+        fs::read_to_string(world.path("standby")).unwrap().trim(),
+        session["generation"].to_string()
+    );
     world.cli(&["claim", "other", "--", "no-such-program"]).says(127, &["no-such-program"]);
 }
 
@@ -108,7 +137,12 @@ fn a_container_claims_by_its_own_pids(world: World) {
     need_root();
     let (_monitor, curl) = (world.start(""), need_program("curl"));
     let script = r#""$0" -sS --unix-socket run/api -X PUT -d "{\"pid\": $$}" http://localhost/v1/sessions/local/job; true"#;
-    let ran = Ran::of(world.program(need_program("unshare")).args(["--pid", "--fork", "sh", "-c", script]).arg(curl));
+    let ran = Ran::of(
+        world
+            .program(need_program("unshare"))
+            .args(["--pid", "--fork", "sh", "-c", script])
+            .arg(curl),
+    );
     assert_fits(&ran.lines()[0], json!({ "state": "alive", "comm": "sh" }));
     world.expect(json!({ "type": "dead", "id": "job" }));
 }

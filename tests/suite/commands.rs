@@ -28,7 +28,9 @@ pub fn register(suite: &mut Suite) {
 
 fn a_directory_is_a_registry(world: World) {
     let server = world.serve("a");
-    let mut monitor = Process::spawn(world.presenced().args(["run", "reg/", "--state-dir", "run/state"]).stderr(Stdio::null()));
+    let mut monitor = Process::spawn(
+        world.presenced().args(["run", "reg/", "--state-dir", "run/state"]).stderr(Stdio::null()),
+    );
     wait_until("the monitor", || world.cli(&["status"]).code == Some(0));
     world.cli(&["list"]).says(0, &["SESSION", "reg/a", "alive", &server.pid.to_string()]);
     assert_eq!(world.cli(&["list", "--json", "--state", "dead"]).lines()[0]["sessions"], json!([]));
@@ -38,7 +40,11 @@ fn a_directory_is_a_registry(world: World) {
     world.expect_reclaimed("a", "process-exit");
     monitor.signal(rustix::process::Signal::TERM);
     assert_eq!(monitor.exit_code(), Some(0));
-    assert_eq!(fs::read_dir(world.path("reg")).unwrap().count(), 0, "a clean stop leaves nothing hidden");
+    assert_eq!(
+        fs::read_dir(world.path("reg")).unwrap().count(),
+        0,
+        "a clean stop leaves nothing hidden"
+    );
 }
 
 fn check_answers_by_its_exit_code(world: World) {
@@ -78,12 +84,16 @@ fn bad_input_names_its_cause_and_removes_nothing(world: World) {
     ] {
         world.configure(&config);
         world.cli(&["sweep", "--config", "config.toml"]).says(2, &[cause]);
-        world.cli(&["run", "--config", "config.toml", "--state-dir", "run/state"]).says(2, &[cause]);
+        world
+            .cli(&["run", "--config", "config.toml", "--state-dir", "run/state"])
+            .says(2, &[cause]);
     }
     world.cli(&["sweep", "reg", "--config", "absent.toml"]).says(2, &["absent.toml"]);
     world.cli(&["sweep", "reg", "absent"]).says(2, &["absent: no such directory"]);
     world.cli(&["sweep", "reg", "config.toml"]).says(2, &["not a directory"]);
-    world.cli(&["run", "reg", "--state-dir", "run/state", "--sources", "magic"]).says(2, &["magic"]);
+    world
+        .cli(&["run", "reg", "--state-dir", "run/state", "--sources", "magic"])
+        .says(2, &["magic"]);
     world.cli(&["run", "reg", "--state-dir", "config.toml"]).says(1, &["state directory"]);
     world.expect_only("reg", &["a.json", "a.sock"]);
 
@@ -95,7 +105,8 @@ fn a_source_that_is_asked_for_must_start(world: World) {
     need_root();
     world.serve_by(world.actor_of(ALICE), "a").kill();
     let arguments = ["run", "reg", "--state-dir", "run/state", "--sources", "ebpf-exit"];
-    Ran::of(world.presenced_as(ALICE).args(arguments)).says(1, &["cannot start ebpf-exit: needs root"]);
+    Ran::of(world.presenced_as(ALICE).args(arguments))
+        .says(1, &["cannot start ebpf-exit: needs root"]);
     world.expect_only("reg", &["a.json", "a.sock"]);
 }
 
@@ -104,25 +115,40 @@ fn sweep_reports_what_it_did_and_left(world: World) {
     fs::remove_file(world.socket("doubtful")).unwrap();
     ["dead", "main"].into_iter().for_each(|id| world.corpse(id));
     fs::write(world.record("broken"), "{").unwrap();
-    let dry = world.cli(&["sweep", "reg", "--dry-run", "--json"]).says(0, &["kept: 4 files (4 dry-run)"]).lines();
-    assert_eq!(dry.iter().filter(|event| fits(event, &json!({ "type": "dead", "reason": "found-dead" }))).count(), 2);
+    let dry = world
+        .cli(&["sweep", "reg", "--dry-run", "--json"])
+        .says(0, &["kept: 4 files (4 dry-run)"])
+        .lines();
+    assert_eq!(
+        dry.iter()
+            .filter(|event| fits(event, &json!({ "type": "dead", "reason": "found-dead" })))
+            .count(),
+        2
+    );
     world.configure(&format!("{REG}protected = ['main']"));
-    world.cli(&["sweep", "--config", "config.toml"]).says(0, &[
-        "scanned: 4 sessions (1 alive, 2 dead, 1 indeterminate)",
-        "removed: 2 files (1 record, 1 socket)",
-        "kept: 2 files (2 protected)",
-        "unreadable: 1",
-        "main.sock  protected",
-        "broken.json  unreadable",
-        "doubtful.json  endpoint-missing",
-    ]);
+    world.cli(&["sweep", "--config", "config.toml"]).says(
+        0,
+        &[
+            "scanned: 4 sessions (1 alive, 2 dead, 1 indeterminate)",
+            "removed: 2 files (1 record, 1 socket)",
+            "kept: 2 files (2 protected)",
+            "unreadable: 1",
+            "main.sock  protected",
+            "broken.json  unreadable",
+            "doubtful.json  endpoint-missing",
+        ],
+    );
     let left = presenced_testkit::sandbox::names_in(&world.path("reg"));
-    assert_eq!(left, ["broken.json", "doubtful.json", "live.json", "live.sock", "main.json", "main.sock"]);
+    assert_eq!(
+        left,
+        ["broken.json", "doubtful.json", "live.json", "live.sock", "main.json", "main.sock"]
+    );
 }
 
 fn sweep_fails_if_a_removal_does(world: World) {
     world.serve_by(world.actor_of(ALICE), "a").kill();
-    fs::set_permissions(world.path("reg"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    fs::set_permissions(world.path("reg"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
     world.cli(&["sweep", "reg"]).says(1, &["remove-failed", "Permission denied"]);
     assert!(world.record("a").exists());
 }
@@ -130,24 +156,37 @@ fn sweep_fails_if_a_removal_does(world: World) {
 fn events_can_be_filtered_and_read_offline(world: World) {
     ["a", "b"].into_iter().for_each(|id| world.corpse(id));
     let monitor = world.start(REG);
-    let events = |arguments: &[&str]| world.cli(&[&["events", "--json"], arguments].concat()).says(0, &[]).lines();
+    let events = |arguments: &[&str]| {
+        world.cli(&[&["events", "--json"], arguments].concat()).says(0, &[]).lines()
+    };
     let log = world.log();
     assert_eq!(events(&["--since", "5m"]), log);
     assert_eq!(events(&["--since", "2"]), log[2..]);
     assert_eq!(events(&["--since", log[3]["time"].as_str().unwrap()]), log[3..]);
     assert_eq!(events(&["--since", "2999-01-01"]), [] as [Value; 0]);
-    assert_eq!(events(&["--registry", "reg", "--id", "b", "--type", "dead"]), world.events("dead", "b"));
+    assert_eq!(
+        events(&["--registry", "reg", "--id", "b", "--type", "dead"]),
+        world.events("dead", "b")
+    );
     world.cli(&["events", "--since", "lately"]).says(2, &["lately"]);
     assert!(!world.cli(&["events"]).says(0, &[" dead reg/a found dead\n"]).out.contains('\x1b'));
     monitor.stop();
     assert_eq!(events(&["--state-dir", "run/state"]), world.log());
-    assert_eq!(events(&["--state-dir", "run/state", "--id", "a", "--type", "dead"]), world.events("dead", "a"));
+    assert_eq!(
+        events(&["--state-dir", "run/state", "--id", "a", "--type", "dead"]),
+        world.events("dead", "a")
+    );
     world.cli(&["events", "--state-dir", "home"]).says(2, &["no event log"]);
 }
 
 fn following_rides_out_a_restart(world: World) {
     let (server, monitor) = (world.serve("a"), world.start(REG));
-    let mut follower = Process::spawn(world.presenced().args(["events", "--follow", "--since", "0", "--json"]).stdout(Stdio::piped()));
+    let mut follower = Process::spawn(
+        world
+            .presenced()
+            .args(["events", "--follow", "--since", "0", "--json"])
+            .stdout(Stdio::piped()),
+    );
     let lines = BufReader::new(follower.child.as_mut().unwrap().stdout.take().unwrap()).lines();
     let mut events = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
     let mut seen: Vec<_> = events.by_ref().take(2).collect();
@@ -175,8 +214,12 @@ fn explain_says_why_a_file_is_there(world: World) {
     assert!(world.socket("dead").exists());
     let _monitor = world.start(REG);
     let running = format!("pid {} is running", server.pid);
-    world.cli(&["explain", "reg/a.sock"]).says(0, &["registry: reg, as a socket", &running, "the session is alive"]);
-    world.cli(&["explain", "home/../reg/a.json"]).says(0, &["as a record", "a socket is bound to it"]);
+    world
+        .cli(&["explain", "reg/a.sock"])
+        .says(0, &["registry: reg, as a socket", &running, "the session is alive"]);
+    world
+        .cli(&["explain", "home/../reg/a.json"])
+        .says(0, &["as a record", "a socket is bound to it"]);
     world.cli(&["explain", "reg/broken.json"]).says(0, &["left alone: empty [unreadable]"]);
     world.cli(&["explain", "config.toml"]).says(1, &["no registry covers"]);
 }
@@ -185,9 +228,23 @@ fn doctor_gives_a_remedy_for_each_finding(world: World) {
     world.corpse("a");
     world.configure(&format!("{REG}[[registry]]\nname = 'typo'\nrecords = ['@/rge/*.json']"));
     let arguments = ["doctor", "--config", "config.toml"];
-    world.cli(&arguments).says(0, &["ok    pidfd: works", "*.json matches 1", "rge/*.json matches nothing", "cannot reach the monitor"]);
+    world.cli(&arguments).says(
+        0,
+        &[
+            "ok    pidfd: works",
+            "*.json matches 1",
+            "rge/*.json matches nothing",
+            "cannot reach the monitor",
+        ],
+    );
     let findings = world.cli(&[&arguments[..], &["--json"]].concat()).lines().remove(0);
-    assert!(findings.as_array().unwrap().iter().all(|finding| (finding["level"] == "ok") != finding["remedy"].is_string()));
+    assert!(
+        findings
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|finding| (finding["level"] == "ok") != finding["remedy"].is_string())
+    );
     world.expect_only("reg", &["a.json", "a.sock"]);
     world.configure("nonsense = 1");
     world.cli(&arguments).says(2, &["fail  configuration", "nonsense"]);
@@ -201,7 +258,12 @@ fn the_service_manager_is_told(world: World) {
     let monitor = world.start_with(command, REG, &[]);
     let hear = |word: &str| {
         let mut buffer = [0; 256];
-        wait_until(word, || manager.recv(&mut buffer).map(|length| buffer[..length].starts_with(word.as_bytes())).unwrap());
+        wait_until(word, || {
+            manager
+                .recv(&mut buffer)
+                .map(|length| buffer[..length].starts_with(word.as_bytes()))
+                .unwrap()
+        });
     };
     hear("READY=1");
     monitor.process.signal(rustix::process::Signal::HUP);

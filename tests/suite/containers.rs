@@ -39,7 +39,8 @@ fn two_containers_that_both_say_pid_1_are_told_apart(world: World) {
     let monitor = world.start(&format!("{REG}start_time = '/start'"));
     let (mut holder, _runtime) = container(&world);
     holder.listen(&world.socket("holder"));
-    holder.publish(&world.record("holder"), json!({ "pid": 1, "endpoint": world.socket("holder") }));
+    holder
+        .publish(&world.record("holder"), json!({ "pid": 1, "endpoint": world.socket("holder") }));
     holder.publish(&world.record("bare"), json!({ "pid": 1 }));
     world.expect_alive("holder", &holder);
     world.expect_unharmed(&monitor, "bare", Some("pid-ambiguous"));
@@ -63,7 +64,9 @@ fn two_containers_that_both_say_pid_1_are_told_apart(world: World) {
 fn a_start_time_from_another_time_namespace_is_no_reuse(world: World) {
     need_root();
     let mut runtime = world.actor();
-    runtime.attempt(&Op::Unshare(CLONE_NEWTIME)).unwrap_or_else(|error| skip("time-namespaces", error));
+    runtime
+        .attempt(&Op::Unshare(CLONE_NEWTIME))
+        .unwrap_or_else(|error| skip("time-namespaces", error));
     runtime.run(Op::ShiftClock(86_400));
     let mut owner = runtime.fork();
     let start = owner.run(Op::StartTime);
@@ -111,7 +114,9 @@ fn contained(world: &World, script: &str) -> Command {
     need_root();
     let mut command = world.program(need_program("unshare"));
     let script = format!("{script}\nexec \"$0\" \"$@\"");
-    command.args(["--pid", "--fork", "--mount-proc", "--net", "sh", "-c", &script]).arg(world.public_binary());
+    command
+        .args(["--pid", "--fork", "--mount-proc", "--net", "sh", "-c", &script])
+        .arg(world.public_binary());
     command
 }
 
@@ -122,11 +127,13 @@ fn inner(monitor: &presenced_testkit::Monitor) -> Process {
 }
 
 fn a_monitor_in_a_container_doubts_what_it_cannot_see(world: World) {
-    let (_bare, _named, _held) = (world.announce("bare"), world.serve_with_pid("named"), world.serve("held"));
+    let (_bare, _named, _held) =
+        (world.announce("bare"), world.serve_with_pid("named"), world.serve("held"));
     let _hidden = world.serve("hidden");
     fs::remove_file(world.socket("hidden")).unwrap();
     world.corpse("dead");
-    let monitor = world.start_with(contained(&world, ""), &format!("{REG}reap_missing = true"), &[]);
+    let monitor =
+        world.start_with(contained(&world, ""), &format!("{REG}reap_missing = true"), &[]);
     let _inner = inner(&monitor);
     world.expect_unharmed(&monitor, "bare", Some("pid-invisible"));
     world.expect_unharmed(&monitor, "named", Some("pid-invisible"));
@@ -139,7 +146,8 @@ fn assume_local_lets_a_monitor_in_a_container_judge(world: World) {
     rustix::fs::mkfifoat(rustix::fs::CWD, world.path("go"), rustix::fs::Mode::RWXU).unwrap();
     fs::write(world.record("old"), r#"{"pid": 30000}"#).unwrap();
     let script = r#"cat go & echo "{\"pid\": $!}" > reg/a.json"#;
-    let monitor = world.start_with(contained(&world, script), &format!("{REG}assume_local = true"), &[]);
+    let monitor =
+        world.start_with(contained(&world, script), &format!("{REG}assume_local = true"), &[]);
     let _inner = inner(&monitor);
     world.expect_reclaimed("old", "found-dead");
     world.expect_unharmed(&monitor, "a", None);

@@ -73,7 +73,9 @@ fn a_descriptor_in_flight_defeats_the_proof(world: World) {
 
 fn a_copy_taken_from_outside_defeats_the_proof(world: World) {
     let (monitor, server) = watched(&world);
-    let _copies: Vec<_> = (3..8).filter_map(|fd| pidfd_getfd(&server.pidfd, fd, PidfdGetfdFlags::empty()).ok()).collect();
+    let _copies: Vec<_> = (3..8)
+        .filter_map(|fd| pidfd_getfd(&server.pidfd, fd, PidfdGetfdFlags::empty()).ok())
+        .collect();
     survives(&world, &monitor, &server);
 }
 

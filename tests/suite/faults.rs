@@ -67,16 +67,22 @@ fn a_removal_cut_short_is_finished(world: World) {
     crash_in_mid_removal(&world, monitor, &server);
     let _monitor = world.start(REG);
     world.expect_only("reg", &[]);
-    assert_eq!(world.count(json!({ "type": "dead" })) + world.count(json!({ "type": "withdrawn" })), 1);
+    assert_eq!(
+        world.count(json!({ "type": "dead" })) + world.count(json!({ "type": "withdrawn" })),
+        1
+    );
 }
 
 fn a_crash_between_retraction_and_logging_loses_no_ending(world: World) {
-    let (monitor, mut server) = (world.start(&format!("{REG}companions = ['{{stem}}.html']")), world.serve("a"));
+    let (monitor, mut server) =
+        (world.start(&format!("{REG}companions = ['{{stem}}.html']")), world.serve("a"));
     world.expect_alive("a", &server);
     let files = ["events.jsonl", "sessions.jsonl"].map(|name| world.state().join(name));
     let before = files.each_ref().map(|path| fs::read(path).unwrap());
     server.run(Op::Close);
-    let hidden = wait_for("the retraction", || names_in(&world.path("reg")).into_iter().find(|name| name.starts_with(".a.json")));
+    let hidden = wait_for("the retraction", || {
+        names_in(&world.path("reg")).into_iter().find(|name| name.starts_with(".a.json"))
+    });
     // A second link keeps the hidden record, however slow we are.
     fs::hard_link(world.path("reg").join(&hidden), world.path("saved")).unwrap();
     drop(monitor);
@@ -124,9 +130,17 @@ fn torn_last_lines_are_mended(world: World) {
     let _server = world.serve("a");
     let generation = world.start(REG).sessions()[0]["generation"].clone();
     for name in ["events.jsonl", "sessions.jsonl"] {
-        fs::File::options().append(true).open(world.state().join(name)).unwrap().write_all(b"{\"v\":1,\"seq\":9").unwrap();
+        fs::File::options()
+            .append(true)
+            .open(world.state().join(name))
+            .unwrap()
+            .write_all(b"{\"v\":1,\"seq\":9")
+            .unwrap();
     }
-    assert_eq!(world.cli(&["events", "--json", "--state-dir", "run/state"]).says(0, &[]).lines().len(), 2);
+    assert_eq!(
+        world.cli(&["events", "--json", "--state-dir", "run/state"]).says(0, &[]).lines().len(),
+        2
+    );
     let monitor = world.start(REG);
     assert_eq!(monitor.sessions()[0]["generation"], generation);
     assert_eq!(monitor.open("GET", "/v1/events", "").collect::<Vec<_>>(), world.log());
@@ -137,7 +151,9 @@ fn an_event_that_missed_the_log_is_recovered(world: World) {
     let _server = world.serve("a");
     drop(world.start(REG));
     let logged = world.log();
-    rewrite(world.state().join("events.jsonl"), |text| text.split_inclusive('\n').next().unwrap().to_owned());
+    rewrite(world.state().join("events.jsonl"), |text| {
+        text.split_inclusive('\n').next().unwrap().to_owned()
+    });
     let _monitor = world.start(REG);
     assert_eq!(world.log()[..2], logged);
 }
@@ -173,7 +189,10 @@ fn a_full_disk_leaves_a_gap_and_reaping_goes_on(mut world: World) {
     assert!(world.expect(json!({ "type": "gap" }))["lost"].as_u64() > Some(0));
     drop(monitor);
     let monitor = world.start(REG);
-    assert_eq!(monitor.sessions().iter().map(|session| &session["generation"]).collect::<Vec<_>>(), [&generation]);
+    assert_eq!(
+        monitor.sessions().iter().map(|session| &session["generation"]).collect::<Vec<_>>(),
+        [&generation]
+    );
     assert_eq!(world.count(json!({ "type": "withdrawn" })), 0);
     assert_seq_only_rises(&world);
 }
@@ -186,10 +205,16 @@ fn the_log_rotates_and_since_reads_across(world: World) {
     let monitor = world.start(&config);
     let kept = world.log();
     let files = names_in(&world.state()).into_iter().filter(|name| name.starts_with("events"));
-    let sizes: Vec<_> = files.map(|name| fs::metadata(world.state().join(name)).unwrap().len()).collect();
+    let sizes: Vec<_> =
+        files.map(|name| fs::metadata(world.state().join(name)).unwrap().len()).collect();
     assert!(sizes.len() == 4 && sizes.iter().sum::<u64>() <= 16384, "{sizes:?}");
     assert_eq!(monitor.open("GET", "/v1/events?since=0", "").collect::<Vec<_>>(), kept);
-    assert_eq!(monitor.open("GET", &format!("/v1/events?since={}", kept[3]["seq"]), "").collect::<Vec<_>>(), kept[4..]);
+    assert_eq!(
+        monitor
+            .open("GET", &format!("/v1/events?since={}", kept[3]["seq"]), "")
+            .collect::<Vec<_>>(),
+        kept[4..]
+    );
     assert_eq!(monitor.call("GET", "/v1/events?since=1", "").0, 410);
     assert_eq!(monitor.call("GET", "/v1/events?since=9007199254740991", "").0, 410);
     assert_eq!(monitor.sessions()[0]["generation"], generation);
@@ -198,15 +223,20 @@ fn the_log_rotates_and_since_reads_across(world: World) {
 fn a_second_monitor_is_refused(world: World) {
     let monitor = world.start(REG);
     world.cli(&["run", "reg", "--state-dir", "run/other"]).says(1, &["run/api", "another monitor"]);
-    world.cli(&["run", "reg", "--state-dir", "run/state", "--socket", "run/second"]).says(1, &["run/state", "another monitor"]);
+    world
+        .cli(&["run", "reg", "--state-dir", "run/state", "--socket", "run/second"])
+        .says(1, &["run/state", "another monitor"]);
     let _foreign = listener(&world.path("run/foreign"));
-    world.cli(&["run", "reg", "--state-dir", "run/other", "--socket", "run/foreign"]).says(1, &["another program"]);
+    world
+        .cli(&["run", "reg", "--state-dir", "run/other", "--socket", "run/foreign"])
+        .says(1, &["another program"]);
     assert!(world.path("run/foreign").exists());
     assert_eq!(monitor.open("GET", "/v1/events", "").count(), 1);
 }
 
 fn an_overflow_of_the_ring_misses_nothing(world: World) {
-    let (monitor, mut parent) = (world.start(&format!("limits.ring_bytes = 4096\n{REG}")), world.actor());
+    let (monitor, mut parent) =
+        (world.start(&format!("limits.ring_bytes = 4096\n{REG}")), world.actor());
     let servers: Vec<_> = (0..80).map(|n| world.serve_by(parent.fork(), &n.to_string())).collect();
     wait_until("all to be listed", || monitor.sessions().len() == servers.len());
     monitor.process.freeze();
@@ -219,8 +249,13 @@ fn an_overflow_of_the_ring_misses_nothing(world: World) {
 }
 
 fn an_overflow_of_inotify_misses_nothing(world: World) {
-    let length: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
-    let (withdrawn, noise) = (world.announce("withdrawn"), ["reg/x", "reg/y"].map(|name| world.path(name)));
+    let length: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events")
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
+    let (withdrawn, noise) =
+        (world.announce("withdrawn"), ["reg/x", "reg/y"].map(|name| world.path(name)));
     let monitor = world.start(REG);
     monitor.process.freeze();
     let noise = noise.map(|path| fs::File::create(path).unwrap());

@@ -49,8 +49,10 @@ fn btrfs_is_as_good_as_ext4(mut world: World) {
 
 /// Mounts an overlay at `point`, with `upper` as its upper directory.
 fn overlay(world: &mut World, upper: &str, point: &str) {
-    let [lower, upper, work] = ["lower", upper, "work"].map(|name| world.shared_dir(name).display().to_string());
-    let options = CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work}")).unwrap();
+    let [lower, upper, work] =
+        ["lower", upper, "work"].map(|name| world.shared_dir(name).display().to_string());
+    let options =
+        CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work}")).unwrap();
     world.mount("overlay", "overlay", &world.path(point), &options);
 }
 
@@ -85,7 +87,8 @@ fn an_overlay_that_only_a_container_sees_is_noticed(mut world: World) {
 }
 
 fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
-    let (bindfs, backing, point) = (need_program("bindfs"), world.shared_dir("backing"), world.path("reg"));
+    let (bindfs, backing, point) =
+        (need_program("bindfs"), world.shared_dir("backing"), world.path("reg"));
     world.unshare_mounts();
     fs::write(backing.join("a.json"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
     let _server = Process::spawn(world.program(bindfs).arg("-f").args([&backing, &point]));
@@ -101,15 +104,24 @@ fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
 fn a_hung_filesystem_stalls_only_its_own_registry(mut world: World) {
     need_root();
     // A FUSE server that never says a word.
-    let device = fs::File::options().read(true).write(true).open("/dev/fuse").unwrap_or_else(|error| skip("fuse", error));
-    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+    let device = fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .unwrap_or_else(|error| skip("fuse", error));
+    let options =
+        format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
     world.mount("fuse", "hung", &world.path("hung"), &CString::new(options).unwrap());
-    let monitor = world.start(&format!("{REG}[[registry]]\nname = 'hung'\nrecords = ['@/hung/*.json']"));
+    let monitor =
+        world.start(&format!("{REG}[[registry]]\nname = 'hung'\nrecords = ['@/hung/*.json']"));
     let server = world.serve("a");
     world.expect_alive("a", &server);
     server.kill();
     world.expect_reclaimed("a", "process-exit");
-    assert_fits(&monitor.get("/v1/status")["registries"], json!({ "hung": { "stalled": true }, "reg": { "stalled": false } }));
+    assert_fits(
+        &monitor.get("/v1/status")["registries"],
+        json!({ "hung": { "stalled": true }, "reg": { "stalled": false } }),
+    );
     world.cli(&["check", "hung/x"]).says(3, &["not answering"]);
     monitor.stop();
 }

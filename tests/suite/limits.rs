@@ -22,7 +22,9 @@ pub fn register(suite: &mut Suite) {
 fn a_flood_of_records_is_refused_and_others_go_on(world: World) {
     let mut flooder = world.actor_of(BOB);
     let monitor = world.start(&format!("limits.sessions_per_user = 5\n{REG}"));
-    (0..50).for_each(|n| flooder.publish(&world.record(&n.to_string()), json!({ "pid": flooder.pid })));
+    (0..50).for_each(|n| {
+        flooder.publish(&world.record(&n.to_string()), json!({ "pid": flooder.pid }))
+    });
     let server = world.serve_by(world.actor_of(ALICE), "a");
     world.expect_alive("a", &server);
     server.kill();
@@ -35,7 +37,9 @@ fn a_flood_of_records_is_refused_and_others_go_on(world: World) {
 fn a_flood_of_connections_is_refused_and_others_go_on(world: World) {
     need_root();
     let monitor = world.start(&format!("limits.connections_per_user = 4\n{REG}"));
-    let held: Vec<_> = as_user(BOB, || (0..4).map(|_| monitor.open("GET", "/v1/events?follow=true", "")).collect());
+    let held: Vec<_> = as_user(BOB, || {
+        (0..4).map(|_| monitor.open("GET", "/v1/events?follow=true", "")).collect()
+    });
     let (status, refusal) = as_user(BOB, || monitor.call("GET", "/v1/status", ""));
     assert_eq!((status, &refusal["error"]), (429, &json!("too-many-connections")));
     assert_eq!(as_user(ALICE, || monitor.call("GET", "/v1/status", "").0), 200);
@@ -45,7 +49,8 @@ fn a_flood_of_connections_is_refused_and_others_go_on(world: World) {
 
 fn oversized_requests_are_refused(world: World) {
     let monitor = world.start("limits.sessions_per_user = 1");
-    let claim = |id: &str, body: String| monitor.call("PUT", &format!("/v1/sessions/local/{id}"), &body).0;
+    let claim =
+        |id: &str, body: String| monitor.call("PUT", &format!("/v1/sessions/local/{id}"), &body).0;
     assert_eq!(claim("a", json!({ "meta": "x".repeat(5000) }).to_string()), 413);
     assert_eq!(claim("a", " ".repeat(100_000)), 413);
     assert_eq!(claim(&"a".repeat(256), String::new()), 400);
@@ -60,7 +65,10 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
         let mut stream = UnixStream::connect(world.api()).unwrap();
         stream.write_all(request.as_bytes()).map(|()| stream).unwrap()
     };
-    let (head, mut body) = (dawdle("GET /v1/sta"), dawdle("PUT /v1/sessions/local/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{"));
+    let (head, mut body) = (
+        dawdle("GET /v1/sta"),
+        dawdle("PUT /v1/sessions/local/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{"),
+    );
     let [deaf, slow] = [(); 2].map(|()| monitor.open("GET", "/v1/events?follow=true", ""));
     let staging = world.shared_dir("staging");
     (0..EVENTS).for_each(|n| dead_socket(&staging.join(format!("{n}.sock"))));
@@ -70,7 +78,8 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
     assert_eq!(numbers, (2..).take(EVENTS).collect::<Vec<u64>>());
 
     for stream in [&head, &body, deaf.body.get_ref()] {
-        let hung_up = poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], PATIENCE.try_into().ok().as_ref());
+        let hung_up =
+            poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], PATIENCE.try_into().ok().as_ref());
         assert_eq!(hung_up, Ok(1));
     }
     let mut reply = String::new();

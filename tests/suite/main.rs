@@ -31,8 +31,14 @@ struct Suite(Vec<Trial>);
 impl Suite {
     /// Runs it with each source forced in turn. Where that source reports one of `signs`, no sweep
     /// runs that could cover for it.
-    fn each_source<F: Fn(World) + Copy + Send + 'static>(&mut self, signs: &'static [Sign], test: F) {
-        Mode::ALL.into_iter().for_each(|mode| self.add(mode, signs, format!("::{}", mode.name()), test));
+    fn each_source<F: Fn(World) + Copy + Send + 'static>(
+        &mut self,
+        signs: &'static [Sign],
+        test: F,
+    ) {
+        Mode::ALL
+            .into_iter()
+            .for_each(|mode| self.add(mode, signs, format!("::{}", mode.name()), test));
     }
 
     fn only<F: Fn(World) + Copy + Send + 'static>(&mut self, mode: Mode, test: F) {
@@ -44,14 +50,23 @@ impl Suite {
         self.add(Mode::All, &[Sign::Exit, Sign::Close], String::new(), test);
     }
 
-    fn add<F: Fn(World) + Send + 'static>(&mut self, mode: Mode, signs: &'static [Sign], suffix: String, test: F) {
+    fn add<F: Fn(World) + Send + 'static>(
+        &mut self,
+        mode: Mode,
+        signs: &'static [Sign],
+        suffix: String,
+        test: F,
+    ) {
         let name = std::any::type_name::<F>().trim_start_matches("suite::").to_owned() + &suffix;
         self.0.push(Trial::ignorable_test(name.clone(), move || {
             // A thread of its own, so that a test can enter a private mount namespace.
-            let thread = std::thread::Builder::new().name(name).spawn(move || test(World::new(mode, signs)));
+            let thread =
+                std::thread::Builder::new().name(name).spawn(move || test(World::new(mode, signs)));
             match thread?.join().map_err(|panic| panic.downcast::<Skip>()) {
                 Ok(()) => Ok(Completion::Completed),
-                Err(Ok(skip)) if skip.is_required() => Err(format!("required, but skipped: {skip}").into()),
+                Err(Ok(skip)) if skip.is_required() => {
+                    Err(format!("required, but skipped: {skip}").into())
+                }
                 Err(Ok(skip)) => Ok(Completion::ignored_with(skip)),
                 Err(Err(panic)) => resume_unwind(panic),
             }

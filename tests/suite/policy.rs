@@ -25,7 +25,10 @@ fn each_policy_keeps_the_files_and_says_so_once(world: World) {
         ("observe-only", "reap = false", &[]),
         ("dry-run", "", &["--dry-run"]),
     ] {
-        let (server, monitor) = (world.serve(reason), world.start_with(world.presenced(), &format!("{REG}{keys}"), flags));
+        let (server, monitor) = (
+            world.serve(reason),
+            world.start_with(world.presenced(), &format!("{REG}{keys}"), flags),
+        );
         server.kill();
         for kind in ["record", "socket"] {
             let kept = json!({ "type": "kept", "id": reason, "reason": reason, "kind": kind });
@@ -34,7 +37,9 @@ fn each_policy_keeps_the_files_and_says_so_once(world: World) {
             assert_eq!(world.count(kept), 1);
         }
         assert!(world.record(reason).exists() && world.socket(reason).exists());
-        world.cli(&["explain", &format!("reg/{reason}.json")]).says(0, &[&format!("[{reason}]"), "nothing is bound"]);
+        world
+            .cli(&["explain", &format!("reg/{reason}.json")])
+            .says(0, &[&format!("[{reason}]"), "nothing is bound"]);
     }
     let _monitor = world.start(REG);
     world.expect_only("reg", &[]);
@@ -74,7 +79,8 @@ fn the_operator_overrides_protection_and_doubt_but_not_life(world: World) {
     let (_live, mut parent) = (world.serve("live"), world.serve_with_pid("outlived"));
     let child = parent.fork();
     parent.kill();
-    fs::write(world.path("home/seen.json"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
+    fs::write(world.path("home/seen.json"), json!({ "pid": world.dead_pid() }).to_string())
+        .unwrap();
     let observed = "[[registry]]\nname = 'observed'\nrecords = ['@/home/*.json']\nreap = false";
     let _monitor = world.start(&format!("{REG}protected = ['main']\n{observed}"));
     world.cli(&["reap", "reg/live"]).says(1, &["alive"]);
@@ -101,10 +107,13 @@ fn a_user_can_reap_only_their_own(world: World) {
 }
 
 fn a_reload_loses_nothing(world: World) {
-    let extra = |name: &str| format!("[[registry]]\nname = '{name}'\nrecords = ['@/home/{name}*.json']\n");
+    let extra =
+        |name: &str| format!("[[registry]]\nname = '{name}'\nrecords = ['@/home/{name}*.json']\n");
     let (live, mut other) = (world.serve("live"), world.actor());
     world.corpse("spared");
-    ["old", "new"].into_iter().for_each(|name| other.publish(&world.path(format!("home/{name}.json")), json!({ "pid": other.pid })));
+    ["old", "new"].into_iter().for_each(|name| {
+        other.publish(&world.path(format!("home/{name}.json")), json!({ "pid": other.pid }))
+    });
     let monitor = world.start(&format!("{REG}protected = ['spared']\n{}", extra("old")));
     let follower = monitor.open("GET", "/v1/events?since=0&follow=true", "");
     let reload = |config: &str, outcome: &str| {

@@ -37,7 +37,11 @@ fn a_killed_server_is_reclaimed(world: World) {
     });
     servers[1].kill();
     let dead = world.expect_reclaimed("b", "process-exit");
-    let expected = if world.mode != Mode::All { Some(world.mode.name()) } else { Some("ebpf-exit").filter(|s| has_source(s)) };
+    let expected = if world.mode != Mode::All {
+        Some(world.mode.name())
+    } else {
+        Some("ebpf-exit").filter(|s| has_source(s))
+    };
     assert_ne!(dead["source"] == "probe", world.unaided);
     assert!(expected.is_none_or(|source| dead["source"] == source), "{dead}");
     assert_eq!(dead["pid"], servers[1].pid);
@@ -49,12 +53,17 @@ fn a_killed_server_is_reclaimed(world: World) {
 
 fn closing(world: &World, close: impl Fn(&mut Actor)) {
     let _monitor = world.start(REG);
-    for (id, mut server) in [("held", world.serve("held")), ("named", world.serve_with_pid("named"))] {
+    for (id, mut server) in
+        [("held", world.serve("held")), ("named", world.serve_with_pid("named"))]
+    {
         world.expect_alive(id, &server);
         close(&mut server);
         let dead = world.expect_reclaimed(id, "socket-closed");
         assert_fits(&dead, json!({ "exit": null }));
-        assert!(!world.unaided || world.mode == Mode::All || dead["source"] == world.mode.name(), "{dead}");
+        assert!(
+            !world.unaided || world.mode == Mode::All || dead["source"] == world.mode.name(),
+            "{dead}"
+        );
         assert_eq!(server.run(Op::Pid), u64::from(server.pid));
     }
 }
@@ -69,7 +78,10 @@ fn an_exec_that_drops_the_socket_is_reclaimed(world: World) {
 
 fn a_crash_and_a_plain_exit_are_reclaimed(world: World) {
     let _monitor = world.start(REG);
-    for (id, end, exit) in [("segv", Op::Crash, json!({ "signal": "SIGSEGV" })), ("exit", Op::Exit(3), json!({ "code": 3 }))] {
+    for (id, end, exit) in [
+        ("segv", Op::Crash, json!({ "signal": "SIGSEGV" })),
+        ("exit", Op::Exit(3), json!({ "code": 3 })),
+    ] {
         let mut server = world.serve_with_pid(id);
         world.expect_alive(id, &server);
         server.tell(&end);
@@ -112,8 +124,13 @@ fn what_died_before_the_start_is_found_dead(world: World) {
 fn a_reused_pid_is_found_dead(world: World) {
     let mut other = world.actor();
     let start = other.run(Op::StartTime);
-    fs::write(world.record("old"), json!({ "pid": other.pid, "start": start - 1 }).to_string()).unwrap();
-    fs::write(world.record("new"), json!({ "pid": other.pid, "start": format!("linux:{start}") }).to_string()).unwrap();
+    fs::write(world.record("old"), json!({ "pid": other.pid, "start": start - 1 }).to_string())
+        .unwrap();
+    fs::write(
+        world.record("new"),
+        json!({ "pid": other.pid, "start": format!("linux:{start}") }).to_string(),
+    )
+    .unwrap();
     let monitor = world.start(&format!("{REG}start_time = '/start'"));
     world.expect_reclaimed("old", "found-dead");
     world.expect_unharmed(&monitor, "new", None);
@@ -194,7 +211,10 @@ fn directories_are_followed_as_they_come_and_go(world: World) {
     let serve = |id: &str, dir: &str| {
         let mut server = world.actor();
         server.listen(&world.socket(id));
-        server.publish(&world.shared_dir(dir).join(format!("{id}.json")), json!({ "endpoint": world.socket(id) }));
+        server.publish(
+            &world.shared_dir(dir).join(format!("{id}.json")),
+            json!({ "endpoint": world.socket(id) }),
+        );
         server
     };
     let first = serve("first", "top/x/deep");
@@ -239,12 +259,16 @@ fn an_unprivileged_monitor_does_the_job(world: World) {
     let sources = presenced_testkit::as_user(ALICE, || monitor.get("/v1/status"))["sources"].take();
     assert_fits(&sources, json!({ "ebpf-exit": { "active": false }, "pidfd": { "active": true } }));
     assert!(sources["ebpf-exit"]["detail"].as_str().unwrap().contains("needs root"));
-    let [killed, mut closed] = ["killed", "closed"].map(|id| world.serve_by(world.actor_of(ALICE), id));
+    let [killed, mut closed] =
+        ["killed", "closed"].map(|id| world.serve_by(world.actor_of(ALICE), id));
     world.expect_alive("killed", &killed);
     world.expect_alive("closed", &closed);
     killed.kill();
     closed.run(Op::Close);
-    assert_fits(&world.expect_reclaimed("killed", "process-exit"), json!({ "exit": { "signal": "SIGKILL" } }));
+    assert_fits(
+        &world.expect_reclaimed("killed", "process-exit"),
+        json!({ "exit": { "signal": "SIGKILL" } }),
+    );
     assert_eq!(world.expect_reclaimed("closed", "socket-closed")["source"], "inotify");
 }
 

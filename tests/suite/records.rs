@@ -61,18 +61,28 @@ fn untidy_records_read_like_clean_ones(world: World) {
         format!(r#"{{"pid":{pid}.0,"endpoint":"relative.sock"}}"#).into_bytes(),
         [format!(r#"{{"pid":{pid},"endpoint":null,"name":"caf"#).as_bytes(), b"\xe9\"}"].concat(),
     ];
-    forms.iter().enumerate().for_each(|(n, form)| fs::write(world.record(&n.to_string()), form).unwrap());
+    forms
+        .iter()
+        .enumerate()
+        .for_each(|(n, form)| fs::write(world.record(&n.to_string()), form).unwrap());
     let sessions = world.start(REG).sessions();
     assert_eq!(sessions.len(), forms.len());
-    sessions.iter().for_each(|session| assert_fits(session, json!({ "state": "alive", "pid": pid, "endpoint": null })));
+    sessions.iter().for_each(|session| {
+        assert_fits(session, json!({ "state": "alive", "pid": pid, "endpoint": null }))
+    });
 }
 
 fn pidfiles_work_and_postmaster_pid_is_not_one(world: World) {
     let (daemon, dead) = (world.actor(), world.dead_pid());
     fs::write(world.path("reg/live.pid"), format!("{}\r\n", daemon.pid)).unwrap();
     fs::write(world.path("reg/dead.pid"), format!("   {dead}\n")).unwrap();
-    fs::write(world.path("reg/postmaster.pid"), format!("{dead}\n/var/lib/postgresql\n1780000000\n5432\n")).unwrap();
-    let _monitor = world.start("[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'");
+    fs::write(
+        world.path("reg/postmaster.pid"),
+        format!("{dead}\n/var/lib/postgresql\n1780000000\n5432\n"),
+    )
+    .unwrap();
+    let _monitor =
+        world.start("[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'");
     world.expect_alive("live", &daemon);
     daemon.kill();
     world.expect_only("reg", &["postmaster.pid"]);
@@ -111,7 +121,10 @@ fn one_id_can_have_several_records(world: World) {
     });
     assert_eq!(monitor.get("/v1/sessions/reg/a%2Fb%20c")["pid"], newer.pid);
     newer.kill();
-    assert_fits(&monitor.get("/v1/sessions/reg/a%2Fb%20c"), json!({ "pid": older.pid, "state": "alive" }));
+    assert_fits(
+        &monitor.get("/v1/sessions/reg/a%2Fb%20c"),
+        json!({ "pid": older.pid, "state": "alive" }),
+    );
     world.cli(&["check", "reg/a/b c"]).says(0, &["alive"]);
 }
 
@@ -119,7 +132,9 @@ fn hostile_text_stays_text(world: World) {
     use std::os::unix::ffi::OsStrExt;
     let mut owner = world.actor();
     owner.run(presenced_testkit::Op::Name(b"\x1b[31m\n) \xff\xc2\x9b".to_vec()));
-    let record = world.path("reg").join(std::ffi::OsStr::from_bytes(b"a\n\x1b]0;x\x07\t\xff\xe2\x80\xae%41.json"));
+    let record = world
+        .path("reg")
+        .join(std::ffi::OsStr::from_bytes(b"a\n\x1b]0;x\x07\t\xff\xe2\x80\xae%41.json"));
     fs::write(&record, json!({ "pid": owner.pid }).to_string()).unwrap();
     let monitor = world.start(REG);
     let generation = monitor.sessions()[0]["generation"].clone();
@@ -135,6 +150,9 @@ fn hostile_text_stays_text(world: World) {
     outputs.extend([world.cli(&["events"]).out, world.cli(&["events", "--json"]).out]);
     assert_eq!(outputs[3].lines().count(), world.log().len());
     for output in outputs {
-        assert!(!output.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'), "{output:?}");
+        assert!(
+            !output.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'),
+            "{output:?}"
+        );
     }
 }

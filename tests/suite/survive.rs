@@ -40,8 +40,16 @@ fn a_stopped_full_or_not_yet_listening_server_is_alive(world: World) {
     let (stopped, _full, mut early) = (world.serve("stopped"), world.serve("full"), world.actor());
     stopped.freeze();
     let connect = || {
-        let client = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None).unwrap();
-        net::connect(&client, &SocketAddrUnix::new(world.socket("full")).unwrap()).ok().map(|()| client)
+        let client = net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+            None,
+        )
+        .unwrap();
+        net::connect(&client, &SocketAddrUnix::new(world.socket("full")).unwrap())
+            .ok()
+            .map(|()| client)
     };
     let _backlog: Vec<_> = std::iter::from_fn(connect).collect();
     early.run(Op::Bind(world.socket("early"), SocketKind::NotListening));
@@ -62,7 +70,9 @@ fn sockets_probed_as_they_appear_are_never_moved(world: World) {
 
 fn a_displaced_server_leaves_its_successors_files(world: World) {
     let monitor = world.start(REG);
-    for (id, serve) in [("held", World::serve as fn(&World, &str) -> _), ("named", World::serve_with_pid)] {
+    for (id, serve) in
+        [("held", World::serve as fn(&World, &str) -> _), ("named", World::serve_with_pid)]
+    {
         let displaced = serve(&world, id);
         world.expect_alive(id, &displaced);
         let successor = serve(&world, id);
@@ -80,12 +90,17 @@ fn a_successor_at_full_speed_loses_nothing(world: World) {
         let mut server = supervisor.fork();
         let content = json!({ "pid": server.pid, "endpoint": world.socket("a") }).to_string();
         server.listen(&world.socket("a"));
-        server.run(Op::Write(world.record("a"), content.clone(), [Publish::Rename, Publish::InPlace][round % 2]));
+        server.run(Op::Write(
+            world.record("a"),
+            content.clone(),
+            [Publish::Rename, Publish::InPlace][round % 2],
+        ));
         if round % 3 == 0 {
             world.expect_alive("a", &server);
         }
         wait_until("the successor's files", || {
-            fs::read_to_string(world.record("a")).is_ok_and(|text| text == content) && world.socket("a").exists()
+            fs::read_to_string(world.record("a")).is_ok_and(|text| text == content)
+                && world.socket("a").exists()
         });
         server.kill();
     }
@@ -111,7 +126,8 @@ fn a_record_written_before_the_bind_waits_for_it(world: World) {
     dead_socket(&socket);
     server.publish(&world.record("a"), json!({ "pid": server.pid, "endpoint": socket }));
     let monitor = world.start(REG);
-    let generation = world.expect_unharmed(&monitor, "a", Some("endpoint-unbound"))["generation"].clone();
+    let generation =
+        world.expect_unharmed(&monitor, "a", Some("endpoint-unbound"))["generation"].clone();
     assert!(socket.exists());
     server.listen(&socket);
     assert_eq!(world.expect_alive("a", &server)["generation"], generation);
@@ -211,7 +227,8 @@ fn running_out_of_descriptors_is_indeterminate(world: World) {
     servers.iter().for_each(|(id, server)| _ = world.expect_alive(id, server));
     let pid = Pid::from_raw(monitor.process.pid as i32);
     let hard = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let before = prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), maximum: hard }).unwrap();
+    let before =
+        prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), maximum: hard }).unwrap();
     for (id, _) in &servers {
         world.expect(json!({ "type": "indeterminate", "id": id, "reason": "too-many-open-files" }));
     }
@@ -224,7 +241,10 @@ fn times_that_are_a_day_off_change_nothing(world: World) {
     let (day, server) = (Duration::from_secs(86_400), world.announce("a"));
     world.expect_alive("a", &server);
     for time in [SystemTime::now() - day, SystemTime::now() + day] {
-        File::open(world.record("a")).unwrap().set_times(FileTimes::new().set_modified(time)).unwrap();
+        File::open(world.record("a"))
+            .unwrap()
+            .set_times(FileTimes::new().set_modified(time))
+            .unwrap();
         world.expect_unharmed(&monitor, "a", None);
     }
     assert_eq!(world.count(json!({ "id": "a" })), 1);

@@ -28,14 +28,23 @@ const INSTAR: &str = "[[registry]]\npreset = 'instar'\nrecords = ['@/instar/*.js
 
 fn agent(world: &World, id: &str) -> Process {
     fs::write(world.path("agent.js"), include_str!("../../examples/agent.js")).unwrap();
-    let agent = Process::spawn(world.program(need_program("node")).args(["agent.js", "pi/presence", "pi/sockets", id]));
+    let agent = Process::spawn(world.program(need_program("node")).args([
+        "agent.js",
+        "pi/presence",
+        "pi/sockets",
+        id,
+    ]));
     world.expect(json!({ "type": "alive", "registry": "gentle-pi", "id": id, "pid": agent.pid }));
     agent
 }
 
 fn files_of(world: &World, id: &str) -> Vec<PathBuf> {
     let alive = world.events("alive", id).remove(0);
-    ["record", "endpoint"].iter().filter_map(|field| alive[field].as_str()).map(PathBuf::from).collect()
+    ["record", "endpoint"]
+        .iter()
+        .filter_map(|field| alive[field].as_str())
+        .map(PathBuf::from)
+        .collect()
 }
 
 fn four_node_agents_and_one_is_killed(world: World) {
@@ -58,7 +67,9 @@ fn a_node_agent_closes_its_socket_and_keeps_running(world: World) {
 fn with_no_arguments_every_users_gentle_pi_is_watched(mut world: World) {
     need_guest("it uses the default paths");
     // Private even so, since other tests run beside it.
-    ["/etc", "/run", "/var", "/home"].into_iter().for_each(|dir| world.mount("tmpfs", "tmpfs", Path::new(dir), c"mode=755"));
+    ["/etc", "/run", "/var", "/home"]
+        .into_iter()
+        .for_each(|dir| world.mount("tmpfs", "tmpfs", Path::new(dir), c"mode=755"));
     fs::write("/etc/passwd", "root:x:0:0::/home/root:/bin/sh\n").unwrap();
     let presenced = |verb: &str| {
         let mut command = world.presenced();
@@ -68,17 +79,23 @@ fn with_no_arguments_every_users_gentle_pi_is_watched(mut world: World) {
     let _monitor = Process::spawn(presenced("run").stderr(Stdio::null()));
     wait_until("the monitor", || Ran::of(&mut presenced("status")).code == Some(0));
 
-    fs::write("/etc/passwd.new", format!("alice:x:{ALICE}:{ALICE}::/home/alice:/bin/sh\n")).unwrap();
+    fs::write("/etc/passwd.new", format!("alice:x:{ALICE}:{ALICE}::/home/alice:/bin/sh\n"))
+        .unwrap();
     fs::rename("/etc/passwd.new", "/etc/passwd").unwrap();
     let records = PathBuf::from("/home/alice/.pi/agent/gentle-agents/transport/presence");
     let sockets = PathBuf::from(format!("/tmp/gentle-pi-{ALICE}/0123"));
     for dir in [&records, &sockets] {
-        fs::create_dir_all(dir).and_then(|()| std::os::unix::fs::chown(dir, Some(ALICE), None)).unwrap();
+        fs::create_dir_all(dir)
+            .and_then(|()| std::os::unix::fs::chown(dir, Some(ALICE), None))
+            .unwrap();
     }
     dead_socket(&sockets.join("stray.sock"));
     let mut server = world.actor_of(ALICE);
     server.listen(&sockets.join("t.sock"));
-    server.publish(&records.join("a1.t.json"), json!({ "version": 1, "sessionId": "a1", "endpoint": sockets.join("t.sock") }));
+    server.publish(
+        &records.join("a1.t.json"),
+        json!({ "version": 1, "sessionId": "a1", "endpoint": sockets.join("t.sock") }),
+    );
     wait_until("the session", || Ran::of(&mut presenced("list")).out.contains("gentle-pi/a1"));
     server.kill();
     wait_until("all to go", || names_in(&records).is_empty() && names_in(&sockets).is_empty());
@@ -94,11 +111,22 @@ fn instar_record(world: &World, id: &str, status: &str) {
 fn instar(world: &World) -> (Process, Process) {
     let tmux = |arguments: &[&str]| {
         let mut command = world.program(need_program("tmux"));
-        command.args(["-f", "/dev/null", "-S", "run/tmux"]).args(arguments).env("INSTAR_SESSION_ID", "job").env_remove("TMUX");
+        command
+            .args(["-f", "/dev/null", "-S", "run/tmux"])
+            .args(arguments)
+            .env("INSTAR_SESSION_ID", "job")
+            .env_remove("TMUX");
         Ran::of(&mut command).says(0, &[]).out
     };
     instar_record(world, "job", "starting");
-    let pids = tmux(&["new-session", "-d", "-P", "-F", "#{pid} #{pane_pid}", "trap '' HUP; sleep 120 & wait"]);
+    let pids = tmux(&[
+        "new-session",
+        "-d",
+        "-P",
+        "-F",
+        "#{pid} #{pane_pid}",
+        "trap '' HUP; sleep 120 & wait",
+    ]);
     tmux(&["set-option", "-g", "exit-empty", "off"]);
     instar_record(world, "job", "running");
     let (server, pane) = pids.trim().split_once(' ').unwrap();
@@ -108,17 +136,26 @@ fn instar(world: &World) -> (Process, Process) {
 fn jupyter(world: &World, listen: &str) -> Process {
     let mut command = world.program(need_program("jupyter-server"));
     command.args(["--allow-root", "--no-browser", "--IdentityProvider.token=SECRET", listen]);
-    Process::spawn(command.env("JUPYTER_RUNTIME_DIR", world.path("jupyter")).stdout(Stdio::null()).stderr(Stdio::null()))
+    Process::spawn(
+        command
+            .env("JUPYTER_RUNTIME_DIR", world.path("jupyter"))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null()),
+    )
 }
 
 fn ssh_agent(world: &World) -> Process {
     let socket = world.shared_dir("ssh/ssh-XXXX").join("agent.77");
     let said = Ran::of(world.program(need_program("ssh-agent")).args(["-s", "-a"]).arg(socket)).out;
-    Process::adopt(said.split_once("SSH_AGENT_PID=").unwrap().1.split(';').next().unwrap().parse().unwrap())
+    Process::adopt(
+        said.split_once("SSH_AGENT_PID=").unwrap().1.split(';').next().unwrap().parse().unwrap(),
+    )
 }
 
 fn one_monitor_watches_every_kind_at_once(world: World) {
-    ["node", "tmux", "jupyter-server", "ssh-agent"].into_iter().for_each(|program| drop(need_program(program)));
+    ["node", "tmux", "jupyter-server", "ssh-agent"]
+        .into_iter()
+        .for_each(|program| drop(need_program(program)));
     let monitor = world.start(&format!(
         "{GENTLE_PI}{INSTAR}
         [[registry]]\npreset = 'jupyter'\nrecords = ['@/jupyter/jpserver-*.json']
@@ -126,7 +163,8 @@ fn one_monitor_watches_every_kind_at_once(world: World) {
         [[registry]]\npreset = 'ssh-agent'\nsockets = ['@/ssh/ssh-*/agent.*']
         [[registry]]\nname = 'daemons'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'"
     ));
-    let on_socket = jupyter(&world, &format!("--sock={}", world.path("run/jupyter.sock").display()));
+    let on_socket =
+        jupyter(&world, &format!("--sock={}", world.path("run/jupyter.sock").display()));
     let on_tcp = jupyter(&world, "--ip=127.0.0.1");
     let (pi, ssh, (_tmux, pane)) = (agent(&world, "a1"), ssh_agent(&world), instar(&world));
     let (mut gajae, mut stale, daemon) = (world.actor(), world.actor(), world.actor());
@@ -137,33 +175,59 @@ fn one_monitor_watches_every_kind_at_once(world: World) {
     for name in ["broker.json", "s1.lifecycle.ready.json", ".gjc-delete-1.json"] {
         gajae.publish(&gjc.join(name), record("no", gajae.pid, false));
     }
-    gajae.publish(&gjc.join("daemon.json"), json!({ "pid": gajae.pid, "incarnation": "linux:1", "url": 1, "token": 1 }));
+    gajae.publish(
+        &gjc.join("daemon.json"),
+        json!({ "pid": gajae.pid, "incarnation": "linux:1", "url": 1, "token": 1 }),
+    );
     fs::write(world.path("reg/d.pid"), format!("{}\n", daemon.pid)).unwrap();
-    fs::write(world.path("pi/presence/settings.json"), json!({ "pid": gajae.pid }).to_string()).unwrap();
+    fs::write(world.path("pi/presence/settings.json"), json!({ "pid": gajae.pid }).to_string())
+        .unwrap();
 
     let owners = [&on_socket, &on_tcp, &pi, &ssh, &pane, &*gajae, &*daemon];
-    owners.iter().chain([&&*stale]).for_each(|owner| drop(world.expect(json!({ "type": "alive", "pid": owner.pid }))));
+    owners
+        .iter()
+        .chain([&&*stale])
+        .for_each(|owner| drop(world.expect(json!({ "type": "alive", "pid": owner.pid }))));
     for server in [&on_socket, &on_tcp] {
-        wait_until("the companion", || world.path(format!("jupyter/jpserver-{}-open.html", server.pid)).exists());
+        wait_until("the companion", || {
+            world.path(format!("jupyter/jpserver-{}-open.html", server.pid)).exists()
+        });
     }
-    fs::write(world.path("jupyter/kernel-1.json"), json!({ "pid": gajae.pid }).to_string()).unwrap();
+    fs::write(world.path("jupyter/kernel-1.json"), json!({ "pid": gajae.pid }).to_string())
+        .unwrap();
     let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", pane.pid)).unwrap();
-    let _orphans: Vec<_> = children.split_whitespace().map(|pid| Process::adopt(pid.parse().unwrap())).collect();
+    let _orphans: Vec<_> =
+        children.split_whitespace().map(|pid| Process::adopt(pid.parse().unwrap())).collect();
     stale.publish(&gjc.join("s2.json"), record("s2", stale.pid, true));
     world.expect(json!({ "type": "withdrawn", "id": "s2", "reason": "stopped-matching" }));
     stale.kill();
     owners.iter().for_each(|owner| owner.kill());
 
     world.expect_only("pi/presence", &["settings.json"]);
-    world.expect_only("gjc", &[".gjc-delete-1.json", "broker.json", "daemon.json", "s1.lifecycle.ready.json", "s2.json"]);
-    wait_until("Jupyter's files to go", || !names_in(&world.path("jupyter")).iter().any(|name| name.contains("jpserver")));
+    world.expect_only(
+        "gjc",
+        &[".gjc-delete-1.json", "broker.json", "daemon.json", "s1.lifecycle.ready.json", "s2.json"],
+    );
+    wait_until("Jupyter's files to go", || {
+        !names_in(&world.path("jupyter")).iter().any(|name| name.contains("jpserver"))
+    });
     ["pi/sockets", "ssh", "reg"].into_iter().for_each(|dir| world.expect_only(dir, &[]));
     world.expect_gone(&[world.path("run/jupyter.sock")]);
-    assert!(["jupyter/kernel-1.json", "instar/job.json", "run/tmux"].iter().all(|path| world.path(path).exists()));
+    assert!(
+        ["jupyter/kernel-1.json", "instar/job.json", "run/tmux"]
+            .iter()
+            .all(|path| world.path(path).exists())
+    );
     for owner in owners {
-        assert_eq!(world.count(json!({ "type": "dead", "pid": owner.pid, "reason": "process-exit" })), 1);
+        assert_eq!(
+            world.count(json!({ "type": "dead", "pid": owner.pid, "reason": "process-exit" })),
+            1
+        );
     }
-    assert_eq!((world.count(json!({ "type": "dead" })), monitor.sessions().len()), (owners.len(), 0));
+    assert_eq!(
+        (world.count(json!({ "type": "dead" })), monitor.sessions().len()),
+        (owners.len(), 0)
+    );
     let stored = fs::read_to_string(world.state().join("sessions.jsonl")).unwrap();
     assert!(!format!("{:?}{stored}{}", world.log(), monitor.stderr()).contains("SECRET"));
 }
@@ -173,7 +237,13 @@ fn instar_never_adopts_a_descendant(world: World) {
     let (mut owner, _twins) = (carrier("owned"), [carrier("twins"), carrier("twins")]);
     owner.run(Op::NewSession);
     let _descendant = owner.fork();
-    for (id, status) in [("owned", "running"), ("twins", "running"), ("soon", "starting"), ("lost", "running"), ("done", "completed")] {
+    for (id, status) in [
+        ("owned", "running"),
+        ("twins", "running"),
+        ("soon", "starting"),
+        ("lost", "running"),
+        ("done", "completed"),
+    ] {
         instar_record(&world, id, status);
     }
     let monitor = world.start(&format!("{INSTAR}name = 'reg'"));
@@ -187,7 +257,10 @@ fn instar_never_adopts_a_descendant(world: World) {
         world.expect(json!({ "type": "dead", "id": "lost", "reason": "found-dead" }));
         world.expect_unharmed(&monitor, "soon", Some("owner-unknown"));
     }
-    assert_eq!((world.count(json!({ "id": "done" })), names_in(&world.path("instar")).len()), (0, 5));
+    assert_eq!(
+        (world.count(json!({ "id": "done" })), names_in(&world.path("instar")).len()),
+        (0, 5)
+    );
 }
 
 struct Example(Process, Lines<BufReader<ChildStdout>>);
@@ -203,7 +276,9 @@ fn an_example_works(world: &World, interpreter: &str, source: &str) {
     fs::write(world.path("example"), source).unwrap();
     let run = |arguments: &[&str]| {
         let mut command = world.program(&interpreter);
-        let mut process = Process::spawn(command.arg("example").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let mut process = Process::spawn(
+            command.arg("example").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()),
+        );
         let lines = BufReader::new(process.child.as_mut().unwrap().stdout.take().unwrap()).lines();
         Example(process, lines)
     };
@@ -215,14 +290,19 @@ fn an_example_works(world: &World, interpreter: &str, source: &str) {
     drop(monitor);
     server.kill();
     let monitor = world.start(REG);
-    assert_eq!([(); 4].map(|()| follower.line()), ["started -", "dead a", "removed a", "removed a"]);
+    assert_eq!(
+        [(); 4].map(|()| follower.line()),
+        ["started -", "dead a", "removed a", "removed a"]
+    );
 
     let mut leader = run(&["lead", "the job"]);
     assert!(leader.line().starts_with("leading"));
     let mut standby = run(&["lead", "the job"]);
     assert_eq!(standby.line(), format!("standing by for {}", leader.0.pid));
     leader.0.kill();
-    let claim: Value = wait_for("the standby", || monitor.sessions().into_iter().find(|session| session["pid"] == standby.0.pid));
+    let claim: Value = wait_for("the standby", || {
+        monitor.sessions().into_iter().find(|session| session["pid"] == standby.0.pid)
+    });
     assert_eq!(standby.line(), format!("leading as generation {}", claim["generation"]));
 }
 

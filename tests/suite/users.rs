@@ -36,7 +36,9 @@ fn a_record_cannot_make_us_remove_another_users_socket(world: World) {
     mallory.publish(&world.record("shared"), json!({ "endpoint": shared.join("a.sock") }));
     world.expect_unharmed(&monitor, "private", Some("permission-denied"));
     world.expect_unharmed(&monitor, "magic", Some("permission-denied"));
-    world.expect(json!({ "type": "kept", "id": "shared", "kind": "socket", "reason": "remove-failed" }));
+    world.expect(
+        json!({ "type": "kept", "id": "shared", "kind": "socket", "reason": "remove-failed" }),
+    );
     assert!(private.join("a.sock").exists() && shared.join("a.sock").exists());
 }
 
@@ -44,7 +46,8 @@ const HOMES: &str = "[[registry]]\nname = 'reg'\nrecords = ['@/home/*/presence/*
 
 fn a_link_leads_only_to_its_makers_files(world: World) {
     need_root();
-    let (target, dead) = (world.shared_dir("target"), json!({ "pid": world.dead_pid() }).to_string());
+    let (target, dead) =
+        (world.shared_dir("target"), json!({ "pid": world.dead_pid() }).to_string());
     fs::write(target.join("roots.json"), &dead).unwrap();
     as_user(ALICE, || fs::write(target.join("alices.json"), &dead).unwrap());
     as_user(BOB, || {
@@ -58,7 +61,8 @@ fn a_link_leads_only_to_its_makers_files(world: World) {
 }
 
 fn a_swapped_directory_leads_nowhere(world: World) {
-    let (mut mallory, dir, target) = (world.actor_of(BOB), world.path("home/bob/presence"), world.shared_dir("target"));
+    let (mut mallory, dir, target) =
+        (world.actor_of(BOB), world.path("home/bob/presence"), world.shared_dir("target"));
     as_user(BOB, || fs::create_dir_all(&dir).unwrap());
     mallory.listen(&dir.join("a.sock"));
     let content = json!({ "endpoint": dir.join("a.sock") });
@@ -67,7 +71,9 @@ fn a_swapped_directory_leads_nowhere(world: World) {
     dead_socket(&target.join("a.sock"));
     let monitor = world.start(HOMES);
     monitor.process.freeze();
-    as_user(BOB, || fs::rename(&dir, dir.with_extension("old")).and_then(|()| symlink(&target, &dir)).unwrap());
+    as_user(BOB, || {
+        fs::rename(&dir, dir.with_extension("old")).and_then(|()| symlink(&target, &dir)).unwrap()
+    });
     mallory.kill();
     monitor.process.thaw();
     assert_ne!(monitor.get("/v1/sessions/reg/a")["state"], "alive");
@@ -83,9 +89,15 @@ fn a_record_reveals_nothing_of_another_users_process(world: World) {
     mallory.publish(&world.record("pid"), json!({ "pid": victim.pid }));
     mallory.publish(&world.record("socket"), json!({ "endpoint": socket }));
     assert_fits(&world.expect_unharmed(&monitor, "pid", None), json!({ "comm": null }));
-    assert_fits(&world.expect_unharmed(&monitor, "socket", None), json!({ "pid": null, "comm": null }));
+    assert_fits(
+        &world.expect_unharmed(&monitor, "socket", None),
+        json!({ "pid": null, "comm": null }),
+    );
     victim.exit(42);
-    assert_fits(&world.expect_reclaimed("pid", "process-exit"), json!({ "comm": null, "exit": null, "cgroup": null }));
+    assert_fits(
+        &world.expect_reclaimed("pid", "process-exit"),
+        json!({ "comm": null, "exit": null, "cgroup": null }),
+    );
 }
 
 fn a_caller_sees_only_its_own(world: World) {
@@ -105,15 +117,22 @@ fn a_caller_sees_only_its_own(world: World) {
     as_user(ALICE, || {
         let events: Vec<Value> = monitor.open("GET", "/v1/events?since=0", "").collect();
         assert!(events.iter().all(|event| event["uid"] == ALICE || event["type"] == "started"));
-        assert_fits(events.iter().find(|event| event["type"] == "dead").unwrap(), json!({ "exit": { "sender": null } }));
+        assert_fits(
+            events.iter().find(|event| event["type"] == "dead").unwrap(),
+            json!({ "exit": { "sender": null } }),
+        );
         assert!(monitor.sessions().is_empty());
         assert_eq!(monitor.get("/v1/status")["registries"]["reg"]["alive"], 0);
         assert_eq!(monitor.call("GET", &format!("/v1/sessions?uid={BOB}"), "").0, 403);
-        let explained = monitor.get(&format!("/v1/explain?path={}", world.record(&BOB.to_string()).display()));
+        let explained =
+            monitor.get(&format!("/v1/explain?path={}", world.record(&BOB.to_string()).display()));
         assert_fits(&explained["registries"][0], json!({ "session": null, "evidence": [] }));
         assert!(fs::read_dir(world.state()).is_err());
     });
-    assert!(!as_user(BOB, || monitor.open("GET", "/metrics", "").text()).contains("presenced_endings_total"));
+    assert!(
+        !as_user(BOB, || monitor.open("GET", "/metrics", "").text())
+            .contains("presenced_endings_total")
+    );
     assert_eq!(fs::metadata(world.api()).unwrap().mode() & 0o777, 0o666);
 }
 
@@ -124,6 +143,10 @@ fn only_the_needed_capabilities_are_kept(world: World) {
     let needed = C::SETUID | C::SETGID | C::DAC_OVERRIDE | C::SYS_PTRACE | C::SYS_NICE;
     for thread in fs::read_dir(format!("/proc/{}/task", monitor.process.pid)).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
-        assert!(status.contains(&format!("CapPrm:\t{:016x}", needed.bits())) && status.contains("NoNewPrivs:\t1"), "{status}");
+        assert!(
+            status.contains(&format!("CapPrm:\t{:016x}", needed.bits()))
+                && status.contains("NoNewPrivs:\t1"),
+            "{status}"
+        );
     }
 }

@@ -17,7 +17,8 @@ pub const ALICE: u32 = 61_001;
 pub const BOB: u32 = 61_002;
 
 /// The registry `reg`, which further keys can follow.
-pub const REG: &str = "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.json']\nsockets = ['@/reg/*.sock']\n";
+pub const REG: &str =
+    "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.json']\nsockets = ['@/reg/*.sock']\n";
 
 /// How the deaths in a test show.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +44,8 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub const ALL: [Self; 6] = [Self::All, Self::EbpfExit, Self::EbpfClose, Self::Pidfd, Self::Inotify, Self::Probe];
+    pub const ALL: [Self; 6] =
+        [Self::All, Self::EbpfExit, Self::EbpfClose, Self::Pidfd, Self::Inotify, Self::Probe];
 
     pub fn name(self) -> &'static str {
         ["all", "ebpf-exit", "ebpf-close", "pidfd", "inotify", "probe"][self as usize]
@@ -66,7 +68,8 @@ pub struct Skip {
 
 impl Skip {
     pub fn is_required(&self) -> bool {
-        std::env::var("PRESENCED_REQUIRE").is_ok_and(|list| list.split(',').any(|feature| feature == self.feature))
+        std::env::var("PRESENCED_REQUIRE")
+            .is_ok_and(|list| list.split(',').any(|feature| feature == self.feature))
     }
 }
 
@@ -129,9 +132,16 @@ impl Drop for World {
         if std::thread::panicking() {
             let tail = |path: PathBuf| {
                 let text = fs::read_to_string(path).unwrap_or_default();
-                text.lines().skip(text.lines().count().saturating_sub(25)).collect::<Vec<_>>().join("\n")
+                text.lines()
+                    .skip(text.lines().count().saturating_sub(25))
+                    .collect::<Vec<_>>()
+                    .join("\n")
             };
-            eprintln!("{}\n{}", tail(self.path("monitor.log")), tail(self.state().join("events.jsonl")));
+            eprintln!(
+                "{}\n{}",
+                tail(self.path("monitor.log")),
+                tail(self.state().join("events.jsonl"))
+            );
         }
         self.mounts.iter().rev().for_each(|point| _ = mount::unmount(point, UnmountFlags::DETACH));
     }
@@ -143,11 +153,19 @@ impl World {
             skip(mode.name(), SOURCES[mode.name()]["detail"].as_str().unwrap());
         }
         let unaided = signs.iter().any(|sign| mode.reports(*sign));
-        Self { mode, unaided, mounts: Vec::new(), sandbox: Sandbox::new(env!("CARGO_BIN_EXE_presenced")) }
+        Self {
+            mode,
+            unaided,
+            mounts: Vec::new(),
+            sandbox: Sandbox::new(env!("CARGO_BIN_EXE_presenced")),
+        }
     }
 
     pub fn write_config(&self, text: &str) -> PathBuf {
-        self.configure(&format!("sweep_interval = '{}'\n{text}", if self.unaided { "1h" } else { "50ms" }))
+        self.configure(&format!(
+            "sweep_interval = '{}'\n{text}",
+            if self.unaided { "1h" } else { "50ms" }
+        ))
     }
 
     pub fn start(&self, config: &str) -> Monitor {
@@ -156,7 +174,8 @@ impl World {
 
     pub fn start_with(&self, command: Command, config: &str, arguments: &[&str]) -> Monitor {
         self.write_config(config);
-        let forced = if self.mode == Mode::All { vec![] } else { vec!["--sources", self.mode.name()] };
+        let forced =
+            if self.mode == Mode::All { vec![] } else { vec!["--sources", self.mode.name()] };
         Monitor::launch(self, command, &[&forced, arguments].concat()).ready()
     }
 
@@ -220,7 +239,9 @@ impl World {
     /// check nothing, so it cannot stand in for a source.
     #[track_caller]
     pub fn expect(&self, pattern: Value) -> Value {
-        wait_for(&format!("the event {pattern}"), || self.log().into_iter().find(|event| fits(event, &pattern)))
+        wait_for(&format!("the event {pattern}"), || {
+            self.log().into_iter().find(|event| fits(event, &pattern))
+        })
     }
 
     pub fn count(&self, pattern: Value) -> usize {
@@ -245,7 +266,9 @@ impl World {
 
     #[track_caller]
     pub fn expect_gone(&self, paths: &[PathBuf]) {
-        wait_until(&format!("{paths:?} to go"), || paths.iter().all(|path| path.symlink_metadata().is_err()));
+        wait_until(&format!("{paths:?} to go"), || {
+            paths.iter().all(|path| path.symlink_metadata().is_err())
+        });
     }
 
     #[track_caller]
@@ -288,16 +311,20 @@ impl World {
         if self.mounts.is_empty() {
             #[expect(unsafe_code, reason = "unshare is unsafe only for the descriptor table")]
             // SAFETY: the descriptor table stays shared.
-            let unshared = unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) };
+            let unshared =
+                unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) };
             unshared.unwrap_or_else(|error| skip("namespaces", error));
-            mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+            mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+                .unwrap();
         }
     }
 }
 
 pub fn fits(value: &Value, pattern: &Value) -> bool {
     match pattern {
-        Value::Object(fields) => value.is_object() && fields.iter().all(|(key, field)| fits(&value[key], field)),
+        Value::Object(fields) => {
+            value.is_object() && fields.iter().all(|(key, field)| fits(&value[key], field))
+        }
         _ => value == pattern,
     }
 }
@@ -328,7 +355,11 @@ pub struct Ran {
 impl Ran {
     pub fn of(command: &mut Command) -> Self {
         let Output { status, stdout, stderr } = command.output().unwrap();
-        Self { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8_lossy(&stderr).into() }
+        Self {
+            code: status.code(),
+            out: String::from_utf8(stdout).unwrap(),
+            err: String::from_utf8_lossy(&stderr).into(),
+        }
     }
 
     /// Asserts the exit code, and that the output has each of `phrases`.
@@ -336,7 +367,10 @@ impl Ran {
     pub fn says(self, code: i32, phrases: &[&str]) -> Self {
         assert_eq!(self.code, Some(code), "{self:#?}");
         for phrase in phrases {
-            assert!(self.out.contains(phrase) || self.err.contains(phrase), "no {phrase:?} in {self:#?}");
+            assert!(
+                self.out.contains(phrase) || self.err.contains(phrase),
+                "no {phrase:?} in {self:#?}"
+            );
         }
         self
     }

@@ -7,7 +7,7 @@ use xshell::{Cmd, Shell, cmd};
 
 const RUST: &str = "1.95.0";
 const LINKER: &str = "0.10.4";
-const OBJECT: &str = "monitor-ebpf/probes.bpf.o";
+pub const OBJECT: &str = "monitor-ebpf/probes.bpf.o";
 
 /// With `check`, lints the probes and fails if the committed object is stale.
 pub fn build(sh: &Shell, check: bool) -> Result<()> {
@@ -18,7 +18,8 @@ pub fn build(sh: &Shell, check: bool) -> Result<()> {
         tools.cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     }
     tools.cargo(sh, "build")?.run()?;
-    let built = sh.read_binary_file("target/ebpf/bpfel-unknown-none/probes/probes")?;
+    let built =
+        without_dwarf(&sh.read_binary_file("target/ebpf/bpfel-unknown-none/probes/probes")?)?;
     if check {
         let fresh = built == sh.read_binary_file(OBJECT)?;
         ensure!(fresh, "{OBJECT} is stale: run `cargo xtask build-ebpf` and commit it");
@@ -27,6 +28,22 @@ pub fn build(sh: &Shell, check: bool) -> Result<()> {
     }
     println!("{OBJECT} is up to date");
     Ok(())
+}
+
+/// The linker needs DWARF to make BTF. After that it is nine tenths of the file, and of no use.
+fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+    let mut elf = object::build::elf::Builder::read(object)?;
+    for section in &mut elf.sections {
+        section.delete =
+            section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
+    }
+    // LLVM keeps section names in the symbols' string table, which this writer cannot.
+    let names = elf.sections.add();
+    (names.name, names.sh_type) = (b".shstrtab"[..].into(), object::elf::SHT_STRTAB);
+    names.data = object::build::elf::SectionData::SectionString;
+    let mut stripped = Vec::new();
+    elf.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 struct Tools {

@@ -1,7 +1,12 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod bench;
+mod chaos;
 mod deb;
+mod demo;
 mod ebpf;
+mod mutants;
+mod product;
 mod systemd;
 mod vm;
 
@@ -15,6 +20,14 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Kill one of four Node agents, in a temporary directory
+    Demo,
+    /// Judge the monitor against processes that live and die at random
+    Chaos(chaos::Args),
+    /// Measure the monitor beside its peers. Needs root
+    Bench(bench::Args),
+    /// Take out each safeguard in turn, and see a test catch it. Needs root
+    Mutants,
     /// Rebuild the committed eBPF object
     BuildEbpf {
         /// Lint the probes, and fail if the object is stale
@@ -32,6 +45,7 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    presenced_testkit::act_if_asked();
     let task = Task::parse();
     // A guest has no workspace.
     if let Some(root) = Path::new(env!("CARGO_MANIFEST_DIR")).parent().filter(|dir| dir.exists()) {
@@ -39,6 +53,10 @@ fn main() -> Result<()> {
     }
     let sh = Shell::new()?;
     match task {
+        Task::Demo => demo::play(&sh),
+        Task::Chaos(args) => chaos::run(&sh, args),
+        Task::Bench(args) => bench::run(&sh, args),
+        Task::Mutants => mutants::run(&sh),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
         Task::VmTest(args) => vm::test(&sh, args),
         Task::VmRun(args) => vm::run(&sh, args),

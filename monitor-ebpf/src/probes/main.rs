@@ -17,7 +17,7 @@ use aya_ebpf::{
     maps::{HashMap, PerCpuArray, RingBuf},
     programs::{BtfTracePointContext, FEntryContext, FExitContext},
 };
-use aya_log_ebpf::{debug, warn};
+use aya_log_ebpf::warn;
 use presenced_ebpf::{Exited, Released, Watch};
 
 use crate::kernel::{field, offset};
@@ -94,7 +94,6 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
     // Racing threads, and both exit hooks, can get this far. Only one of them deletes the entry.
     PROCESSES.remove(pid).ok()?;
     push(ctx, &event);
-    debug!(ctx, "process {} exits with status {}", pid, event.status);
     Some(())
 }
 
@@ -108,15 +107,18 @@ fn report_release(ctx: &FExitContext) -> Option<()> {
     SOCKETS.remove(inode).ok()?;
     let event = Released { monotonic_ns: now(), inode, padding: 0 };
     push(ctx, &event);
-    debug!(ctx, "socket {} is released", inode);
     Some(())
 }
 
 #[inline(always)]
 fn push<C, T>(ctx: &C, event: &T) {
-    if EVENTS.output::<T>(event, 0).is_ok() {
-        return;
+    if EVENTS.output::<T>(event, 0).is_err() {
+        count_drop(ctx);
     }
+}
+
+#[inline(never)]
+fn count_drop<C>(ctx: &C) {
     if let Some(dropped) = DROPPED.get_ptr_mut(0) {
         // SAFETY: the slot is this CPU's own, and valid until the program returns.
         let dropped = unsafe { &mut *dropped };

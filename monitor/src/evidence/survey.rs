@@ -23,8 +23,16 @@ use crate::{config::Registry, verdict::Reason};
 
 /// How a record names its owner.
 pub enum Naming {
-    Pid { pid: u32, start_time: Option<u64> },
-    Environment { id: Arc<str>, started_after: Option<u64> },
+    /// `holder` is known to hold the record's socket.
+    Pid {
+        pid: u32,
+        start_time: Option<u64>,
+        holder: Option<Process>,
+    },
+    Environment {
+        id: Arc<str>,
+        started_after: Option<u64>,
+    },
 }
 
 #[derive(Default)]
@@ -90,9 +98,9 @@ impl Surveyor {
             let holder = question.holder.as_ref().and_then(|_| holders.next());
             let owner = question.owner.as_ref().map(|naming| {
                 let found = match naming {
-                    &Naming::Pid { pid, start_time } => {
+                    &Naming::Pid { pid, start_time, holder: known } => {
                         let holder = holder.flatten().and_then(|holder| holder.descriptor);
-                        pids.resolve(pid, start_time, holder.map(|d| d.process), pause)?
+                        pids.resolve(pid, start_time, holder.map(|d| d.process).or(known), pause)?
                     }
                     Naming::Environment { id, started_after } => {
                         let owner =

@@ -95,7 +95,10 @@ impl Loader {
         result.map_err(|error| {
             let cause = match error {
                 ProgramError::LoadError { io_error, verifier_log } => {
-                    verifier_log.to_string().lines().for_each(|line| log::debug!("verifier: {line}"));
+                    verifier_log
+                        .to_string()
+                        .lines()
+                        .for_each(|line| log::debug!("verifier: {line}"));
                     format!("BPF_PROG_LOAD: {io_error}")
                 }
                 other => format!("{:#}", anyhow::Error::from(other)),

@@ -25,9 +25,16 @@ enum Style {
 #[derive(Clone, Copy, Debug)]
 enum Step {
     /// Replaces whatever has the name.
-    Start { pid: usize, name: usize, style: Style },
+    Start {
+        pid: usize,
+        name: usize,
+        style: Style,
+    },
     Bind(usize),
-    Fork { parent: usize, child: usize },
+    Fork {
+        parent: usize,
+        child: usize,
+    },
     Close(usize),
     /// The last thread begins to exit, and the exit probe fires.
     Exit(usize),
@@ -37,15 +44,26 @@ enum Step {
     Feint(usize),
     DeleteSocketFile(usize),
     /// Hints are picked in any order, and may be kept to come again.
-    Deliver { pick: usize, repeat: bool },
+    Deliver {
+        pick: usize,
+        repeat: bool,
+    },
     Lose(usize),
-    Look { pick: usize, fails: bool },
+    Look {
+        pick: usize,
+        fails: bool,
+    },
     RestartMonitor,
 }
 
 fn step() -> impl Strategy<Value = Step> {
     let (pid, pick) = (|| 0..PIDS, || 0..64_usize);
-    let style = prop::sample::select(vec![Style::PidOnly, Style::SocketOnly, Style::Both, Style::RecordFirst]);
+    let style = prop::sample::select(vec![
+        Style::PidOnly,
+        Style::SocketOnly,
+        Style::Both,
+        Style::RecordFirst,
+    ]);
     prop_oneof![
         4 => (pid(), 0..NAMES, style).prop_map(|(pid, name, style)| Step::Start { pid, name, style }),
         2 => pid().prop_map(Step::Bind),
@@ -111,7 +129,13 @@ impl World {
 
     fn spawn(&mut self, pid: usize, sockets: BTreeSet<usize>, will_bind: Option<usize>) {
         self.serials += 1;
-        self.processes[pid] = Some(Process { serial: self.serials, exiting: false, feints: false, sockets, will_bind });
+        self.processes[pid] = Some(Process {
+            serial: self.serials,
+            exiting: false,
+            feints: false,
+            sockets,
+            will_bind,
+        });
     }
 
     fn play(&mut self, step: Step) {
@@ -121,7 +145,17 @@ impl World {
                 self.spawn(pid, BTreeSet::new(), (style != Style::PidOnly).then_some(index));
                 let (writer, life) = (self.serials, Life::default());
                 let owner = (style != Style::SocketOnly).then_some(writer);
-                self.sessions.push(Session { name, style, socket: None, writer, life, owner, known_file: None, report: None, endings: 0 });
+                self.sessions.push(Session {
+                    name,
+                    style,
+                    socket: None,
+                    writer,
+                    life,
+                    owner,
+                    known_file: None,
+                    report: None,
+                    endings: 0,
+                });
                 self.records[name] = Some(index);
                 if style != Style::RecordFirst {
                     self.play(Step::Bind(pid));
@@ -139,8 +173,12 @@ impl World {
                     self.spawn(child, sockets, None);
                 }
             }
-            Step::Close(pid) => self.running(pid).into_iter().for_each(|process| process.sockets.clear()),
-            Step::Feint(pid) => self.running(pid).into_iter().for_each(|process| process.feints ^= true),
+            Step::Close(pid) => {
+                self.running(pid).into_iter().for_each(|process| process.sockets.clear())
+            }
+            Step::Feint(pid) => {
+                self.running(pid).into_iter().for_each(|process| process.feints ^= true)
+            }
             Step::Exit(pid) => {
                 let Some(process) = self.running(pid) else { return };
                 process.exiting = true;
@@ -160,10 +198,15 @@ impl World {
                     }
                 }
             }
-            Step::Lose(pick) if !self.hints.is_empty() => drop(self.hints.remove(pick % self.hints.len())),
-            Step::Look { pick, fails } if !self.sessions.is_empty() => self.look(pick % self.sessions.len(), fails),
+            Step::Lose(pick) if !self.hints.is_empty() => {
+                drop(self.hints.remove(pick % self.hints.len()))
+            }
+            Step::Look { pick, fails } if !self.sessions.is_empty() => {
+                self.look(pick % self.sessions.len(), fails)
+            }
             Step::RestartMonitor => self.sessions.iter_mut().for_each(|session| {
-                (session.life, session.report) = (Life::restored(session.life.seen_bound, session.life.has_ended()), None);
+                (session.life, session.report) =
+                    (Life::restored(session.life.seen_bound, session.life.has_ended()), None);
             }),
             _ => {}
         }
@@ -188,7 +231,10 @@ impl World {
             (Some(_), Some(_)) => Endpoint::Bound,
         };
         let named = style != Style::SocketOnly;
-        if !named && endpoint == Endpoint::Bound && matches!(self.owner(index, file), Owner::None | Owner::Gone) {
+        if !named
+            && endpoint == Endpoint::Bound
+            && matches!(self.owner(index, file), Owner::None | Owner::Gone)
+        {
             self.sessions[index].owner = holder;
         }
         let evidence = Evidence { endpoint, owner: self.owner(index, file), named, distrust: None };
@@ -229,10 +275,14 @@ impl World {
         match (session.style, self.socket_files[session.name]) {
             (Style::PidOnly, _) => runs(session.writer),
             (_, Some(file)) if is_served(file) => true,
-            (Style::SocketOnly, None) => session.owner.map_or(session.socket.is_some_and(is_served), runs),
+            (Style::SocketOnly, None) => {
+                session.owner.map_or(session.socket.is_some_and(is_served), runs)
+            }
             (_, None) => runs(session.writer),
             (Style::SocketOnly, Some(_)) => false,
-            (_, Some(file)) => runs(session.writer) && session.socket.is_none() && session.known_file != Some(file),
+            (_, Some(file)) => {
+                runs(session.writer) && session.socket.is_none() && session.known_file != Some(file)
+            }
         }
     }
 }

@@ -102,7 +102,16 @@ impl Worker {
             }
         };
         (named && is_open && session.kind != Kind::Claim).then(|| match session.claim.pid {
-            Some(pid) => Naming::Pid { pid, start_time: session.claim.start_time },
+            Some(pid) => {
+                let holder = session.holder.and_then(|holder| {
+                    holder.descriptor.filter(|d| d.socket() == Some(holder.socket))
+                });
+                Naming::Pid {
+                    pid,
+                    start_time: session.claim.start_time,
+                    holder: holder.map(|d| d.process),
+                }
+            }
             None => Naming::Environment {
                 id: session.claim.id.clone(),
                 started_after: last_tick_alive(session),

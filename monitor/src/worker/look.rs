@@ -120,8 +120,7 @@ impl Worker {
             let rebound = session.socket.replace(file.id).is_some();
             session.life.seen_bound = false;
             session.holder = None;
-            session.findings =
-                Findings { ownerless: session.findings.ownerless, ..Findings::default() };
+            session.findings = Findings::default();
             if session.life.has_ended() && file.bound {
                 self.keep_socket(session, Keep::Successor);
                 session.trouble().socket_done = true;

@@ -60,7 +60,11 @@ pub enum Op {
     /// The same, with this pid. Needs root.
     ForkAs(u32),
     /// Forks servers that each hold some sessions in `dir`, and are killed when this actor ends.
-    Swarm { dir: PathBuf, processes: usize, each: usize },
+    Swarm {
+        dir: PathBuf,
+        processes: usize,
+        each: usize,
+    },
     /// The child shares the descriptor table, and only sleeps. Replies with its pid.
     CloneFiles,
     Unshare(i32),
@@ -186,9 +190,13 @@ impl State {
             }
             Op::ForkAs(pid) => {
                 // `struct clone_args`, with only `exit_signal`, `set_tid` and its length.
-                let arguments = [0, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, &raw const pid as u64, 1];
+                let arguments =
+                    [0, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, &raw const pid as u64, 1];
                 // SAFETY: like fork, as no flag is set. The arguments outlive the call.
-                if check(unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) })? == 0 {
+                if check(unsafe {
+                    libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
+                })? == 0
+                {
                     self.line = connect(&self.control);
                 }
             }
@@ -264,7 +272,10 @@ fn swarm(dir: &Path, processes: usize, each: usize) -> io::Result<()> {
             for name in (0..each).map(|session| format!("{process}-{session}")) {
                 let endpoint = dir.join(format!("{name}.sock"));
                 std::mem::forget(bind(&endpoint, SocketKind::Listening)?);
-                fs::write(dir.join(format!("{name}.json")), serde_json::json!({ "endpoint": endpoint }).to_string())?;
+                fs::write(
+                    dir.join(format!("{name}.json")),
+                    serde_json::json!({ "endpoint": endpoint }).to_string(),
+                )?;
             }
             drop((ready, signal));
             std::thread::sleep(std::time::Duration::MAX);
@@ -280,7 +291,8 @@ fn swarm(dir: &Path, processes: usize, each: usize) -> io::Result<()> {
 pub fn set_realtime(priority: i32) -> io::Result<()> {
     let policy = if priority == 0 { libc::SCHED_OTHER } else { libc::SCHED_FIFO };
     // SAFETY: the kernel's `sched_param` is one int, which outlives the call.
-    check(unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) })
+        .map(drop)
 }
 
 fn bind(path: &Path, kind: SocketKind) -> io::Result<OwnedFd> {

@@ -1,6 +1,6 @@
 //! Runs our programs as root on Debian's kernels, under QEMU.
 
-mod cargo;
+pub mod cargo;
 mod guest;
 mod kernel;
 mod qemu;

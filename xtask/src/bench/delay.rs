@@ -1,0 +1,281 @@
+//! From `kill -9` of a Node process until a waiting observer wakes. The observer is the same
+//! real-time thread for every peer, and the peers take turns.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{BufRead, BufReader, Read},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+    process::Stdio,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use presenced_testkit::{Monitor, Op, PATIENCE, Sandbox, actor::Process, wait_until};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    fs::inotify,
+    process::Signal,
+};
+use serde_json::json;
+
+use super::{Scores, dbus::Bus, etcd::Etcd, median, percentile};
+
+const GONE: &str = "presenced: record gone";
+const TOLD: &str = "presenced: subscriber told";
+const FALLBACK: &str = "presenced without eBPF: record gone";
+const IDEAL: &str = "ideal pidfd reaper: record gone";
+const DBUS: &str = "D-Bus: subscriber told";
+const ETCD: &str = "etcd: watcher told";
+const CLOSED: &str = "presenced: record gone after a close";
+
+/// Lets the victim's start-up threads come to rest.
+const SETTLE: Duration = Duration::from_millis(30);
+/// Each takes two seconds.
+const ETCD_SAMPLES: usize = 5;
+
+/// Milliseconds, by measure.
+type Samples = BTreeMap<&'static str, Vec<f64>>;
+
+struct Rig {
+    ebpf: (Monitor, Sandbox),
+    fallback: (Monitor, Sandbox),
+    bus: Option<Bus>,
+    etcd: Option<Etcd>,
+    plain: Sandbox,
+}
+
+fn monitored(binary: &Path, arguments: &[&str]) -> (Monitor, Sandbox) {
+    let sandbox = Sandbox::new(binary);
+    sandbox.configure("[[registry]]\npreset = 'gentle-pi'\nrecords = ['@/reg/*.json']\nsockets = ['@/home/*.sock']");
+    (Monitor::start(&sandbox, arguments), sandbox)
+}
+
+/// A gentle-pi agent with `mib` of extra memory. It runs `script` too, which says when it is ready.
+fn victim(
+    sandbox: &Sandbox,
+    mib: usize,
+    script: &str,
+    stdin: Stdio,
+) -> Result<(Process, std::path::PathBuf)> {
+    let ballast = format!(
+        "globalThis.ballast = Array.from({{ length: {mib} / 64 }}, () => Buffer.alloc(64 << 20, 1));"
+    );
+    let source = format!(
+        "{}\n{ballast}\nserver.on('listening', async () => {{ {script}; console.log(`${{sessionId}}.${{token}}.json`); }});",
+        crate::product::AGENT
+    );
+    fs::write(sandbox.path("victim.js"), source)?;
+    let mut command = sandbox.program("node");
+    let mut process = Process::spawn(
+        command.args(["victim.js", "reg", "home", "v"]).stdin(stdin).stdout(Stdio::piped()),
+    );
+    let mut name = String::new();
+    BufReader::new(
+        process.child.as_mut().and_then(|child| child.stdout.take()).expect("it is piped"),
+    )
+    .read_line(&mut name)?;
+    ensure!(!name.is_empty(), "the Node process failed to start");
+    Ok((process, sandbox.path("reg").join(name.trim())))
+}
+
+fn removals(sandbox: &Sandbox) -> Result<OwnedFd> {
+    let watcher = inotify::init(inotify::CreateFlags::CLOEXEC)?;
+    inotify::add_watch(&watcher, sandbox.path("reg"), inotify::WatchFlags::MOVED_FROM)?;
+    Ok(watcher)
+}
+
+/// Milliseconds from `act` until each of `signs` is readable.
+fn time<const N: usize>(act: impl FnOnce(), signs: [BorrowedFd; N]) -> Result<[f64; N]> {
+    std::thread::sleep(SETTLE);
+    presenced_testkit::set_realtime(2)?;
+    let (started, mut times) = (Instant::now(), [None; N]);
+    act();
+    while times.contains(&None) {
+        let waiting: Vec<_> = (0..N).filter(|index| times[*index].is_none()).collect();
+        let mut polled: Vec<_> =
+            waiting.iter().map(|index| PollFd::new(&signs[*index], PollFlags::IN)).collect();
+        ensure!(poll(&mut polled, Some(&PATIENCE.try_into()?))? > 0, "nothing happened");
+        let now = started.elapsed().as_secs_f64() * 1000.0;
+        waiting
+            .iter()
+            .zip(&polled)
+            .filter(|(_, fd)| !fd.revents().is_empty())
+            .for_each(|(index, _)| times[*index] = Some(now));
+    }
+    presenced_testkit::set_realtime(0)?;
+    Ok(times.map(Option::unwrap_or_default))
+}
+
+impl Rig {
+    fn new(binary: &Path) -> Result<Self> {
+        let (ebpf, plain) = (monitored(binary, &[]), Sandbox::new(binary));
+        let sources = ebpf.0.get("/v1/status")["sources"].take();
+        ensure!(
+            sources["ebpf-exit"]["active"] == true,
+            "ebpf-exit is not running: {}",
+            sources["ebpf-exit"]["detail"]
+        );
+        let absent = |peer: &str, error: anyhow::Error| println!("{peer} is left out: {error:#}");
+        Ok(Self {
+            ebpf,
+            fallback: monitored(binary, &["--sources", "pidfd,inotify"]),
+            bus: Bus::start(&plain).map_err(|error| absent("D-Bus", error)).ok(),
+            etcd: Etcd::start(&plain).map_err(|error| absent("etcd", error)).ok(),
+            plain,
+        })
+    }
+
+    fn measure(&self, rounds: usize, mib: usize) -> Result<Samples> {
+        let mut samples = Samples::new();
+        for round in 0..rounds {
+            let mut note = |measure, time| samples.entry(measure).or_default().push(time);
+            let [gone, told] = kill_monitored(&self.ebpf, mib)?;
+            note(GONE, gone);
+            note(TOLD, told);
+            note(FALLBACK, kill_monitored(&self.fallback, mib)?[0]);
+            note(IDEAL, self.kill_before_the_ideal_reaper(mib)?);
+            if let Some(bus) = &self.bus {
+                // The victim inherits a connection, so its end is the connection's.
+                let (process, _) =
+                    victim(&self.plain, mib, "", OwnedFd::from(bus.connect()?).into())?;
+                let subscriber = bus.subscribe()?;
+                note(DBUS, time(|| process.signal(Signal::KILL), [subscriber.as_fd()])?[0]);
+            }
+            if let Some(etcd) =
+                self.etcd.as_ref().filter(|_| round < ETCD_SAMPLES.min(rounds / 10 + 1))
+            {
+                let (process, _) = victim(&self.plain, mib, &etcd.lease_script(), Stdio::null())?;
+                let watcher = etcd.watch()?;
+                note(ETCD, time(|| process.signal(Signal::KILL), [watcher.as_fd()])?[0]);
+            }
+            if mib == 0 {
+                note(CLOSED, self.close()?);
+            }
+        }
+        Ok(samples)
+    }
+
+    /// It waits on a pidfd at real-time priority, and unlinks with no check at all.
+    fn kill_before_the_ideal_reaper(&self, mib: usize) -> Result<f64> {
+        let (process, record) = victim(&self.plain, mib, "", Stdio::null())?;
+        let watcher = removals(&self.plain)?;
+        inotify::add_watch(&watcher, self.plain.path("reg"), inotify::WatchFlags::DELETE)?;
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                presenced_testkit::set_realtime(1)?;
+                process.await_end();
+                fs::remove_file(&record)
+            });
+            Ok(time(|| process.signal(Signal::KILL), [watcher.as_fd()])?[0])
+        })
+    }
+
+    fn close(&self) -> Result<f64> {
+        let (monitor, sandbox) = &self.ebpf;
+        let (mut server, socket) = (sandbox.actor(), sandbox.path("home/c.sock"));
+        server.listen(&socket);
+        server.publish(&sandbox.record("c"), json!({ "sessionId": "c", "endpoint": socket }));
+        wait_until("the session", || {
+            monitor.sessions().iter().any(|session| session["pid"] == server.pid)
+        });
+        let watcher = removals(sandbox)?;
+        Ok(time(|| server.tell(&Op::Close), [watcher.as_fd()])?[0])
+    }
+}
+
+fn kill_monitored((monitor, sandbox): &(Monitor, Sandbox), mib: usize) -> Result<[f64; 2]> {
+    let (process, _) = victim(sandbox, mib, "", Stdio::null())?;
+    wait_until("the session", || {
+        monitor.sessions().iter().any(|session| session["pid"] == process.pid)
+    });
+    let (watcher, mut subscriber) =
+        (removals(sandbox)?, monitor.open("GET", "/v1/events?follow=true&type=dead", "").body);
+    let times =
+        time(|| process.signal(Signal::KILL), [watcher.as_fd(), subscriber.get_ref().as_fd()])?;
+    ensure!(subscriber.read(&mut [0; 1])? == 1, "the stream ended");
+    drop(process);
+    wait_until("the socket to go", || {
+        fs::read_dir(sandbox.path("home")).is_ok_and(|mut dir| dir.next().is_none())
+    });
+    Ok(times)
+}
+
+fn with_every_core_busy<T>(work: impl FnOnce() -> T) -> Result<T> {
+    let (done, cores) = (AtomicBool::new(false), std::thread::available_parallelism()?);
+    Ok(std::thread::scope(|threads| {
+        (0..cores.get()).for_each(|_| drop(threads.spawn(|| while !done.load(Relaxed) {})));
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        done.store(true, Relaxed);
+        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }))
+}
+
+pub fn idle(binary: &Path, rounds: usize, scores: &mut Scores) -> Result<()> {
+    let rig = Rig::new(binary)?;
+    let (quiet, busy) =
+        (rig.measure(rounds, 0)?, with_every_core_busy(|| rig.measure(rounds, 0))??);
+    println!(
+        "\n| Delay (ms) | Samples | Quiet, median | p99 | Busy, median | p99 |\n|---|---|---|---|---|---|"
+    );
+    for measure in [GONE, TOLD, CLOSED, FALLBACK, IDEAL, DBUS, ETCD]
+        .into_iter()
+        .filter(|m| quiet.contains_key(m))
+    {
+        let cells = [&quiet, &busy].map(|samples| {
+            format!("{:.2} | {:.2}", median(&samples[measure]), percentile(&samples[measure], 99))
+        });
+        println!("| {measure} | {} | {} |", quiet[measure].len(), cells.join(" | "));
+    }
+    let ratio = |slow, fast| median(&quiet[slow]) / median(&quiet[fast]);
+    scores.at_least("Record gone, sooner than the ideal reaper", ratio(IDEAL, GONE), "×", 4.0);
+    if quiet.contains_key(DBUS) {
+        scores.at_least("Subscriber told, sooner than by D-Bus", ratio(DBUS, TOLD), "×", 3.0);
+    }
+    scores.at_most("Without eBPF, against the ideal reaper", ratio(FALLBACK, IDEAL), "×", 1.5);
+    Ok(())
+}
+
+/// For each measure, the median in milliseconds at each extra size in MiB.
+pub type Curves = Vec<(&'static str, Vec<(usize, f64)>)>;
+
+pub fn by_memory(
+    binary: &Path,
+    rounds: usize,
+    largest: usize,
+    scores: &mut Scores,
+) -> Result<Curves> {
+    let rig = Rig::new(binary)?;
+    let sizes = [0, largest / 16, largest / 4, largest / 2, largest];
+    let runs = sizes.iter().map(|mib| rig.measure(rounds, *mib)).collect::<Result<Vec<_>>>()?;
+    let measures = [GONE, TOLD, FALLBACK, IDEAL, DBUS, ETCD]
+        .into_iter()
+        .filter(|measure| runs[0].contains_key(measure));
+    let curve = |measure| {
+        sizes.iter().zip(&runs).map(|(mib, samples)| (*mib, median(&samples[measure]))).collect()
+    };
+    let curves: Curves = measures.map(|measure| (measure, curve(measure))).collect();
+    println!(
+        "\n| Median delay (ms) | {} |\n|---|{}",
+        sizes.map(|mib| format!("+{mib} MiB")).join(" | "),
+        "---|".repeat(sizes.len())
+    );
+    for (measure, points) in &curves {
+        println!(
+            "| {measure} | {} |",
+            points.iter().map(|(_, time)| format!("{time:.2}")).collect::<Vec<_>>().join(" | ")
+        );
+    }
+    let last = &runs[sizes.len() - 1];
+    if largest >= 2048 {
+        scores.at_least(
+            &format!("Record gone, sooner than the ideal reaper, with {largest} MiB"),
+            median(&last[IDEAL]) / median(&last[GONE]),
+            "×",
+            100.0,
+        );
+    }
+    Ok(curves)
+}

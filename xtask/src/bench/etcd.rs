@@ -1,0 +1,67 @@
+//! A private etcd on the loopback interface, with a key under the shortest lease that it grants.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use presenced_testkit::{PATIENCE, Sandbox, actor::Process, wait_until};
+
+/// "peer", in base64.
+const KEY: &str = "cGVlcg==";
+
+pub struct Etcd {
+    _server: Process,
+    address: SocketAddr,
+}
+
+impl Etcd {
+    pub fn start(sandbox: &Sandbox) -> Result<Self> {
+        sandbox.program("etcd").arg("--version").output().context("no etcd")?;
+        let (client, peer) = (TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
+        let (address, peers) = (client.local_addr()?, peer.local_addr()?);
+        drop((client, peer));
+        let mut command = sandbox.program("etcd");
+        command.args(
+            ["--listen-client-urls", "--advertise-client-urls"]
+                .map(|flag| format!("{flag}=http://{address}")),
+        );
+        command.arg(format!("--listen-peer-urls=http://{peers}")).stderr(Stdio::null());
+        let etcd = Self { _server: Process::spawn(&mut command), address };
+        wait_until("etcd", || etcd.watch().is_ok());
+        Ok(etcd)
+    }
+
+    /// JavaScript that puts the key and keeps its lease alive.
+    pub fn lease_script(&self) -> String {
+        format!(
+            "const post = (route, body) => fetch(`http://{}/v3/${{route}}`, {{ method: 'POST', body: JSON.stringify(body) }}).then((reply) => reply.json());
+            const {{ ID }} = await post('lease/grant', {{ TTL: 1 }});
+            await post('kv/put', {{ key: '{KEY}', lease: ID }});
+            setInterval(() => post('lease/keepalive', {{ ID }}), 500)",
+            self.address
+        )
+    }
+
+    /// Next readable when the key is deleted.
+    pub fn watch(&self) -> Result<TcpStream> {
+        let mut stream = TcpStream::connect(self.address)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let body = format!(r#"{{"create_request":{{"key":"{KEY}"}}}}"#);
+        write!(
+            stream,
+            "POST /v3/watch HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )?;
+        let mut reply = Vec::new();
+        while !reply.ends_with(b"}}\n\r\n") {
+            let mut buffer = [0; 1024];
+            let length = stream.read(&mut buffer)?;
+            reply.extend(&buffer[..length]);
+            ensure!(length > 0 && reply.starts_with(b"HTTP/1.1 200"), "etcd refused the watch");
+        }
+        Ok(stream)
+    }
+}

@@ -1,0 +1,106 @@
+//! Measures presenced beside its peers in one run, and holds the figures against the targets.
+
+mod cost;
+mod dbus;
+mod delay;
+mod etcd;
+mod plot;
+mod scale;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use xshell::Shell;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these parts [default: delay, memory, scale and cost]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Kills for each peer, with no extra memory. Each larger size gets a tenth as many
+    #[arg(long, default_value_t = 200)]
+    samples: usize,
+    /// The largest extra memory of a dying process, in MiB
+    #[arg(long, default_value_t = 2048)]
+    memory: usize,
+    /// Write the plot of delay against memory to this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Delay,
+    Memory,
+    Scale,
+    Cost,
+    /// 100,000 sessions
+    Huge,
+}
+
+/// The figures that have a target.
+#[derive(Default)]
+struct Scores(Vec<(String, bool)>);
+
+impl Scores {
+    fn at_least(&mut self, measure: &str, value: f64, unit: &str, target: f64) {
+        self.0.push((
+            format!("| {measure} | {value:.1}{unit} | at least {target}{unit} |"),
+            value >= target,
+        ));
+    }
+
+    fn at_most(&mut self, measure: &str, value: f64, unit: &str, target: f64) {
+        self.0.push((
+            format!("| {measure} | {value:.2}{unit} | at most {target}{unit} |"),
+            value <= target,
+        ));
+    }
+}
+
+fn percentile(samples: &[f64], percent: usize) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+}
+
+fn median(samples: &[f64]) -> f64 {
+    percentile(samples, 50)
+}
+
+pub fn run(sh: &Shell, args: Args) -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "the benchmark needs root, for eBPF and real-time priority"
+    );
+    let binary = crate::product::binary(sh)?;
+    let cpu = sh.read_file("/proc/cpuinfo")?;
+    let cpu = cpu
+        .lines()
+        .find_map(|line| line.strip_prefix("model name"))
+        .unwrap_or_default()
+        .trim_matches([' ', '\t', ':']);
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    println!("Linux {kernel}, {} cores of {cpu}", std::thread::available_parallelism()?);
+
+    let wanted = |part| args.only.contains(&part) || (args.only.is_empty() && part != Part::Huge);
+    let mut scores = Scores::default();
+    if wanted(Part::Delay) {
+        delay::idle(&binary, args.samples, &mut scores)?;
+    }
+    if wanted(Part::Memory) {
+        let curves =
+            delay::by_memory(&binary, args.samples.div_ceil(10), args.memory, &mut scores)?;
+        args.plot.iter().try_for_each(|path| sh.write_file(path, plot::svg(&curves)))?;
+    }
+    if wanted(Part::Scale) || wanted(Part::Huge) {
+        scale::measure(&binary, wanted(Part::Huge), &mut scores)?;
+    }
+    if wanted(Part::Cost) {
+        cost::measure(&binary, &mut scores)?;
+    }
+    println!("\n| Measure | Result | Target | Met |\n|---|---|---|---|");
+    scores.0.iter().for_each(|(row, met)| println!("{row} {} |", if *met { "yes" } else { "NO" }));
+    ensure!(scores.0.iter().all(|(_, met)| *met), "a target was missed");
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! The record of what really happened, and the verdict on the monitor's log.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+pub struct Life {
+    began: SystemTime,
+    /// Taken just before it is told to go.
+    ended: Option<SystemTime>,
+    /// A later session took its files, so the monitor may never have seen it.
+    pub succeeded: bool,
+}
+
+impl Life {
+    pub fn begin() -> Self {
+        Self { began: SystemTime::now(), ended: None, succeeded: false }
+    }
+
+    pub fn end(&mut self) {
+        self.ended = Some(SystemTime::now());
+    }
+
+    pub fn length(&self) -> Duration {
+        self.began.elapsed().unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub struct Truth {
+    /// A session's id is its index.
+    pub lives: Vec<Life>,
+    pub crashes: usize,
+    pub reused_pids: usize,
+    /// A live file was found absent, and came back.
+    pub put_back: usize,
+    pub lost: Vec<String>,
+    pub left: Vec<String>,
+}
+
+impl Truth {
+    pub fn judge(&self, log: &Path, took: Duration) -> Result<()> {
+        let mut by_generation = BTreeMap::<u64, u32>::new();
+        let mut by_session = vec![0; self.lives.len()];
+        let (mut premature, mut disordered, mut last_seq) = (Vec::new(), Vec::new(), 0);
+        for line in BufReader::new(File::open(log)?).lines() {
+            let line = line?;
+            let event: Value = serde_json::from_str(&line)?;
+            let seq = event["seq"].as_u64().context("an event has no seq")?;
+            if std::mem::replace(&mut last_seq, seq) >= seq {
+                disordered.push(line.clone());
+            }
+            let Some(generation) = event["generation"].as_u64() else { continue };
+            let endings = by_generation.entry(generation).or_default();
+            if event["type"] == "dead" || event["type"] == "withdrawn" {
+                let number: usize = event["id"].as_str().context("an ending has no id")?.parse()?;
+                let time = humantime::parse_rfc3339(
+                    event["time"].as_str().context("an event has no time")?,
+                )?;
+                *endings += 1;
+                by_session[number] += 1;
+                if self.lives[number]
+                    .ended
+                    .is_none_or(|ended| time + Duration::from_micros(1) < ended)
+                {
+                    premature.push(line);
+                }
+            }
+        }
+        let miscounted = |is_wrong: fn(u32) -> bool| {
+            let generations = by_generation
+                .iter()
+                .filter(|(_, n)| is_wrong(**n))
+                .map(|(g, _)| format!("generation {g}"));
+            let sessions = by_session
+                .iter()
+                .zip(&self.lives)
+                .enumerate()
+                .filter(|(_, (n, life))| !life.succeeded && is_wrong(**n));
+            generations
+                .chain(sessions.map(|(number, _)| format!("session {number}")))
+                .collect::<Vec<_>>()
+        };
+
+        println!(
+            "sessions: {} in {} s, of which the monitor saw {}",
+            self.lives.len(),
+            took.as_secs(),
+            by_session.iter().filter(|n| **n > 0).count()
+        );
+        println!(
+            "monitor crashes: {}\npids reused: {}\nlive files absent for a moment: {}",
+            self.crashes, self.reused_pids, self.put_back
+        );
+        let faults = [
+            ("live files lost", &self.lost),
+            ("dead files left", &self.left),
+            ("live sessions ended", &premature),
+            ("endings missing", &miscounted(|endings| endings == 0)),
+            ("endings repeated", &miscounted(|endings| endings > 1)),
+            ("events out of order", &disordered),
+        ];
+        for (fault, cases) in faults {
+            println!("{fault}: {}", cases.len());
+            cases.iter().take(10).for_each(|case| println!("  {case}"));
+        }
+        if faults.iter().any(|(_, cases)| !cases.is_empty()) {
+            let (_, kept) =
+                tempfile::Builder::new().prefix("presenced-chaos-").tempfile()?.keep()?;
+            std::fs::copy(log, &kept)?;
+            bail!("the chaos run found faults; its event log is {}", kept.display());
+        }
+        Ok(())
+    }
+}
