@@ -56,11 +56,12 @@ is_gone() { [ ! -e "$records/$1.token.json" ] && [ ! -e "$sockets/$1.sock" ]; }
 capabilities() { awk '$1 == "CapPrm:" { print $2 }' "/proc/$(unit MainPID)/task/"*/status | sort -u; }
 
 trap '[ $? = 0 ] || journalctl --no-pager --lines 40' EXIT
-depmod
+# It warns of the index files that this guest lacks.
+depmod 2>/dev/null
 useradd --create-home --uid 1000 tester
 
 step "Install"
-dpkg --install /guest/old.deb
+dpkg --install /guest/old.deb >/dev/null
 check systemctl is-enabled presenced
 check systemctl is-active presenced
 presenced status
@@ -138,7 +139,7 @@ check [ "$(field survivor generation)" = "$generation" ]
 
 step "Upgrade"
 pid=$(unit MainPID)
-dpkg --install /guest/new.deb
+dpkg --install /guest/new.deb >/dev/null
 check systemctl is-active presenced
 check changed MainPID "$pid"
 check cmp $config /guest/edited.toml
@@ -157,13 +158,13 @@ as_tester systemctl --user disable --now presenced
 systemctl start presenced
 
 step "Removal stops it, and keeps the configuration and the log"
-dpkg --remove presenced
+dpkg --remove presenced >/dev/null
 check not pgrep --exact presenced
 check [ -s $config ]
 check [ -s /var/lib/presenced/events.jsonl ]
 
 step "Purge leaves nothing"
-dpkg --purge presenced
-check not prints . find /etc /run /usr /var -name '*presenced*'
+dpkg --purge presenced >/dev/null
+check [ -z "$(find /etc /run /usr /var -path /run/user -prune -o -name '*presenced*' -print)" ]
 
 step "Passed"

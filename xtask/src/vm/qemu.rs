@@ -18,7 +18,7 @@ use super::kernel::Kernel;
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
 const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max"];
 /// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
-const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic";
+const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic systemd.show_status=error";
 const KVM_PATIENCE: Duration = Duration::from_secs(5);
 const CONSOLE_LINES: usize = 60;
 
