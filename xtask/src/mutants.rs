@@ -58,8 +58,8 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the check for a shared descriptor table",
         file: "monitor-ebpf/src/probes/doomed.rs",
-        from: "walk.unexplained -= 1;",
-        to: "walk.unexplained = 0;",
+        from: "opaque(walk.unexplained - 1)",
+        to: "opaque(0)",
         test: "--test suite a_shared_descriptor_table_defeats_the_proof",
     },
     Mutant {

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::bpf_loop;
 use presenced_ebpf::{SOCKET_SLOTS, Slot};
 
-use crate::kernel::{field, offset, read};
+use crate::kernel::{field, offset, opaque, read};
 
 const SOCKFS_MAGIC: u64 = 0x534F_434B;
 const THREAD_LIMIT: u32 = 4096;
@@ -21,10 +21,8 @@ pub fn sockets(task: u64, signal: u64, slots: &[Slot; SOCKET_SLOTS]) -> u64 {
     }
     let mut doomed: u64 = 0;
     for (index, slot) in slots.iter().enumerate() {
-        doomed |= u64::from(is_sole_reference(files, slot.fd, slot.inode)) << index;
-        // Read back through the helper, it is unknown to the verifier, which would otherwise try
-        // every combination of answers.
-        doomed = read(&raw const doomed as u64).unwrap_or(0);
+        let is_sole = is_sole_reference(files, slot.fd, slot.inode);
+        doomed = opaque(doomed | u64::from(is_sole) << index).unwrap_or(0);
     }
     doomed
 }
@@ -59,7 +57,7 @@ extern "C" fn visit_thread(_index: u64, walk: &mut Walk) -> u64 {
         return 1;
     }
     if field!(walk.node - offset!(task_thread_node), task_files) == Some(walk.files) {
-        walk.unexplained -= 1;
+        walk.unexplained = opaque(walk.unexplained - 1).unwrap_or(u64::MAX);
     }
     0
 }

@@ -33,3 +33,10 @@ pub fn read<T: zerocopy::FromBytes>(address: u64) -> Option<T> {
     // SAFETY: the helper returns an error for a bad address, and any bytes are a valid `T`.
     unsafe { bpf_probe_read_kernel(address as *const T) }.ok()
 }
+
+/// The same value, but unknown to the verifier, which would otherwise follow each value that a loop
+/// can give it until it runs out of patience.
+#[inline(always)]
+pub fn opaque(value: u64) -> Option<u64> {
+    read(&raw const value as u64)
+}

@@ -1,6 +1,9 @@
 //! Which processes a record's pid could mean, in any pid namespace.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::RangeInclusive,
+};
 
 use rustix::{
     fs::{self, Mode, OFlags, SeekFrom},
@@ -48,19 +51,22 @@ pub fn last_pid() -> Option<u32> {
     std::fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().last()?.parse().ok()
 }
 
-/// The processes from pid `first` up, each with the inode of its directory.
-pub fn list_from(first: u32) -> Result<Vec<(u32, u64)>> {
+/// The processes with these pids, each with the inode of its directory.
+pub fn list(pids: RangeInclusive<u32>) -> Result<Vec<(u32, u64)>> {
     /// /proc lists a process at this position plus its pid.
     const TGID_OFFSET: u64 = 258;
     let proc = fs::open("/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    if first > 0 {
-        fs::seek(&proc, SeekFrom::Start(TGID_OFFSET + u64::from(first)))?;
+    if *pids.start() > 0 {
+        fs::seek(&proc, SeekFrom::Start(TGID_OFFSET + u64::from(*pids.start())))?;
     }
     let mut processes = Vec::new();
     for entry in fs::Dir::new(proc)? {
         let entry = entry?;
         let pid = entry.file_name().to_str().ok().and_then(|name| name.parse().ok());
-        processes.extend(pid.map(|pid| (pid, entry.ino())));
+        match pid {
+            Some(pid) if pid > *pids.end() => break,
+            _ => processes.extend(pid.map(|pid| (pid, entry.ino()))),
+        }
     }
     Ok(processes)
 }
@@ -69,13 +75,13 @@ impl Census {
     /// Takes in the processes started since the last refresh, or with `thorough` checks them all.
     pub fn refresh(&mut self, thorough: bool, pause: &mut dyn FnMut()) -> Result<()> {
         let mark = Mark::read();
-        let first = match (self.mark.take(), mark) {
+        let new_pids = match (self.mark.take(), mark) {
             (Some(old), Some(new)) if !thorough && new.follows(old) => {
-                old.last_pid.saturating_sub(OVERLAP)
+                Some(old.last_pid.saturating_sub(OVERLAP)..=new.last_pid)
             }
-            _ => 0,
+            _ => None,
         };
-        let listed = list_from(first)?;
+        let listed = list(new_pids.clone().unwrap_or(0..=u32::MAX))?;
         for &(pid, inode) in &listed {
             if self.seen.get(&pid) != Some(&inode) {
                 match Status::read(pid) {
@@ -87,7 +93,7 @@ impl Census {
                 pause();
             }
         }
-        if first == 0 {
+        if new_pids.is_none() {
             let exists = |pid: &u32| listed.binary_search_by_key(pid, |(pid, _)| *pid).is_ok();
             self.seen.retain(|pid, _| exists(pid));
             self.nested.retain(|(_, pid)| exists(pid));

@@ -137,8 +137,11 @@ impl Finder {
         if let Some(diag) =
             diag.as_ref().filter(|_| (1..=GUESS_FOR_AT_MOST).contains(&wanted.len()))
         {
-            let first = census::last_pid().unwrap_or(0).saturating_sub(RECENT_PIDS);
-            let recent = census::list_from(first).unwrap_or_default().into_iter().rev();
+            let last = census::last_pid().unwrap_or(0);
+            let recent = census::list(last.saturating_sub(RECENT_PIDS)..=last)
+                .unwrap_or_default()
+                .into_iter()
+                .rev();
             let mut recent = recent.map(|(pid, _)| pid);
             let likely = suspects.iter().copied().chain(recent.next()).chain(self.last_holder);
             search.guess(diag, likely.chain(recent));
@@ -207,7 +210,10 @@ impl Search<'_> {
         let mut visited: HashSet<u64> =
             netns::identify(std::process::id()).filter(|_| dumped).into_iter().collect();
         let uids: HashSet<u32> = wanted.iter().map(|wanted| wanted.uid).collect();
-        let others = process::numbers_in("/proc").unwrap_or_default().into_iter().rev();
+        let (mut others, last) =
+            (process::numbers_in("/proc").unwrap_or_default(), census::last_pid().unwrap_or(0));
+        others.sort_by_key(|pid| last.wrapping_sub(*pid));
+        let others = others.into_iter();
         for pid in suspects
             .iter()
             .copied()

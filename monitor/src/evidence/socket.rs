@@ -2,10 +2,7 @@
 //!
 //! It connects a datagram socket, which the kernel answers without the listener ever knowing.
 
-use std::{
-    ffi::OsStr,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::{ffi::OsStr, os::fd::OwnedFd};
 
 use rustix::{
     fs::{self, AtFlags, FileType, Stat, StatxFlags},
@@ -75,10 +72,10 @@ impl Prober {
     /// The sweep's shortcut. It can only confirm life: anything else calls for a full probe.
     pub fn confirms(&self, dir: &Dir, name: &OsStr, id: SocketId) -> bool {
         dir.pin(name)
-            .is_ok_and(|(pin, stat)| stat.st_ino == id.inode && self.is_bound(pin) == Ok(true))
+            .is_ok_and(|(pin, stat)| stat.st_ino == id.inode && self.is_bound(&pin) == Ok(true))
     }
 
-    fn is_bound(&self, pin: impl AsFd) -> Result<bool> {
+    fn is_bound(&self, pin: &OwnedFd) -> Result<bool> {
         match net::connect(&self.0, &SocketAddrUnix::new(sys::fd_path(pin))?) {
             // A datagram socket, a stream socket, and a datagram socket that has a peer.
             Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM) => Ok(true),
@@ -101,6 +98,17 @@ mod tests {
     use rustix::fs::inotify;
 
     use super::*;
+
+    #[test]
+    fn the_shortcut_confirms_only_a_bound_socket() {
+        let root = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(root.path().join("a")).unwrap();
+        let (dir, name) = (Dir::open(root.path()).unwrap(), OsStr::new("a"));
+        let (id, prober) = (probe(&dir, name, None).unwrap().id, Prober::new().unwrap());
+        assert!(prober.confirms(&dir, name, id));
+        drop(listener);
+        assert!(!prober.confirms(&dir, name, id));
+    }
 
     #[test]
     fn a_socket_in_mid_bind_is_never_unbound() {

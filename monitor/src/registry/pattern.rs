@@ -4,6 +4,7 @@ use std::{
     ffi::{OsStr, OsString},
     fmt,
     path::{Component, Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Result, bail, ensure};
@@ -13,14 +14,15 @@ use serde::Deserialize;
 #[derive(Clone)]
 pub enum Step {
     Literal(OsString),
-    Glob(GlobMatcher),
+    /// Shared, because a copy would have to warm up a cache of its own.
+    Glob(Arc<GlobMatcher>),
 }
 
 impl Step {
     fn parse(text: &str) -> Result<Self> {
         ensure!(text != "**", "`**` is not supported: write one `*` for each level");
         Ok(match text.contains(['*', '?', '[', '{', '\\']) {
-            true => Self::Glob(Glob::new(text)?.compile_matcher()),
+            true => Self::Glob(Glob::new(text)?.compile_matcher().into()),
             false => Self::Literal(text.into()),
         })
     }

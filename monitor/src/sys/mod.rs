@@ -14,7 +14,7 @@ use std::{
 use rustix::{io::Errno, time::ClockId};
 
 /// The path by which a call that takes no descriptor reaches exactly this open file.
-pub fn fd_path(fd: impl AsFd) -> String {
+pub fn fd_path(fd: &impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 

@@ -49,8 +49,11 @@ impl Sweeps {
 
     pub fn classify(&mut self, session: &Session) {
         let covered = match session.evidence.map(|evidence| evidence.endpoint) {
+            _ if session.inquiring => true,
             // Only a change to its files, which is an event, can free them.
-            Some(endpoint) if session.life.has_ended() => endpoint != Endpoint::Bound,
+            Some(endpoint) if session.life.has_ended() => {
+                matches!(endpoint, Endpoint::None | Endpoint::Unbound | Endpoint::Missing)
+            }
             _ if session.state() == Some(State::Indeterminate) => false,
             Some(Endpoint::None) => session.watches.sees_exit(),
             _ => session.watches.sees_close(),
@@ -81,7 +84,7 @@ impl Worker {
             return;
         }
         self.schedule_sweep();
-        if self.sweeps.batches_left > 0 {
+        if self.sweeps.batches_left > 0 || self.first_scan {
             return;
         }
         let is_full =

@@ -206,7 +206,13 @@ fn kill_monitored((monitor, sandbox): &(Monitor, Sandbox), mib: usize) -> Result
 fn with_every_core_busy<T>(work: impl FnOnce() -> T) -> Result<T> {
     let (done, cores) = (AtomicBool::new(false), std::thread::available_parallelism()?);
     Ok(std::thread::scope(|threads| {
-        (0..cores.get()).for_each(|_| drop(threads.spawn(|| while !done.load(Relaxed) {})));
+        (0..cores.get()).for_each(|_| {
+            drop(threads.spawn(|| {
+                while !done.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            }))
+        });
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         done.store(true, Relaxed);
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
