@@ -10,6 +10,7 @@ use crate::{Suite, world::*};
 pub fn register(suite: &mut Suite) {
     suite.once(a_listing_and_the_stream_join_up);
     suite.once(a_look_up_is_checked_now);
+    suite.once(a_request_that_comes_during_a_survey_is_answered);
     suite.once(errors_have_one_form);
     suite.each_source(EITHER, waiting_ends_with_the_session);
     suite.once(curl_can_ask);
@@ -50,6 +51,14 @@ fn a_look_up_is_checked_now(world: World) {
     assert_eq!(monitor.get("/v1/sessions/reg/a")["state"], "dead");
 }
 
+fn a_request_that_comes_during_a_survey_is_answered(world: World) {
+    let monitor = world.start(REG);
+    for id in (0..40).map(|n| n.to_string()) {
+        let server = world.serve(&id);
+        assert_eq!(monitor.get(&format!("/v1/sessions/reg/{id}"))["pid"], server.pid);
+    }
+}
+
 fn errors_have_one_form(world: World) {
     let monitor = world.start(REG);
     for (method, route, body, status, code) in [
@@ -61,6 +70,14 @@ fn errors_have_one_form(world: World) {
         ("GET", "/v1/events?since=soon", "", 400, "bad-request"),
         ("GET", "/v1/events?type=died", "", 400, "bad-request"),
         ("GET", "/v1/sessions/reg/a?wait=ended&timeout=ages", "", 400, "bad-request"),
+        (
+            "GET",
+            "/v1/sessions/reg/a?timeout=18446744073709551615s1000000000ns",
+            "",
+            400,
+            "bad-request",
+        ),
+        ("GET", "/v1/sessions/reg/a?timeout=9223372036854775000", "", 400, "bad-request"),
         ("GET", "/v1/sessions/reg/%FF", "", 400, "bad-request"),
         ("POST", "/v1/status", "", 405, "method-not-allowed"),
         ("PUT", "/v1/sessions/reg/a", "", 405, "method-not-allowed"),

@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_claims_endpoint_goes_with_it);
     suite.each_source(EXIT, a_standby_takes_over);
     suite.once(a_container_claims_by_its_own_pids);
+    suite.once(a_claim_ends_with_its_owner_whatever_its_endpoint_is);
 }
 
 fn claim(monitor: &Monitor, owner: &Actor) -> (u16, Value) {
@@ -145,4 +146,16 @@ fn a_container_claims_by_its_own_pids(world: World) {
     );
     assert_fits(&ran.lines()[0], json!({ "state": "alive", "comm": "sh" }));
     world.expect(json!({ "type": "dead", "id": "job" }));
+}
+
+fn a_claim_ends_with_its_owner_whatever_its_endpoint_is(world: World) {
+    let (monitor, owner) = (world.start(""), world.actor());
+    let body = json!({ "pid": owner.pid, "endpoint": world.path("config.toml") }).to_string();
+    assert_eq!(
+        monitor.call("PUT", "/v1/sessions/local/a", &body).1["reason"],
+        "endpoint-not-socket"
+    );
+    owner.kill();
+    world.expect(json!({ "type": "dead", "id": "a", "reason": "process-exit" }));
+    assert!(world.path("config.toml").exists());
 }

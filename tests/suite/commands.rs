@@ -77,6 +77,7 @@ fn bad_input_names_its_cause_and_removes_nothing(world: World) {
         (format!("{REG}{REG}"), "two registries are named `reg`"),
         (REG.replace("'reg'", "'local'"), "reserved"),
         (REG.replace("@/reg/*.json", "reg/*.json"), "must start with"),
+        (REG.replace("@/reg/*.json", "/."), "must name files"),
         (REG.replace("*.json", "[.json"), "[.json"),
         (format!("{REG}[[registry]]\npreset = 'gentle'"), "unknown preset `gentle`"),
         (format!("{REG}[[registry]]\npreset = 'instar'"), "per project, so it needs `records`"),

@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_container_that_restarts_as_pid_1_keeps_its_record);
     suite.once(a_monitor_in_a_container_doubts_what_it_cannot_see);
     suite.once(assume_local_lets_a_monitor_in_a_container_judge);
+    suite.once(a_twin_that_takes_over_the_record_keeps_it);
 }
 
 /// The container's first process, and the one that started it.
@@ -153,4 +154,20 @@ fn assume_local_lets_a_monitor_in_a_container_judge(world: World) {
     world.expect_unharmed(&monitor, "a", None);
     fs::write(world.path("go"), "").unwrap();
     assert_eq!(world.expect_reclaimed("a", "process-exit")["source"], "pidfd");
+}
+
+fn a_twin_that_takes_over_the_record_keeps_it(world: World) {
+    let twin = || {
+        let (mut init, runtime) = container(&world);
+        (init.fork_as(31_999).unwrap(), init, runtime)
+    };
+    let (monitor, mut first) = (world.start(REG), twin());
+    first.0.publish(&world.record("a"), json!({ "pid": 31_999 }));
+    let generation = monitor.get("/v1/sessions/reg/a")["generation"].clone();
+    let mut second = twin();
+    second.0.publish(&world.record("a"), json!({ "pid": 31_999 }));
+    assert_eq!(monitor.get("/v1/sessions/reg/a")["generation"], generation);
+    first.0.kill();
+    assert_ne!(monitor.get("/v1/sessions/reg/a")["state"], "dead");
+    assert!(world.record("a").exists());
 }

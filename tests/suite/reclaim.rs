@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(five_thousand_dead_sockets_go_and_the_live_one_stays);
     suite.once(an_unprivileged_monitor_does_the_job);
     suite.once(a_missing_endpoint_is_dead_only_with_reap_missing);
+    suite.once(a_socket_named_through_a_link_becomes_a_stray_too);
 }
 
 fn a_killed_server_is_reclaimed(world: World) {
@@ -282,4 +283,16 @@ fn a_missing_endpoint_is_dead_only_with_reap_missing(world: World) {
     let monitor = world.start(&format!("{REG}reap_missing = true"));
     world.expect_reclaimed("rebooted", "found-dead");
     world.expect_unharmed(&monitor, "cleaned", Some("endpoint-missing"));
+}
+
+fn a_socket_named_through_a_link_becomes_a_stray_too(world: World) {
+    std::os::unix::fs::symlink("reg", world.path("alias")).unwrap();
+    let mut server = world.actor();
+    server.listen(&world.socket("a"));
+    server.publish(&world.record("a"), json!({ "endpoint": world.path("alias/a.sock") }));
+    let _monitor = world.start(REG);
+    fs::remove_file(world.record("a")).unwrap();
+    world.expect(json!({ "type": "withdrawn" }));
+    server.kill();
+    world.expect_only("reg", &[]);
 }

@@ -15,6 +15,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_record_that_is_half_written_as_its_owner_dies_stays);
     suite.once(one_id_can_have_several_records);
     suite.once(hostile_text_stays_text);
+    suite.once(a_record_that_never_stops_changing_hurts_no_one);
+    suite.once(a_dead_record_does_not_revive_with_its_pid);
 }
 
 fn broken_files_are_left_alone_and_reported_once(world: World) {
@@ -155,4 +157,27 @@ fn hostile_text_stays_text(world: World) {
             "{output:?}"
         );
     }
+}
+
+fn a_record_that_never_stops_changing_hurts_no_one(world: World) {
+    use std::os::unix::fs::FileExt;
+    let (monitor, owner) = (world.start(&format!("{REG}id = '/id'")), world.actor());
+    let file = fs::File::create(world.record("a")).unwrap();
+    let write = |n: u32| {
+        file.write_all_at(format!(r#"{{"pid":{},"id":"{n:07}"}}"#, owner.pid).as_bytes(), 0)
+            .unwrap()
+    };
+    (0..=50_000).for_each(write);
+    world.expect_alive("0050000", &owner);
+    assert_eq!(monitor.sessions().len(), 1);
+}
+
+fn a_dead_record_does_not_revive_with_its_pid(world: World) {
+    need_root();
+    let (pid, mut parent, config) =
+        (world.announce("a").pid, world.actor(), format!("{REG}reap = false"));
+    world.start(&config).stop();
+    let _namesake = parent.fork_as(pid).expect("the pid is free");
+    assert_eq!(world.start(&config).get("/v1/sessions/reg/a")["state"], "dead");
+    assert_eq!(world.count(json!({ "type": "dead" })), 1);
 }

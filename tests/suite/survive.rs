@@ -33,7 +33,9 @@ pub fn register(suite: &mut Suite) {
     suite.each_source(SILENT, running_out_of_descriptors_is_indeterminate);
     suite.each_source(EITHER, times_that_are_a_day_off_change_nothing);
     suite.each_source(EITHER, a_server_never_sees_the_probe);
-    suite.once(a_step_of_the_wall_clock_changes_nothing);
+    suite.only(Mode::EbpfExit, a_step_of_the_wall_clock_changes_nothing);
+    suite.each_source(EITHER, a_successor_is_not_blamed_for_its_predecessors_socket);
+    suite.once(a_successor_that_binds_in_mid_rewrite_keeps_the_record);
 }
 
 fn a_stopped_full_or_not_yet_listening_server_is_alive(world: World) {
@@ -272,4 +274,24 @@ fn a_step_of_the_wall_clock_changes_nothing(world: World) {
         monitor.get("/v1/sessions/reg/dead");
         assert!(world.record("dead").exists());
     }
+}
+
+fn a_successor_is_not_blamed_for_its_predecessors_socket(world: World) {
+    let (old, mut new, monitor) = (world.serve_with_pid("a"), world.actor(), world.start(REG));
+    new.publish(&world.record("a"), json!({ "pid": new.pid, "endpoint": world.socket("a") }));
+    world.expect_alive("a", &new);
+    old.kill();
+    world.expect_unharmed(&monitor, "a", Some("endpoint-unbound"));
+    new.listen(&world.socket("a"));
+    world.expect_unharmed(&monitor, "a", None);
+}
+
+fn a_successor_that_binds_in_mid_rewrite_keeps_the_record(world: World) {
+    world.corpse("a");
+    let (monitor, mut new) = (world.start(&format!("{REG}grace = '1h'")), world.actor());
+    fs::write(world.record("a"), "").unwrap();
+    new.listen(&world.socket("a"));
+    monitor.get("/v1/sessions/reg/a");
+    fs::write(world.record("a"), json!({ "endpoint": world.socket("a") }).to_string()).unwrap();
+    world.expect_alive("a", &new);
 }

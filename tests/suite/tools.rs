@@ -16,7 +16,7 @@ use crate::{Suite, world::*};
 pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, four_node_agents_and_one_is_killed);
     suite.each_source(CLOSE, a_node_agent_closes_its_socket_and_keeps_running);
-    suite.once(with_no_arguments_every_users_gentle_pi_is_watched);
+    suite.only(Mode::EbpfExit, with_no_arguments_every_users_gentle_pi_is_watched);
     suite.once(one_monitor_watches_every_kind_at_once);
     suite.once(instar_never_adopts_a_descendant);
     suite.once(the_node_example_works);

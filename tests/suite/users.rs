@@ -17,6 +17,8 @@ pub fn register(suite: &mut Suite) {
     suite.each_source(EXIT, a_record_reveals_nothing_of_another_users_process);
     suite.once(a_caller_sees_only_its_own);
     suite.once(only_the_needed_capabilities_are_kept);
+    suite.once(another_users_record_does_not_shield_a_dead_socket);
+    suite.once(explain_reports_no_file_that_the_caller_made_up);
 }
 
 fn a_record_cannot_make_us_remove_another_users_socket(world: World) {
@@ -30,7 +32,7 @@ fn a_record_cannot_make_us_remove_another_users_socket(world: World) {
     }
     fs::set_permissions(&private, fs::Permissions::from_mode(0o700)).unwrap();
     let monitor = world.start(REG);
-    let through_proc = format!("/proc/{}/cwd/private/a.sock", monitor.process.pid);
+    let through_proc = format!("/proc/{}/cwd/shared/a.sock", monitor.process.pid);
     mallory.publish(&world.record("private"), json!({ "endpoint": private.join("a.sock") }));
     mallory.publish(&world.record("magic"), json!({ "endpoint": through_proc }));
     mallory.publish(&world.record("shared"), json!({ "endpoint": shared.join("a.sock") }));
@@ -149,4 +151,19 @@ fn only_the_needed_capabilities_are_kept(world: World) {
             "{status}"
         );
     }
+}
+
+fn another_users_record_does_not_shield_a_dead_socket(world: World) {
+    let (server, mut mallory) = (world.serve_by(world.actor_of(ALICE), "a"), world.actor_of(BOB));
+    mallory.publish(&world.record("shield"), json!({ "endpoint": world.socket("a") }));
+    let _monitor = world.start(REG);
+    server.kill();
+    world.expect_reclaimed("a", "process-exit");
+}
+
+fn explain_reports_no_file_that_the_caller_made_up(world: World) {
+    let monitor = world.start(REG);
+    let explained =
+        monitor.get(&format!("/v1/explain?path={}", world.record(&"x".repeat(300)).display()));
+    assert_fits(&explained["registries"][0], json!({ "kept": null }));
 }

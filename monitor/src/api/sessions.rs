@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Caller, Error, Reply, Shared, json, worker};
 use crate::{
+    config::Period,
     events::View,
     monitor::Monitor,
     verdict::{self, Reason},
@@ -63,8 +64,7 @@ enum Until {
 #[derive(Deserialize)]
 pub struct Waiting {
     wait: Option<Until>,
-    #[serde(default, with = "humantime_serde")]
-    timeout: Option<Duration>,
+    timeout: Option<Period>,
 }
 
 pub async fn look_up(
@@ -81,8 +81,11 @@ pub async fn look_up(
     };
     if let Some(Until::Ended) = query.wait {
         let mut ending = monitor.shared.journal.lock().ending_of(&view);
-        let _ =
-            tokio::time::timeout(query.timeout.unwrap_or(Duration::MAX), ending.changed()).await;
+        let _ = tokio::time::timeout(
+            query.timeout.map_or(Duration::MAX, |period| period.0),
+            ending.changed(),
+        )
+        .await;
         view = latest(&monitor, view);
     }
     if view.state != verdict::State::Dead && worker.is_stalled() {

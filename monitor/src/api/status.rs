@@ -63,7 +63,7 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
 }
 
 pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
-    let ring = monitor.shared.sources.probes.as_ref().map_or(0, |probes| probes.count_drops());
+    let ring = monitor.shared.sources.probes.as_ref().map_or(0, |probes| probes.dropped());
     [
         ("ring", ring),
         ("inotify", INOTIFY_OVERFLOWS.load(Relaxed)),

@@ -16,7 +16,10 @@ use super::{
     client::{Answer, Client, RETRY, Route},
     narrate, usage,
 };
-use crate::events::{Filter, Header, log::Log};
+use crate::{
+    config::Period,
+    events::{Filter, Header, log::Log},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +57,10 @@ fn parse_since(text: &str) -> anyhow::Result<Since> {
     if let Ok(seq) = text.parse() {
         return Ok(Since::Seq(seq));
     }
-    if let Ok(ago) = humantime::parse_duration(text.trim_end_matches(" ago")) {
+    // To the parser of durations, 10:00:00 is ten hours.
+    if let Some(Ok(Period(ago))) =
+        (!text.contains(':')).then(|| text.trim_end_matches(" ago").parse())
+    {
         return Ok(Since::Time(Timestamp::now().saturating_sub(ago)?));
     }
     if let Ok(time) = text.parse() {

@@ -14,7 +14,7 @@ use super::{
     client::{Answer, Client, Route},
     narrate::{self, age, table, text},
 };
-use crate::{text::Inert, verdict::State};
+use crate::{config::Period, text::Inert, verdict::State};
 
 #[derive(clap::Args)]
 pub struct List {
@@ -52,8 +52,8 @@ pub struct Wait {
     #[command(flatten)]
     session: Check,
     /// Give up after this long, such as 30s or 5m, and exit 3
-    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
-    timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Period>,
 }
 
 fn split_name(text: &str) -> Result<(String, String), &'static str> {
@@ -62,14 +62,6 @@ fn split_name(text: &str) -> Result<(String, String), &'static str> {
     parts
         .map(|(registry, id)| (registry.to_owned(), id.to_owned()))
         .ok_or("expected REGISTRY/ID, such as gentle-pi/a1")
-}
-
-/// A bare number is seconds, as for timeout(1).
-fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
-    match text.parse() {
-        Ok(seconds) => Ok(Duration::try_from_secs_f64(seconds)?),
-        Err(_) => Ok(humantime::parse_duration(text)?),
-    }
 }
 
 impl Status {
@@ -174,7 +166,7 @@ pub async fn wait(client: &Client, Wait { session: args, timeout }: Wait) -> Out
         return args.print(&first);
     }
     let route = args.route().param("uid", Some(first.json["uid"].to_string()));
-    let left = timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(started.elapsed()));
+    let left = timeout.map_or(Duration::MAX, |timeout| timeout.0.saturating_sub(started.elapsed()));
     match tokio::time::timeout(left, client.wait_for_end(&route, &first.json)).await {
         Ok(ended) => ended?.map_or(Ok(Exit::Yes), |answer| args.print(&answer)),
         Err(_) => {

@@ -1,6 +1,7 @@
 //! The configuration file, the presets, and `DIR` arguments.
 
 pub mod paths;
+mod period;
 mod registry;
 
 use std::{
@@ -11,7 +12,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+pub use period::Period;
 pub use registry::{Format, Registry};
 use serde::Deserialize;
 
@@ -19,7 +21,6 @@ use serde::Deserialize;
 pub const LOCAL: &str = "local";
 
 const FILE_LIMIT: u64 = 1 << 20;
-const LONGEST_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Where the configuration comes from. A reload reads it again.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -70,10 +71,8 @@ impl Default for Limits {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
-    #[serde(with = "humantime_serde")]
-    sweep_interval: Option<Duration>,
-    #[serde(with = "humantime_serde")]
-    stuck_after: Option<Duration>,
+    sweep_interval: Option<Period>,
+    stuck_after: Option<Period>,
     limits: Limits,
     registry: Vec<toml::Table>,
 }
@@ -108,12 +107,9 @@ impl Config {
 
     fn parse(text: &str) -> Result<Self> {
         let File { sweep_interval, stuck_after, limits, registry } = toml::from_str(text)?;
-        let stuck_after = stuck_after.unwrap_or(Duration::from_secs(600));
-        check_duration("stuck_after", stuck_after)?;
-        if let Some(interval) = sweep_interval {
-            check_duration("sweep_interval", interval)?;
-            ensure!(!interval.is_zero(), "sweep_interval must be longer than zero");
-        }
+        let stuck_after = stuck_after.map_or(Duration::from_secs(600), |period| period.0);
+        let sweep_interval = sweep_interval.map(|period| period.0);
+        ensure!(sweep_interval != Some(Duration::ZERO), "sweep_interval must be longer than zero");
         ensure!(limits.sessions_per_user > 0, "limits.sessions_per_user must be at least 1");
         ensure!(limits.connections_per_user > 0, "limits.connections_per_user must be at least 1");
         ensure!(limits.log_bytes >= 4096, "limits.log_bytes must be at least 4096");
@@ -140,11 +136,4 @@ fn read(path: &Path) -> Result<String> {
     let text = std::io::read_to_string(std::io::Read::take(fs::File::open(path)?, FILE_LIMIT + 1))?;
     ensure!(text.len() as u64 <= FILE_LIMIT, "it is larger than 1 MiB");
     Ok(text)
-}
-
-fn check_duration(key: &str, value: Duration) -> Result<()> {
-    if value > LONGEST_DURATION {
-        bail!("{key} must be at most 10 years");
-    }
-    Ok(())
 }

@@ -1,11 +1,12 @@
 //! One `[[registry]]` table, checked and compiled.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::Period;
 use crate::registry::pattern::{Names, Pattern};
 
 const PRESETS: [(&str, &str); 5] = [
@@ -50,8 +51,7 @@ pub struct Registry {
     pub companions: Vec<String>,
     pub remove_empty_dir: bool,
     pub reap: bool,
-    #[serde(with = "humantime_serde")]
-    pub grace: Duration,
+    pub grace: Period,
     pub protected: Names,
     pub reap_missing: bool,
     pub assume_local: bool,
@@ -79,7 +79,7 @@ impl Default for Registry {
             companions: Vec::new(),
             remove_empty_dir: false,
             reap: true,
-            grace: Duration::ZERO,
+            grace: Period::default(),
             protected: Names::default(),
             reap_missing: false,
             assume_local: false,
@@ -135,7 +135,6 @@ impl Registry {
     fn check(&self) -> Result<()> {
         ensure!(!self.name.is_empty(), "it needs a `name` or a `preset`");
         ensure!(!self.name.contains('/'), "a name cannot contain `/`");
-        super::check_duration("grace", self.grace)?;
         let conditions = [&self.matches, &self.supported, &self.starting];
         let pointers = [&self.pid, &self.endpoint]
             .into_iter()

@@ -164,6 +164,13 @@ impl Process {
         (state, stat)
     }
 
+    /// A process counts as its own descendant.
+    pub fn descends_from(self, ancestor: Self) -> bool {
+        let lineage =
+            std::iter::successors(Stat::read(self.pid).ok(), |stat| Stat::read(stat.parent).ok());
+        self == ancestor || lineage.take(64).any(|stat| stat.process == ancestor)
+    }
+
     pub fn running_thread(self) -> Option<u32> {
         let threads = numbers_in(&format!("/proc/{}/task", self.pid)).unwrap_or_default();
         let runs = |thread: &u32| {
@@ -186,8 +193,7 @@ impl Process {
     pub fn cgroup(self) -> Option<Arc<str>> {
         let text = read(self.pid, "cgroup").ok()?;
         let text = String::from_utf8_lossy(&text);
-        let path =
-            |key| text.lines().find_map(|line| Some(line.split_once(':')?.1.strip_prefix(key)?));
+        let path = |key| text.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(key));
         let unified = path(":");
         unified.filter(|path| *path != "/").or(path("name=systemd:")).or(unified).map(Arc::from)
     }

@@ -44,7 +44,8 @@ pub fn probe(dir: &Dir, name: &OsStr, was_bound: Option<SocketId>) -> Result<Soc
     let id = identify(&pin, &stat)?;
     let prober = Prober::new()?;
     let mut bound = prober.is_bound(&pin)?;
-    if !bound && !(id.unique && was_bound == Some(id)) {
+    let may_be_in_mid_bind = !id.unique || was_bound != Some(id);
+    if !bound && may_be_in_mid_bind {
         // `bind` makes the file before the socket can be found, so one refusal proves nothing.
         dir.wait_for_binds()?;
         bound = prober.is_bound(&pin)?;

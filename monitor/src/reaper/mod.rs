@@ -93,7 +93,7 @@ impl Policy<'_> {
         let permit = self.permit_to_finish(uid)?;
         match origin {
             Origin::Autonomous if self.registry.protected.contains(id) => Err(Keep::Protected),
-            Origin::Autonomous if dead_for < self.registry.grace => Err(Keep::Grace),
+            Origin::Autonomous if dead_for < self.registry.grace.0 => Err(Keep::Grace),
             _ => Ok(permit),
         }
     }

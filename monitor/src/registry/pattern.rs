@@ -54,9 +54,9 @@ impl TryFrom<String> for Pattern {
         let Some(rest) = text.strip_prefix("~/").or(text.strip_prefix('/')) else {
             bail!("`{text}` must start with `/` or `~/`");
         };
-        ensure!(!rest.is_empty() && !rest.ends_with('/'), "`{text}` must name files");
         let steps = rest.split('/').filter(|step| !matches!(*step, "" | ".")).map(Step::parse);
-        let steps = steps.collect::<Result<_>>()?;
+        let steps: Vec<_> = steps.collect::<Result<_>>()?;
+        ensure!(!steps.is_empty() && !rest.ends_with('/'), "`{text}` must name files");
         Ok(Self { in_home: text.starts_with('~'), steps, text })
     }
 }

@@ -135,6 +135,15 @@ impl Tree {
         self.routes.iter().any(|route| route.pattern == index && leads_to(&route.steps, path))
     }
 
+    /// The path by which the socket globs know this file, which a record may spell otherwise.
+    pub fn socket_path(&self, path: &Path, place: Place) -> Option<Arc<Path>> {
+        let name = path.file_name().filter(|_| !self.registry.sockets.is_empty())?;
+        let aliases = self.nodes.iter().filter(|(_, node)| node.id.place(name) == place);
+        let mut paths =
+            std::iter::once(path.to_owned()).chain(aliases.map(|(dir, _)| dir.join(name)));
+        paths.find(|path| self.role_of(path) == Some(Role::Socket)).map(Arc::from)
+    }
+
     pub fn is_blind(&self) -> bool {
         !self.troubles.is_empty() || self.nodes.values().any(|node| node.blind)
     }
@@ -362,9 +371,14 @@ impl Tree {
                 None => {}
             }
         }
-        let written = flags.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE);
-        if !onward.is_empty() && !written {
-            self.reenter(&dir.join(name).into(), &onward);
+        let child: Arc<Path> = dir.join(name).into();
+        // New permissions matter only where the old ones kept us out.
+        let is_followed =
+            || self.nodes.contains_key(&child) && under(&self.troubles, &child).next().is_none();
+        let is_idle = flags.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE)
+            || (flags.contains(ReadFlags::ATTRIB) && is_followed());
+        if !onward.is_empty() && !is_idle {
+            self.reenter(&child, &onward);
         }
     }
 

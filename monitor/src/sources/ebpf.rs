@@ -6,7 +6,10 @@
 use std::{
     collections::BTreeMap,
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -119,13 +122,12 @@ impl Loader {
             drop_counters: map("DROPPED")?.try_into()?,
             ring,
             log,
-            dropped: 0,
             mailboxes: Vec::new(),
             exits: BTreeMap::new(),
             closes: BTreeMap::new(),
             _attached: self.ebpf,
         };
-        Ok(Probes { rings, state: Mutex::new(state) })
+        Ok(Probes { rings, dropped: AtomicU64::new(0), state: Mutex::new(state) })
     }
 }
 
@@ -142,6 +144,8 @@ const TICKETS: [Ticket; 2] = [(0, 0), (usize::MAX, Key::MAX)];
 pub struct Probes {
     /// Readable when there is something to drain.
     pub rings: [OwnedFd; 2],
+    /// Outside the lock, so that the API never holds up a death.
+    dropped: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -151,7 +155,6 @@ struct State {
     drop_counters: PerCpuArray<MapData, u64>,
     ring: RingBuf<MapData>,
     log: EbpfLogger<&'static dyn log::Log>,
-    dropped: u64,
     mailboxes: Vec<Weak<Mailbox>>,
     exits: BTreeMap<(u32, Ticket), (u64, Slot)>,
     closes: BTreeMap<(u32, Ticket), ()>,
@@ -232,7 +235,7 @@ impl Probes {
             }
         }
         if count >= NEARLY_FULL {
-            state.count_drops();
+            state.count_drops(&self.dropped);
         }
     }
 
@@ -240,9 +243,13 @@ impl Probes {
         self.state.lock().log.flush();
     }
 
-    /// How many reports did not fit the ring. Any new ones make every worker look at all sessions.
-    pub fn count_drops(&self) -> u64 {
-        self.state.lock().count_drops()
+    /// If more reports did not fit the ring, makes every worker look at all of its sessions.
+    pub fn check_for_drops(&self) {
+        self.state.lock().count_drops(&self.dropped);
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
     }
 }
 
@@ -274,15 +281,14 @@ impl State {
         }
     }
 
-    fn count_drops(&mut self) -> u64 {
-        let total = self.drop_counters.get(&0, 0).map_or(self.dropped, |cpus| cpus.iter().sum());
-        if std::mem::replace(&mut self.dropped, total) != total {
+    fn count_drops(&self, known: &AtomicU64) {
+        let Ok(total) = self.drop_counters.get(&0, 0).map(|cpus| cpus.iter().sum()) else { return };
+        if known.swap(total, Relaxed) != total {
             self.mailboxes
                 .iter()
                 .filter_map(Weak::upgrade)
                 .for_each(|mailbox| mailbox.set_overflowed());
         }
-        total
     }
 }
 

@@ -94,7 +94,7 @@ impl Dir {
         Ok((Self::open(parent)?, name))
     }
 
-    /// Follows links by their text, so that /proc's magic links give no one our privileges.
+    /// Refuses the links in /proc, which our capabilities would open where the user's would not.
     fn walk(path: &Path) -> Result<Self> {
         let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
         let mut dir = Self { fd: fs::open("/", PIN, Mode::empty())?, steward: None };
@@ -105,6 +105,9 @@ impl Dir {
             let stat = fs::fstat(&next)?;
             match file_type(&stat) {
                 FileType::Directory => dir.fd = next,
+                FileType::Symlink if fs::fstatfs(&next)?.f_type == fs::PROC_SUPER_MAGIC => {
+                    return Err(Errno::ACCESS);
+                }
                 FileType::Symlink if links < LINK_LIMIT => {
                     links += 1;
                     let maker = if stat.st_uid == 0 { dir.stat()?.st_uid } else { stat.st_uid };

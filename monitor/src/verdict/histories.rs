@@ -244,7 +244,7 @@ impl World {
             session.life.seen_bound &= std::mem::replace(&mut session.known_file, file) == file;
         }
         if endpoint == Endpoint::Bound {
-            session.life.saw_bound();
+            session.life.saw_bound(!named || file == session.socket);
         }
         if let Some(Verdict::Dead(_)) = session.life.judge(&evidence) {
             assert!(!is_alive, "a live session was judged dead on {evidence:?}");
@@ -280,9 +280,7 @@ impl World {
             }
             (_, None) => runs(session.writer),
             (Style::SocketOnly, Some(_)) => false,
-            (_, Some(file)) => {
-                runs(session.writer) && session.socket.is_none() && session.known_file != Some(file)
-            }
+            (_, Some(_)) => runs(session.writer) && session.socket.is_none(),
         }
     }
 }

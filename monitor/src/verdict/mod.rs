@@ -107,8 +107,9 @@ impl Life {
         self.ended
     }
 
-    pub fn saw_bound(&mut self) {
-        self.seen_bound = true;
+    /// `its_own` is false if the socket may be someone else's, whose close says nothing of this session.
+    pub fn saw_bound(&mut self, its_own: bool) {
+        self.seen_bound |= its_own;
         self.seen_living = true;
     }
 

@@ -116,10 +116,12 @@ impl Worker {
             self.shared.journal.lock().remember(row);
         }
         // A socket that it leaves behind may be a stray from now on.
-        let left =
-            session.claim.endpoint.clone().filter(|_| !session.has(|trouble| trouble.socket_done));
-        let left = left
-            .filter(|path| *path != session.path && self.tree.role_of(path) == Some(Role::Socket));
+        let is_settled = session.has(|t| t.socket_done && t.kept_socket != Some(Keep::Successor));
+        let endpoint =
+            session.claim.endpoint.as_ref().filter(|path| !is_settled && **path != session.path);
+        let left = endpoint
+            .zip(session.place.as_ref())
+            .and_then(|(path, (place, _))| self.tree.socket_path(path, *place));
         self.forget(session);
         left.into_iter().for_each(|path| self.queue_file(path, Role::Socket));
     }

@@ -237,7 +237,7 @@ impl Worker {
             }
         };
         let uid = stat.st_uid;
-        if kind == Kind::Stray && self.sessions.is_named(place) {
+        if kind == Kind::Stray && self.sessions.is_named(place, uid) {
             return self.flaws.clear(&path);
         }
         if self.sessions.count_of(uid) >= self.settings.limits.sessions_per_user {

@@ -41,7 +41,13 @@ impl Handle {
 impl Worker {
     fn explain(&mut self, path: &Arc<Path>, user: Option<u32>) -> Vec<Explanation> {
         let role = self.tree.role_of(path);
-        if let Some(role) = role.filter(|_| self.sessions.at_path(path).is_none()) {
+        let exists = || {
+            as_user(user.unwrap_or(0), || {
+                Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name))
+            })
+            .is_ok()
+        };
+        if let Some(role) = role.filter(|_| self.sessions.at_path(path).is_none() && exists()) {
             self.visit(path.clone(), role);
         }
         self.concerned(path, user).into_iter().for_each(|(key, _)| self.look_afresh(key));

@@ -127,7 +127,9 @@ impl Worker {
         };
         // The hot path: a fresh report from the exit probe needs no word from /proc.
         let mut state = Owner::Leaving;
-        if !session.has(|trouble| trouble.exit.is_some() && trouble.waiting_since.is_none()) {
+        let is_fresh =
+            session.has(|trouble| trouble.exit.is_some() && trouble.waiting_since.is_none());
+        if !is_fresh || session.life.has_ended() {
             let (checked, stat) = process.check();
             state = checked;
             if let Some(stat) = &stat {

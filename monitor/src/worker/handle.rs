@@ -64,6 +64,10 @@ impl Link {
         self.phase.send_replace(Phase::Watching);
     }
 
+    pub fn has_requests(&self) -> bool {
+        !self.requests.lock().is_empty()
+    }
+
     pub fn take_requests(&self) -> Vec<Request> {
         std::mem::take(&mut self.requests.lock())
     }

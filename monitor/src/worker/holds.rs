@@ -1,6 +1,10 @@
 //! Retracted files during their hold, and those that an interrupted removal left behind.
 
-use std::{path::Path, sync::Arc, time::Instant};
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{Job, Timer, Worker, session::Session};
 use crate::{
@@ -12,6 +16,8 @@ use crate::{
         identity::as_user,
     },
 };
+
+const RETRY: Duration = Duration::from_secs(30);
 
 pub struct Hold {
     pub about: About,
@@ -52,11 +58,10 @@ impl Worker {
             match outcome {
                 Outcome::Done(held) => {
                     self.log_removed(&about, &path, FileKind::Companion, by);
-                    self.holds
-                        .get_mut(hold)
-                        .into_iter()
-                        .zip([held])
-                        .for_each(|(h, held)| h.companions.push(held));
+                    if let Some(hold) = self.holds.get_mut(hold) {
+                        self.held_companions.insert(held.hidden.clone());
+                        hold.companions.push(held);
+                    }
                 }
                 other => self.report(&about, &path, FileKind::Companion, other),
             }
@@ -71,9 +76,7 @@ impl Worker {
             if hold.file.is_unchanged() == Ok(false) {
                 self.undo_hold(&hidden);
             }
-        } else if listed
-            && !self.holds.values().any(|hold| hold.companions.iter().any(|c| c.hidden == hidden))
-        {
+        } else if listed && !self.held_companions.contains(&hidden) {
             self.resume(hidden);
         }
     }
@@ -88,7 +91,8 @@ impl Worker {
             return;
         };
         let (about, original) = (self.about_user(stat.st_uid), file.original());
-        if file.is_unchanged() == Ok(false) {
+        // One that cannot be read is put back too, to be judged like any other file.
+        if file.is_unchanged() != Ok(true) {
             return self.report(&about, &original.unwrap_or(hidden), file.kind, file.put_back());
         }
         let key = original
@@ -123,7 +127,7 @@ impl Worker {
             if !std::mem::replace(&mut hold.failed, true) {
                 self.log_kept(&hold.about, hidden, hold.file.kind, Keep::RemoveFailed(error), None);
             }
-            hold.until = self.after(HOLD, Timer::Hold(hidden.clone()));
+            self.after(RETRY, Timer::Hold(hidden.clone()));
             self.holds.insert(hidden.clone(), hold);
             return;
         }
@@ -135,6 +139,7 @@ impl Worker {
 
     fn release(&mut self, about: &About, companions: Vec<Held>, put_back: bool) {
         for companion in companions {
+            self.held_companions.remove(&companion.hidden);
             let outcome = match put_back.then(|| companion.put_back()) {
                 // The successor has written its own.
                 None | Some(Outcome::Detached(_)) => companion.finish(),

@@ -94,12 +94,11 @@ impl Worker {
     fn ask_for_owner(&self, session: &Session, sight: &Sight) -> Option<Naming> {
         let Evidence { owner, named, .. } = sight.evidence;
         // A record that was rewritten as its owner ended may be a successor's, with the same pid.
+        let rewritten = sight.record.as_ref().is_some_and(|record| record.stamp != session.vouched);
         let is_open = match session.owner {
+            None if session.life.has_ended() => rewritten,
             None => session.findings.ownerless.is_none() && session.has_record(),
-            Some(_) => {
-                owner.has_ended()
-                    && sight.record.as_ref().is_some_and(|r| r.stamp != session.vouched)
-            }
+            Some(_) => owner.has_ended() && rewritten,
         };
         (named && is_open && session.kind != Kind::Claim).then(|| match session.claim.pid {
             Some(pid) => {
@@ -202,6 +201,9 @@ impl Worker {
                 if process.is_some() { 0 } else { session.findings.searches + 1 };
             let named = session.claim.pid.is_some()
                 || self.registry.owner_env.is_some() && session.has_record();
+            let both = process.zip(session.process()).filter(|_| named);
+            session.findings.held_by_stranger =
+                both.is_some_and(|(holder, owner)| !holder.descends_from(owner));
             if !named && process.is_some() && process != session.process() {
                 match had_owner && session.has(|trouble| trouble.rebound) && session.has_record() {
                     true => session.trouble().superseded = true,
@@ -229,8 +231,9 @@ impl Worker {
 
 fn adopt_owner(session: &mut Session, resolved: Resolved, early: bool, by_environment: bool) {
     let stamp = session.parsed.unwrap_or(session.vouched);
-    match (resolved, session.owner.is_some()) {
-        (Ok(Some(process)), false) if !session.life.has_ended() => session.set_owner(Some(process)),
+    // An ended session is asked about only because its record was rewritten.
+    match (resolved, session.owner.is_some() || session.life.has_ended()) {
+        (Ok(Some(process)), false) => session.set_owner(Some(process)),
         (Ok(None), false) if early => session.findings.ownerless = Some(Err(Reason::OwnerUnknown)),
         (Ok(None), false) => session.findings.ownerless = Some(Ok(())),
         (Err(reason), false) => session.findings.ownerless = Some(Err(reason)),

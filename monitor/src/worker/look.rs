@@ -69,7 +69,10 @@ impl Worker {
     pub(super) fn examine(&mut self, session: &mut Session, operator: Option<&Actor>) -> Flow {
         let mut sight = self.gather(session);
         if session.kind == Kind::Stray
-            && session.place.as_ref().is_some_and(|(place, _)| self.sessions.is_named(*place))
+            && session
+                .place
+                .as_ref()
+                .is_some_and(|(place, _)| self.sessions.is_named(*place, session.uid))
         {
             return Flow::Done;
         }
@@ -90,7 +93,12 @@ impl Worker {
             self.jobs.push_back(Job::Settle(session.key));
             return Flow::Keep;
         }
-        let ending = match session.life.judge(&sight.evidence) {
+        let mut evidence = sight.evidence;
+        // A claim is its owner's alone, whatever has become of the endpoint.
+        if session.kind == Kind::Claim && evidence.owner.has_ended() {
+            (evidence.endpoint, evidence.distrust) = (Endpoint::None, None);
+        }
+        let ending = match session.life.judge(&evidence) {
             None => None,
             Some(Verdict::Dead(reason)) => Some(Ending::Dead(reason)),
             Some(Verdict::Indeterminate(_)) if operator.is_some() && session.life.end() => {
@@ -111,7 +119,8 @@ impl Worker {
         {
             // Whoever rewrote it may be about to bind again.
             session.life.seen_bound &= !named;
-            if !named || session.owner.is_none() || owner == Owner::Runs {
+            let is_unresolved = session.owner.is_none() && !session.life.has_ended();
+            if !named || is_unresolved || (owner == Owner::Runs && is_the_writer(session, sight)) {
                 session.vouched = record.stamp;
             }
         }
@@ -131,7 +140,9 @@ impl Worker {
             }
         }
         if file.bound {
-            session.life.saw_bound();
+            // Until the holder is known, the socket may be that of a predecessor yet to hand over.
+            let was_searched = session.holder.is_some() || session.findings.searches > 0;
+            session.life.saw_bound(!named || (was_searched && !session.findings.held_by_stranger));
         }
     }
 
@@ -164,7 +175,14 @@ impl Worker {
                 let about = session.about(&self.registry.name);
                 self.log_kept(&about, &session.path, FileKind::from(role), Keep::Successor, None);
             }
-            self.visit(session.path.clone(), role);
+            // At once, so that its endpoint is seen to be taken. But not within another such visit,
+            // or a record that keeps changing would overflow the stack.
+            if std::mem::replace(&mut self.replacing, true) {
+                self.queue_file(session.path.clone(), role);
+            } else {
+                self.visit(session.path.clone(), role);
+                self.replacing = false;
+            }
         }
         if !is_dead || role == Role::Socket {
             return Flow::Done;
@@ -258,6 +276,19 @@ impl Worker {
     }
 }
 
+/// Whether a new version of the record must be the running owner's. A pid from a container could
+/// as well be its twin's in another, so it is resolved again when the owner ends.
+fn is_the_writer(session: &Session, sight: &Sight) -> bool {
+    let Some(owner) = session.process() else { return false };
+    let holder =
+        session.holder.and_then(|holder| holder.descriptor).map(|descriptor| descriptor.process);
+    let holds_socket =
+        holder == Some(owner) && sight.socket_file().map(|file| file.id) == session.socket;
+    session.claim.pid.is_none_or(|pid| pid == owner.pid)
+        || session.claim.start_time.is_some()
+        || holds_socket
+}
+
 /// Whether the session's own file, though it reads the same, now stands for another session.
 fn takeover(session: &Session, sight: &Sight) -> Option<Withdrawal> {
     let Evidence { endpoint, owner, named, .. } = sight.evidence;
@@ -271,13 +302,13 @@ fn takeover(session: &Session, sight: &Sight) -> Option<Withdrawal> {
             .then_some(Withdrawal::RecordRemoved)
             .or(is_other.then_some(Withdrawal::Replaced));
     }
-    let record = sight.record.as_ref()?;
+    if !session.has_record() {
+        return None;
+    }
+    let rewritten = sight.record.as_ref().is_some_and(|record| record.stamp != session.vouched);
     let rebound = new_socket.is_some_and(|file| file.bound);
     let taken = match session.life.has_ended() {
-        true => {
-            (rebound && !named)
-                || (named && owner == Owner::Runs && (rebound || record.stamp != session.vouched))
-        }
+        true => (rebound && !named) || (named && owner == Owner::Runs && (rebound || rewritten)),
         false => rebound && !named && owner.is_ending(),
     };
     (taken || session.has(|trouble| trouble.superseded)).then_some(Withdrawal::Replaced)

@@ -48,6 +48,8 @@ use crate::{
 
 /// How many hints are served before anything else gets a turn.
 const HINTS_PER_TURN: usize = 16;
+/// With more jobs than this, changes wait in the kernel's queue, whose overflow costs one rescan.
+const JOB_LIMIT: usize = 1 << 16;
 /// How often the first scan lets the work that it caused go ahead of its end.
 const SCAN_ROUNDS: u8 = 6;
 
@@ -97,6 +99,7 @@ struct Worker {
     sessions: Sessions,
     flaws: Flaws,
     holds: BTreeMap<Arc<Path>, Hold>,
+    held_companions: HashSet<Arc<Path>>,
     sweeps: Sweeps,
 
     ready: Ready,
@@ -106,6 +109,7 @@ struct Worker {
     rescan_queued: bool,
     inquiries: Vec<Inquiry>,
     timers: BinaryHeap<Reverse<(Instant, Timer)>>,
+    replacing: bool,
     first_scan: bool,
     stopping: bool,
 }
@@ -129,6 +133,7 @@ impl Worker {
             sessions: Sessions::default(),
             flaws: Flaws::default(),
             holds: BTreeMap::new(),
+            held_companions: HashSet::new(),
             sweeps: Sweeps::new(),
             ready: Ready::default(),
             urgent: VecDeque::new(),
@@ -137,6 +142,7 @@ impl Worker {
             rescan_queued: false,
             inquiries: Vec::new(),
             timers: BinaryHeap::new(),
+            replacing: false,
             first_scan: true,
             stopping: false,
         })
@@ -152,7 +158,7 @@ impl Worker {
         while !self.stopping {
             self.wait(self.idle_for());
             self.serve_hints();
-            if std::mem::take(&mut self.ready.tree) {
+            if std::mem::take(&mut self.ready.tree) && self.jobs.len() < JOB_LIMIT {
                 self.read_tree(1);
             }
             if std::mem::take(&mut self.ready.mounts) {
@@ -168,7 +174,10 @@ impl Worker {
     }
 
     fn idle_for(&self) -> Duration {
-        let next = self.timers.peek().filter(|_| self.urgent.is_empty() && self.jobs.is_empty());
+        // A survey polls as it goes, so it may have taken the wake-up for a request or a mount.
+        let was_woken = self.link.has_requests() || self.ready.mounts;
+        let is_idle = self.urgent.is_empty() && self.jobs.is_empty() && !was_woken;
+        let next = self.timers.peek().filter(|_| is_idle);
         next.map_or(Duration::ZERO, |Reverse((due, _))| {
             due.saturating_duration_since(Instant::now())
         })
@@ -213,7 +222,9 @@ impl Worker {
         let requests = self.link.take_requests();
         if !requests.is_empty() {
             // What the caller did to its files before asking is then ahead of it in the queue.
-            self.catch_up_with_tree();
+            if self.jobs.len() < JOB_LIMIT {
+                self.catch_up_with_tree();
+            }
             self.jobs.extend(requests.into_iter().map(Job::Request));
         }
     }

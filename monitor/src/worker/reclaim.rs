@@ -79,7 +79,7 @@ impl Worker {
             session.trouble().wake = None;
         }
         if matches!(permit, Err(Keep::Grace)) {
-            self.look_after(session, self.registry.grace - dead_for);
+            self.look_after(session, self.registry.grace.0 - dead_for);
         } else if in_doubt {
             self.look_again(session, Backoff::DOUBT);
         }
@@ -140,8 +140,10 @@ impl Worker {
             }
             return false;
         };
-        let is_shared =
-            session.place.as_ref().is_some_and(|(place, _)| self.sessions.is_named(*place));
+        let is_shared = session
+            .place
+            .as_ref()
+            .is_some_and(|(place, _)| self.sessions.is_named(*place, file.stat.st_uid));
         let permit = match permit {
             Ok(_)
                 if file.bound

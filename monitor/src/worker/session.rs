@@ -73,6 +73,8 @@ pub struct Findings {
     pub ownerless: Option<Result<(), Reason>>,
     /// How often the socket's holder was looked for in vain.
     pub searches: u8,
+    /// The socket's holder is neither the owner that the record names nor a descendant of it.
+    pub held_by_stranger: bool,
     pub shadowed: Option<Result<bool, Reason>>,
     pub abandoned: Option<Result<bool, Reason>>,
 }

@@ -103,8 +103,9 @@ impl Sessions {
         self.by_place.range(range).filter_map(|(_, key)| self.get(*key))
     }
 
-    pub fn is_named(&self, place: Place) -> bool {
-        self.at_places(place..=place).any(Session::names_endpoint)
+    /// Whether a record stands between a socket of `uid` and its removal. No other user's does.
+    pub fn is_named(&self, place: Place, uid: u32) -> bool {
+        self.at_places(place..=place).any(|s| s.names_endpoint() && (s.uid == uid || s.uid == 0))
     }
 
     /// Those with this id, of one user or of all.

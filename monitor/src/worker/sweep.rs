@@ -113,7 +113,7 @@ impl Worker {
     fn tidy(&mut self) {
         identity::refresh_groups();
         if let Some(probes) = &self.shared.sources.probes {
-            probes.count_drops();
+            probes.check_for_drops();
         }
         for key in self.sweeps.uncovered.clone() {
             if let Some(session) =
