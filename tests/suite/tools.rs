@@ -54,7 +54,8 @@ fn four_node_agents_and_one_is_killed(world: World) {
     world.expect_gone(&files_of(&world, "a3"));
     let dead = world.expect(json!({ "type": "dead", "id": "a3", "reason": "process-exit", "exit": { "signal": "SIGKILL" } }));
     assert!(world.mode == Mode::All || dead["source"] == world.mode.name(), "{dead}");
-    assert_eq!((monitor.sessions().len(), names_in(&world.path("pi/sockets")).len()), (3, 3));
+    assert_eq!(monitor.sessions().len(), 3);
+    wait_until("three sockets", || names_in(&world.path("pi/sockets")).len() == 3);
 }
 
 fn a_node_agent_closes_its_socket_and_keeps_running(world: World) {

@@ -7,15 +7,27 @@ pub mod priority;
 pub mod raw;
 
 use std::{
+    cell::Cell,
     os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
 
 use rustix::{io::Errno, time::ClockId};
 
+thread_local! {
+    static IN_FD_DIR: Cell<bool> = const { Cell::new(false) };
+}
+
 /// The path by which a call that takes no descriptor reaches exactly this open file.
 pub fn fd_path(fd: &impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+    let dir = if IN_FD_DIR.get() { "" } else { "/proc/self/fd/" };
+    format!("{dir}{}", fd.as_fd().as_raw_fd())
+}
+
+/// Makes /proc/self/fd this thread's working directory, which spares each probe most of a path
+/// walk. The thread must use no relative path of its own.
+pub fn enter_fd_dir() {
+    IN_FD_DIR.set(raw::unshare_working_dir() && rustix::process::chdir("/proc/self/fd").is_ok());
 }
 
 pub fn clock(id: ClockId) -> Duration {

@@ -31,6 +31,12 @@ pub fn set_realtime(realtime: bool) -> bool {
     }
 }
 
+/// Gives this thread a working directory of its own, and says whether that was permitted.
+pub fn unshare_working_dir() -> bool {
+    // SAFETY: only an unshared descriptor table is unsound, and that stays shared.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok()
+}
+
 /// A digest of the file's handle. Unlike an inode number, a handle is not given to a later file.
 pub fn handle_digest(fd: impl AsFd) -> Option<u64> {
     #[repr(C)]

@@ -43,7 +43,7 @@ use crate::{
         Key, Sources,
         watcher::{Ready, Watcher},
     },
-    sys::priority,
+    sys::{self, priority},
 };
 
 /// How many hints are served before anything else gets a turn.
@@ -152,6 +152,7 @@ impl Worker {
         if !self.shared.once {
             priority::enable();
         }
+        sys::enter_fd_dir();
         self.restore();
         self.jobs.push_back(Job::Scanned(0));
         self.schedule_sweep();

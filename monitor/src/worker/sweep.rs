@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsStr,
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -140,7 +142,7 @@ impl Worker {
                 continue;
             };
             let _ = as_user(group[0].uid, || {
-                let (dir, prober) = (Dir::open(dir)?, Prober::new()?);
+                let (dir, prober) = (Dir::open(Path::new(dir))?, Prober::new()?);
                 let is_bound = |session: &Session| {
                     let name = session.claim.endpoint.as_ref().and_then(|path| path.file_name());
                     name.zip(session.socket)
@@ -162,8 +164,8 @@ impl Worker {
     }
 }
 
-fn socket_dir(session: &Session) -> Option<&std::path::Path> {
-    session.claim.endpoint.as_ref()?.parent()
+fn socket_dir(session: &Session) -> Option<&OsStr> {
+    session.claim.endpoint.as_ref()?.parent().map(Path::as_os_str)
 }
 
 fn owner_still_runs(session: &Session) -> bool {
