@@ -39,19 +39,26 @@ const ENTRIES: WatchFlags = WatchFlags::CREATE
 const CONTENTS: WatchFlags = WatchFlags::MODIFY.union(WatchFlags::CLOSE_WRITE);
 const ACCOUNTS: &str = "/etc/passwd";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Seen {
+    Listed,
+    Changed,
+    Removed,
+}
+
 pub enum Change {
     /// A file that the registry covers may have appeared, changed or gone.
     File {
         path: Arc<Path>,
         role: Role,
-        listed: bool,
+        seen: Seen,
     },
     /// Something happened to these names, which may be sessions' endpoints.
     Places(RangeInclusive<Place>),
     /// A file that a removal hid was found by a listing, or was written to.
     Hidden {
         path: Arc<Path>,
-        listed: bool,
+        seen: Seen,
     },
     /// Everything under this path may be gone.
     Subtree(Arc<Path>),
@@ -226,20 +233,20 @@ impl Tree {
             }
             Some(role) => {
                 self.reached[pattern] = true;
-                names.iter().for_each(|name| self.offer(&path, name, &step, role, true));
+                names.iter().for_each(|name| self.offer(&path, name, &step, role, Seen::Listed));
             }
             None => {}
         }
     }
 
-    fn offer(&mut self, dir: &Path, name: &OsStr, step: &Step, role: Role, listed: bool) {
+    fn offer(&mut self, dir: &Path, name: &OsStr, step: &Step, role: Role, seen: Seen) {
         let covers = |name: &OsStr| step.matches(name) && !self.registry.exclude.contains(name);
         if let Some(hidden) = HiddenName::parse(name) {
             if hidden.belongs_to(role, covers) {
-                self.changes.push(Change::Hidden { path: dir.join(name).into(), listed });
+                self.changes.push(Change::Hidden { path: dir.join(name).into(), seen });
             }
         } else if covers(name) {
-            self.changes.push(Change::File { path: dir.join(name).into(), role, listed });
+            self.changes.push(Change::File { path: dir.join(name).into(), role, seen });
         }
     }
 
@@ -355,6 +362,8 @@ impl Tree {
     fn entry_changed(&mut self, dir: &Arc<Path>, name: &OsStr, flags: ReadFlags) {
         let Some(node) = self.nodes.get(dir) else { return };
         let depth = dir.iter().count() - 1;
+        let is_removal = flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM);
+        let seen = if is_removal { Seen::Removed } else { Seen::Changed };
         let mut onward = Vec::new();
         for route in node.routes.clone() {
             let Route { role, ref steps, .. } = self.routes[route];
@@ -362,7 +371,7 @@ impl Tree {
                 _ if depth + 1 < steps.len() => {
                     onward.extend(steps[depth].matches(name).then_some(route))
                 }
-                Some(role) => self.offer(dir, name, &steps[depth].clone(), role, false),
+                Some(role) => self.offer(dir, name, &steps[depth].clone(), role, seen),
                 None if steps[depth].matches(name) => {
                     let earlier = std::mem::take(&mut self.changes);
                     let found = self.scan(false);

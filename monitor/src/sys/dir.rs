@@ -57,6 +57,12 @@ pub struct DirId(u64);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place(DirId, u64);
 
+impl Place {
+    pub fn dir(self) -> DirId {
+        self.0
+    }
+}
+
 impl DirId {
     pub fn of(stat: &Stat) -> Self {
         Self(digest(&[&stat.st_dev.to_le_bytes(), &stat.st_ino.to_le_bytes()]))

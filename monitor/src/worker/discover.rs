@@ -17,7 +17,7 @@ use crate::{
     registry::{
         Role,
         record::{Claim, Flaw, RecordFile},
-        tree::{Change, under},
+        tree::{Change, Seen, under},
     },
     sources::watcher::INOTIFY_OVERFLOWS,
     sys::{
@@ -159,12 +159,16 @@ impl Worker {
     fn apply(&mut self, changes: Vec<Change>) {
         for change in changes {
             match change {
-                Change::File { path, role, listed } => {
-                    let may_be_stray = self.kind_for(role) == Kind::Stray
-                        && self.sessions.at_path(&path).is_none();
-                    match may_be_stray && !listed {
-                        true => drop(self.after(RECORD_LAG, Timer::File(path, role))),
-                        false => self.queue_file(path, role),
+                Change::File { path, role, seen } => {
+                    let is_known = self.sessions.at_path(&path).is_some()
+                        || self.flaws.files.contains_key(&path);
+                    match seen {
+                        // Usually the echo of our own removal.
+                        Seen::Removed if !is_known => {}
+                        Seen::Changed if !is_known && self.kind_for(role) == Kind::Stray => {
+                            self.after(RECORD_LAG, Timer::File(path, role));
+                        }
+                        _ => self.queue_file(path, role),
                     }
                 }
                 Change::Places(places) => {
@@ -172,7 +176,7 @@ impl Worker {
                         self.sessions.at_places(places).map(|session| session.key).collect();
                     keys.into_iter().for_each(|key| self.queue_look(key));
                 }
-                Change::Hidden { path, listed } => self.hidden_file_seen(path, listed),
+                Change::Hidden { path, seen } => self.hidden_file_seen(path, seen == Seen::Listed),
                 Change::Subtree(root) => {
                     self.sessions.under(&root).into_iter().for_each(|key| self.queue_look(key));
                     let flawed = under(&self.flaws.files, &root)

@@ -12,7 +12,7 @@ use crate::{
     evidence::{process, socket::Prober},
     sources::Key,
     sys::{
-        dir::Dir,
+        dir::{Dir, DirId},
         identity::{self, as_user},
         raw,
     },
@@ -91,11 +91,12 @@ impl Worker {
         }
         let is_full =
             self.settings.sweep_interval.is_some() || self.sweeps.last_full.elapsed() >= COVERED;
-        let keys = if is_full {
+        let mut keys = if is_full {
             self.sessions.keys()
         } else {
             self.sweeps.uncovered.iter().copied().collect()
         };
+        keys.sort_by_cached_key(|key| self.sessions.get(*key).and_then(probe_order));
         self.sweeps.batches_left = keys.len().div_ceil(BATCH);
         self.jobs.extend(keys.chunks(BATCH).map(|batch| Job::Check(batch.to_vec())));
         self.flaws.failed_reads().into_iter().for_each(|(path, role)| self.queue_file(path, role));
@@ -162,6 +163,12 @@ impl Worker {
             self.queue_look(key);
         }
     }
+}
+
+/// The kernel finds a socket by walking one of 256 lists, picked by its file's inode number.
+/// Probing one list's sockets together keeps that list in the cache.
+fn probe_order(session: &Session) -> Option<(DirId, u8)> {
+    Some((session.place.as_ref()?.0.dir(), session.socket?.inode as u8))
 }
 
 fn socket_dir(session: &Session) -> Option<&OsStr> {

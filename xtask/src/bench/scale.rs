@@ -18,6 +18,7 @@ const CONFIG: &str = "limits.sessions_per_user = 200_000
 const PROCESSES: usize = 10_000;
 /// Two default sweeps.
 const IDLE: Duration = Duration::from_secs(62);
+const ROUNDS: usize = 3;
 const NEWCOMERS: usize = 50;
 
 struct Figures {
@@ -109,11 +110,14 @@ pub fn measure(binary: &Path, huge: bool, scores: &mut Scores) -> Result<()> {
     if huge {
         return run(binary, 100_000, &[], true).map(drop);
     }
-    let (none, few, many) = (
-        run(binary, 0, &[], false)?,
-        run(binary, 1000, &[], false)?,
-        run(binary, 10_000, &[], true)?,
-    );
+    let none = run(binary, 0, &[], false)?;
+    // The sizes take turns, because a host's speed drifts.
+    let round = |round| Ok([run(binary, 1000, &[], false)?, run(binary, 10_000, &[], round == 0)?]);
+    let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+    let ratio = |figure: fn(&Figures) -> f64| {
+        median(&rounds.iter().map(|[few, many]| figure(many) / figure(few)).collect::<Vec<_>>())
+    };
+    let many = &rounds[0][1];
     run(binary, 10_000, &["--sources", "pidfd,inotify"], false)?;
     scores.at_most("Resident memory, no sessions", none.resident_kb * 1.024e-3, " MB", 15.0);
     scores.at_most(
@@ -123,11 +127,11 @@ pub fn measure(binary: &Path, huge: bool, scores: &mut Scores) -> Result<()> {
         2.0,
     );
     scores.at_most("Idle CPU at 10,000", many.idle_percent.unwrap_or(f64::NAN), "%", 0.5);
-    scores.at_most("Start-up, 10,000 against 1,000", many.startup / few.startup, "×", 15.0);
-    scores.at_most("Mass kill, 10,000 against 1,000", many.reclaim / few.reclaim, "×", 15.0);
+    scores.at_most("Start-up, 10,000 against 1,000", ratio(|figures| figures.startup), "×", 15.0);
+    scores.at_most("Mass kill, 10,000 against 1,000", ratio(|figures| figures.reclaim), "×", 15.0);
     scores.at_most(
         "One more session, at 10,000 against 1,000",
-        many.newcomer_ms / few.newcomer_ms,
+        ratio(|figures| figures.newcomer_ms),
         "×",
         5.0,
     );
