@@ -103,7 +103,8 @@ fn a_successors_files_hidden_at_a_crash_are_restored(world: World) {
     dead_socket(&world.socket("dead"));
     hide("a.json", 'r');
     hide("a.sock", 's');
-    hide("dead.sock", 's');
+    let once = hide("dead.sock", 's');
+    hide(once.file_name().unwrap().to_str().unwrap(), 's');
     let hidden = hide("b.json", 'r');
     let _successor = world.announce("b");
     let monitor = world.start(REG);

@@ -47,6 +47,10 @@ impl<'a> HiddenName<'a> {
 
     /// Whether it is the business of a glob that `covers` files in this `role`.
     pub fn belongs_to(&self, role: Role, covers: impl Fn(&OsStr) -> bool) -> bool {
+        // A detached file is hidden a second time when its own turn comes.
+        if let Some(inner) = Self::parse(self.original) {
+            return inner.belongs_to(role, covers);
+        }
         match (self.kind, role) {
             (FileKind::Companion, Role::Record) => true,
             (FileKind::Record, Role::Record) | (FileKind::Socket, Role::Socket) => {
