@@ -1,6 +1,7 @@
 //! What every test is given: a sandbox, the source to force, and words for what it expects.
 
 use std::{
+    cell::Cell,
     ffi::CStr,
     fmt, fs,
     os::unix::{net::UnixListener, process::CommandExt},
@@ -79,7 +80,12 @@ impl fmt::Display for Skip {
     }
 }
 
+thread_local! {
+    static SKIPPING: Cell<bool> = const { Cell::new(false) };
+}
+
 pub fn skip(feature: &str, why: impl ToString) -> ! {
+    SKIPPING.set(true);
     std::panic::resume_unwind(Box::new(Skip { feature: feature.to_owned(), why: why.to_string() }))
 }
 
@@ -129,7 +135,7 @@ impl std::ops::Deref for World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if std::thread::panicking() && !SKIPPING.get() {
             let tail = |path: PathBuf| {
                 let text = fs::read_to_string(path).unwrap_or_default();
                 text.lines()
