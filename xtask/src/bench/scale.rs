@@ -51,7 +51,12 @@ fn run(binary: &Path, sessions: usize, arguments: &[&str], watch_idle: bool) -> 
     swarm.run(Op::Swarm { dir: sandbox.path("reg"), processes, each: sessions / processes.max(1) });
 
     let started = Instant::now();
-    let monitor = Monitor::start(&sandbox, arguments);
+    let monitor = Monitor::launch(&sandbox, sandbox.presenced(), arguments);
+    // It says nothing until it is ready or fails, and the largest run outlasts a test's patience.
+    while monitor.stderr().is_empty() {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    let monitor = monitor.ready();
     let (startup, resident_kb) = (started.elapsed().as_secs_f64(), resident_kb(&monitor)?);
     let status = || monitor.get("/v1/status");
     anyhow::ensure!(
