@@ -20,7 +20,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// The container's first process, and the one that started it.
-fn container(world: &World) -> (Actor, Actor) {
+pub fn container(world: &World) -> (Actor, Actor) {
     need_root();
     let mut runtime = world.actor();
     (runtime.contain(CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWNS), runtime)

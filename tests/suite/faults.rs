@@ -2,14 +2,13 @@
 
 use std::{fs, io::Write, path::PathBuf};
 
-use presenced_testkit::{Monitor, Op, sandbox::names_in, wait_for, wait_until};
+use presenced_testkit::{Op, sandbox::names_in, wait_for, wait_until};
 use serde_json::json;
 
 use crate::{Suite, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, a_restart_keeps_generations_and_repeats_no_ending);
-    suite.each_source(EITHER, a_removal_cut_short_is_finished);
     suite.once(a_crash_between_retraction_and_logging_loses_no_ending);
     suite.once(a_successors_files_hidden_at_a_crash_are_restored);
     suite.once(a_session_of_an_earlier_boot_is_found_dead);
@@ -52,25 +51,6 @@ fn a_restart_keeps_generations_and_repeats_no_ending(world: World) {
     live.kill();
     world.expect_reclaimed("live", "process-exit");
     assert_seq_only_rises(&world);
-}
-
-/// Kills a server, and then the monitor while the record is hidden.
-fn crash_in_mid_removal(world: &World, monitor: Monitor, server: &presenced_testkit::Actor) {
-    server.kill();
-    wait_until("the retraction", || !world.record("a").exists());
-    drop(monitor);
-}
-
-fn a_removal_cut_short_is_finished(world: World) {
-    let (monitor, server) = (world.start(REG), world.serve("a"));
-    world.expect_alive("a", &server);
-    crash_in_mid_removal(&world, monitor, &server);
-    let _monitor = world.start(REG);
-    world.expect_only("reg", &[]);
-    assert_eq!(
-        world.count(json!({ "type": "dead" })) + world.count(json!({ "type": "withdrawn" })),
-        1
-    );
 }
 
 fn a_crash_between_retraction_and_logging_loses_no_ending(world: World) {

@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(an_overlay_that_only_a_container_sees_is_noticed);
     suite.each_source(EITHER, a_fuse_registry_is_indeterminate_unless_assumed_local);
     suite.each_source(EITHER, a_hung_filesystem_stalls_only_its_own_registry);
+    suite.only(Mode::EbpfExit, a_9p_share_is_indeterminate_unless_assumed_local);
     suite.once(a_filesystem_mounted_later_is_followed);
 }
 
@@ -48,7 +49,7 @@ fn btrfs_is_as_good_as_ext4(mut world: World) {
 }
 
 /// Mounts an overlay at `point`, with `upper` as its upper directory.
-fn overlay(world: &mut World, upper: &str, point: &str) {
+pub fn overlay(world: &mut World, upper: &str, point: &str) {
     let [lower, upper, work] =
         ["lower", upper, "work"].map(|name| world.shared_dir(name).display().to_string());
     let options =
@@ -60,8 +61,6 @@ fn overlayfs_is_as_good_as_ext4(mut world: World) {
     overlay(&mut world, "upper", "reg");
     lives_and_dies(&world);
 }
-
-const SOCKETS: &str = "[[registry]]\nname = 'reg'\nsockets = ['@/reg/*.sock']";
 
 fn an_overlays_upper_directory_is_indeterminate(mut world: World) {
     overlay(&mut world, "reg", "merged");
@@ -86,10 +85,28 @@ fn an_overlay_that_only_a_container_sees_is_noticed(mut world: World) {
     world.expect_reclaimed("a", "found-dead");
 }
 
+fn fuse_device() -> fs::File {
+    let opened = fs::File::options().read(true).write(true).open("/dev/fuse");
+    opened.unwrap_or_else(|error| skip("fuse", error))
+}
+
+/// Its `statfs` gives the type of the host's filesystem.
+fn a_9p_share_is_indeterminate_unless_assumed_local(mut world: World) {
+    need_guest("it mounts a directory of QEMU's host");
+    world.mount("9p", "share", &world.path("reg"), c"trans=virtio,version=9p2000.L");
+    fs::write(world.record("a"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
+    let monitor = world.start(REG);
+    world.expect_unharmed(&monitor, "a", Some("network-filesystem"));
+    monitor.stop();
+    let _monitor = world.start(&format!("{REG}assume_local = true"));
+    world.expect_reclaimed("a", "found-dead");
+}
+
 fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
     let (bindfs, backing, point) =
-        (need_program("bindfs"), world.shared_dir("backing"), world.path("reg"));
+        (need_program_for("fuse", "bindfs"), world.shared_dir("backing"), world.path("reg"));
     world.unshare_mounts();
+    drop(fuse_device());
     fs::write(backing.join("a.json"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
     let _server = Process::spawn(world.program(bindfs).arg("-f").args([&backing, &point]));
     world.mounted(&point);
@@ -104,11 +121,7 @@ fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
 fn a_hung_filesystem_stalls_only_its_own_registry(mut world: World) {
     need_root();
     // A FUSE server that never says a word.
-    let device = fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/fuse")
-        .unwrap_or_else(|error| skip("fuse", error));
+    let device = fuse_device();
     let options =
         format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
     world.mount("fuse", "hung", &world.path("hung"), &CString::new(options).unwrap());

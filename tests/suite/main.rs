@@ -6,15 +6,23 @@
 mod api;
 mod causes;
 mod claims;
+mod closing;
 mod commands;
 mod containers;
 mod early;
 mod faults;
 mod filesystems;
+mod hidden;
 mod limits;
+mod locks;
+mod moves;
+mod owners;
 mod policy;
+mod proof;
 mod reclaim;
 mod records;
+mod refusals;
+mod schedule;
 mod survive;
 mod tools;
 mod users;
@@ -50,6 +58,11 @@ impl Suite {
         self.add(Mode::All, &[Sign::Exit, Sign::Close], String::new(), test);
     }
 
+    /// Runs it with every source that works here, and with sweeps.
+    fn swept<F: Fn(World) + Copy + Send + 'static>(&mut self, test: F) {
+        self.add(Mode::All, world::SILENT, String::new(), test);
+    }
+
     fn add<F: Fn(World) + Send + 'static>(
         &mut self,
         mode: Mode,
@@ -83,6 +96,11 @@ fn main() {
     for register in [
         reclaim::register,
         survive::register,
+        proof::register,
+        locks::register,
+        closing::register,
+        owners::register,
+        schedule::register,
         records::register,
         early::register,
         causes::register,
@@ -90,10 +108,12 @@ fn main() {
         filesystems::register,
         users::register,
         faults::register,
+        hidden::register,
         limits::register,
         api::register,
         claims::register,
         policy::register,
+        refusals::register,
         commands::register,
         tools::register,
     ] {

@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(the_operator_overrides_protection_and_doubt_but_not_life);
     suite.once(a_user_can_reap_only_their_own);
     suite.once(a_reload_loses_nothing);
+    suite.once(a_reload_applies_before_it_is_reported);
 }
 
 fn each_policy_keeps_the_files_and_says_so_once(world: World) {
@@ -133,4 +134,20 @@ fn a_reload_loses_nothing(world: World) {
     assert_eq!(world.events("alive", "live").len(), 1);
     monitor.stop();
     assert_eq!(follower.collect::<Vec<_>>(), world.log());
+}
+
+fn a_reload_applies_before_it_is_reported(world: World) {
+    let (server, monitor) = (world.serve("a"), world.start(REG));
+    let corpse = json!({ "pid": world.dead_pid() }).to_string();
+    // A backlog, which a death overtakes and the new configuration might not.
+    monitor.process.freeze();
+    (0..3000).for_each(|n| fs::write(world.record(&n.to_string()), &corpse).unwrap());
+    world.write_config(&format!("{REG}protected = ['a']"));
+    monitor.process.signal(Signal::HUP);
+    monitor.process.thaw();
+    wait_until("the reload", || monitor.stderr().contains("reloaded"));
+    server.kill();
+    let dead = world.expect(json!({ "type": "dead", "id": "a" }));
+    assert_fits(&world.fate_of("record", &dead), json!({ "type": "kept", "reason": "protected" }));
+    world.expect_only("reg", &["a.json", "a.sock"]);
 }

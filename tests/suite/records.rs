@@ -10,6 +10,8 @@ use crate::{Suite, world::*};
 pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, broken_files_are_left_alone_and_reported_once);
     suite.once(untidy_records_read_like_clean_ones);
+    suite.swept(a_unix_url_is_the_path_that_it_names);
+    suite.once(any_other_url_is_no_endpoint);
     suite.once(pidfiles_work_and_postmaster_pid_is_not_one);
     suite.once(a_rewrite_that_keeps_the_owner_keeps_the_generation);
     suite.once(a_record_that_is_half_written_as_its_owner_dies_stays);
@@ -72,6 +74,38 @@ fn untidy_records_read_like_clean_ones(world: World) {
     sessions.iter().for_each(|session| {
         assert_fits(session, json!({ "state": "alive", "pid": pid, "endpoint": null }))
     });
+}
+
+fn a_unix_url_is_the_path_that_it_names(world: World) {
+    let monitor = world.start(REG);
+    for (id, scheme) in [("long", "unix://"), ("short", "unix:")] {
+        let (mut launcher, url) =
+            (world.actor(), format!("{scheme}{}", world.socket(id).display()));
+        launcher.listen(&world.socket(id));
+        launcher.publish(&world.record(id), json!({ "pid": launcher.pid, "endpoint": url }));
+        let alive = world.expect_alive(id, &launcher);
+        let child = launcher.fork();
+        launcher.exit(0);
+        world.expect_unharmed(&monitor, id, Some("socket-outlived-owner"));
+        assert_fits(&alive, json!({ "endpoint": world.socket(id) }));
+        child.kill();
+        world.expect_reclaimed(id, "process-exit");
+    }
+}
+
+fn any_other_url_is_no_endpoint(world: World) {
+    let (mut owner, socket) = (world.actor(), world.shared_dir("elsewhere").join("a.sock"));
+    dead_socket(&socket);
+    let prefixes = ["ws://127.0.0.1:1", "http://localhost", "file://", "unixgram://", "unix:."];
+    for (n, prefix) in prefixes.iter().enumerate() {
+        let url = format!("{prefix}{}", socket.display());
+        owner.publish(&world.record(&n.to_string()), json!({ "pid": owner.pid, "endpoint": url }));
+    }
+    let _monitor = world.start(REG);
+    assert_eq!(world.count(json!({ "type": "alive", "endpoint": null })), prefixes.len());
+    owner.kill();
+    world.expect_only("reg", &[]);
+    assert!(socket.exists());
 }
 
 fn pidfiles_work_and_postmaster_pid_is_not_one(world: World) {

@@ -86,7 +86,7 @@ fn a_displaced_server_leaves_its_successors_files(world: World) {
 }
 
 fn a_successor_at_full_speed_loses_nothing(world: World) {
-    let _monitor = world.start(REG);
+    let monitor = world.start(REG);
     let mut supervisor = world.actor();
     for round in 0..150 {
         let mut server = supervisor.fork();
@@ -97,15 +97,29 @@ fn a_successor_at_full_speed_loses_nothing(world: World) {
             content.clone(),
             [Publish::Rename, Publish::InPlace][round % 2],
         ));
-        if round % 3 == 0 {
-            world.expect_alive("a", &server);
-        }
-        wait_until("the successor's files", || {
+        let has_its_files = || {
             fs::read_to_string(world.record("a")).is_ok_and(|text| text == content)
                 && world.socket("a").exists()
-        });
+        };
+        wait_until("the successor's files", has_its_files);
+        // A removal meant for its predecessor may be yet to come. The others die unseen.
+        if round % 3 != 1 {
+            wait_until("the monitor to catch up", || {
+                let (_, session) = monitor.call("GET", "/v1/sessions/reg/a", "");
+                fits(&session, &json!({ "state": "alive", "pid": server.pid }))
+            });
+            if round % 75 == 74 {
+                // Every hold is over, too.
+                world.expect_only("reg", &["a.json", "a.sock"]);
+            }
+            assert!(has_its_files(), "round {round}");
+            UnixStream::connect(world.socket("a")).unwrap();
+            assert_eq!(server.run(Op::Accept), 1);
+            assert_eq!(world.count(json!({ "type": "dead", "pid": server.pid })), 0);
+        }
         server.kill();
     }
+    world.expect_only("reg", &[]);
     assert_eq!(world.count(json!({ "reason": "remove-failed" })), 0);
 }
 

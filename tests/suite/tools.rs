@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.each_source(CLOSE, a_node_agent_closes_its_socket_and_keeps_running);
     suite.only(Mode::EbpfExit, with_no_arguments_every_users_gentle_pi_is_watched);
     suite.once(one_monitor_watches_every_kind_at_once);
+    suite.once(ssh_agent_is_found_where_it_puts_its_socket);
     suite.once(instar_never_adopts_a_descendant);
     suite.once(the_node_example_works);
     suite.once(the_python_example_works);
@@ -145,12 +146,26 @@ fn jupyter(world: &World, listen: &str) -> Process {
     )
 }
 
-fn ssh_agent(world: &World) -> Process {
-    let socket = world.shared_dir("ssh/ssh-XXXX").join("agent.77");
-    let said = Ran::of(world.program(need_program("ssh-agent")).args(["-s", "-a"]).arg(socket)).out;
+fn ssh_agent(world: &World, arguments: &[&str]) -> Process {
+    let mut command = world.program(need_program("ssh-agent"));
+    let said = Ran::of(command.arg("-s").args(arguments).env_remove("TMPDIR")).says(0, &[]).out;
     Process::adopt(
         said.split_once("SSH_AGENT_PID=").unwrap().1.split(';').next().unwrap().parse().unwrap(),
     )
+}
+
+fn ssh_agent_is_found_where_it_puts_its_socket(mut world: World) {
+    // The build directory may be under /tmp too.
+    let presenced = world.program(world.public_binary());
+    world.isolate_default_paths();
+    let before = names_in(Path::new("/tmp"));
+    let _monitor = world.start_with(presenced, "[[registry]]\npreset = 'ssh-agent'", &[]);
+    let agent = ssh_agent(&world, &[]);
+    let alive = world.expect(json!({ "type": "alive", "pid": agent.pid }));
+    agent.kill();
+    world.expect(json!({ "type": "dead", "pid": agent.pid, "reason": "process-exit" }));
+    world.expect_gone(&[alive["endpoint"].as_str().unwrap().into()]);
+    wait_until("its directory to go", || names_in(Path::new("/tmp")) == before);
 }
 
 fn one_monitor_watches_every_kind_at_once(world: World) {
@@ -167,7 +182,9 @@ fn one_monitor_watches_every_kind_at_once(world: World) {
     let on_socket =
         jupyter(&world, &format!("--sock={}", world.path("run/jupyter.sock").display()));
     let on_tcp = jupyter(&world, "--ip=127.0.0.1");
-    let (pi, ssh, (_tmux, pane)) = (agent(&world, "a1"), ssh_agent(&world), instar(&world));
+    let ssh_socket = world.shared_dir("ssh/ssh-XXXX").join("agent.77");
+    let ssh = ssh_agent(&world, &["-a", ssh_socket.to_str().unwrap()]);
+    let (pi, (_tmux, pane)) = (agent(&world, "a1"), instar(&world));
     let (mut gajae, mut stale, daemon) = (world.actor(), world.actor(), world.actor());
     let gjc = world.shared_dir("gjc");
     let record = |id: &str, pid: u32, stale: bool| json!({ "version": 1, "sessionId": id, "pid": pid, "url": "ws://127.0.0.1:1", "token": "SECRET", "stale": stale });

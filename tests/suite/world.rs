@@ -4,7 +4,10 @@ use std::{
     cell::Cell,
     ffi::CStr,
     fmt, fs,
-    os::unix::{net::UnixListener, process::CommandExt},
+    os::{
+        fd::AsRawFd,
+        unix::{net::UnixListener, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::{Command, Output},
     sync::LazyLock,
@@ -20,6 +23,10 @@ pub const BOB: u32 = 61_002;
 /// The registry `reg`, which further keys can follow.
 pub const REG: &str =
     "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.json']\nsockets = ['@/reg/*.sock']\n";
+
+pub const SOCKETS: &str = "[[registry]]\nname = 'reg'\nsockets = ['@/reg/*.sock']\n";
+pub const PIDFILES: &str =
+    "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.pid']\nformat = 'pidfile'\n";
 
 /// How the deaths in a test show.
 #[derive(Clone, Copy, PartialEq)]
@@ -102,9 +109,13 @@ pub fn need_guest(why: &str) {
 }
 
 pub fn need_program(name: &str) -> PathBuf {
+    need_program_for(name, name)
+}
+
+pub fn need_program_for(feature: &str, name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
-    found.unwrap_or_else(|| skip(name, "not on PATH"))
+    found.unwrap_or_else(|| skip(feature, format!("{name} is not on PATH")))
 }
 
 /// What `status` says of the sources on this host.
@@ -259,6 +270,12 @@ impl World {
         self.expect(json!({ "type": "alive", "id": id, "pid": owner.pid }))
     }
 
+    /// Waits to learn whether a file of the session that had this `ending` is `kept` or `removed`.
+    #[track_caller]
+    pub fn fate_of(&self, kind: &str, ending: &Value) -> Value {
+        self.expect(json!({ "kind": kind, "generation": ending["generation"] }))
+    }
+
     /// Waits for the session's files to go, and returns its one ending.
     #[track_caller]
     pub fn expect_reclaimed(&self, id: &str, reason: &str) -> Value {
@@ -306,6 +323,22 @@ impl World {
             skip(filesystem, format!("cannot mount it: {error}"));
         }
         self.mounted(point);
+    }
+
+    /// Gives this thread an empty /tmp but for the sandbox, and accounts with no home outside it.
+    /// A preset's default paths then lead to nothing real.
+    pub fn isolate_default_paths(&mut self) {
+        self.unshare_mounts();
+        let (root, passwd) = (self.path(""), self.path("passwd"));
+        let home = self.path("home");
+        fs::write(&passwd, format!("root:x:0:0::{}:/bin/sh\n", home.display())).unwrap();
+        mount::mount_bind(&passwd, "/etc/passwd").unwrap();
+        self.mounted(Path::new("/etc/passwd"));
+        let sandbox = fs::File::open(&root).unwrap();
+        self.mount("tmpfs", "tmpfs", Path::new("/tmp"), c"mode=1777");
+        fs::create_dir_all(&root).unwrap();
+        mount::mount_bind(format!("/proc/self/fd/{}", sandbox.as_raw_fd()), &root).unwrap();
+        self.mounted(&root);
     }
 
     pub fn mounted(&mut self, point: &Path) {

@@ -32,7 +32,7 @@ chmod 666 /dev/fuse
 
 ulimit -S -n 1024
 ulimit -H -n 20000
-export PRESENCED_GUEST=1 PRESENCED_REQUIRE=ebpf-exit,ebpf-close
+export PRESENCED_GUEST=1
 
 # The shell stays process 1, and reaps orphans while it waits.
 /guest/run-job &

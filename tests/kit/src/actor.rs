@@ -21,7 +21,7 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
-use crate::{Op, PATIENCE, Publish, SocketKind, ops::CONTROL, wait_until};
+use crate::{LockKind, Op, PATIENCE, Publish, SocketKind, ops::CONTROL, wait_until};
 
 /// A process that we started, killed when this is dropped.
 pub struct Process {
@@ -182,6 +182,13 @@ impl Actor {
         self.run(Op::Write(path.to_owned(), content.to_string(), Publish::Rename));
     }
 
+    /// Whether it got the lock. Either way, it keeps the file open.
+    #[track_caller]
+    pub fn open_and_lock(&mut self, path: &Path, kind: LockKind) -> bool {
+        self.run(Op::Open(path.to_owned()));
+        self.run(Op::TryLock(kind)) == 1
+    }
+
     pub fn fork(&mut self) -> Self {
         self.run(Op::Fork);
         self.child()
@@ -206,6 +213,11 @@ impl Actor {
 
     pub fn exec(&mut self) {
         self.tell(&Op::Exec);
+        self.line = BufReader::new(self.stage.admit());
+    }
+
+    pub fn exec_from_threads(&mut self, times: u32) {
+        self.tell(&Op::ExecFromThreads(times));
         self.line = BufReader::new(self.stage.admit());
     }
 

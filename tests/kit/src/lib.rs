@@ -2,6 +2,7 @@
 
 pub mod actor;
 pub mod http;
+mod locks;
 pub mod monitor;
 mod ops;
 pub mod sandbox;
@@ -9,6 +10,7 @@ pub mod sandbox;
 use std::time::{Duration, Instant};
 
 pub use actor::Actor;
+pub use locks::LockKind;
 pub use monitor::Monitor;
 pub use ops::{Op, Publish, SocketKind, act_if_asked, set_realtime};
 pub use sandbox::Sandbox;

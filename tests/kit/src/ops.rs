@@ -8,10 +8,11 @@ use std::{
     mem::MaybeUninit,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{net::UnixStream, process::CommandExt},
+        unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
     },
     path::{Path, PathBuf},
     process::Command,
+    time::Instant,
 };
 
 use rustix::{
@@ -24,8 +25,12 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::locks::{self, LockKind};
+
 /// Names the socket on which an actor reports for duty.
 pub const CONTROL: &str = "PRESENCED_ACTOR";
+/// How many more times a new actor is to exec before it reports.
+const EXECS: &str = "PRESENCED_ACTOR_EXECS";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SocketKind {
@@ -55,6 +60,18 @@ pub enum Op {
     /// Sends the socket over this connection, where it stays in flight.
     SendTo(PathBuf),
     Write(PathBuf, String, Publish),
+    Unlink(PathBuf),
+    /// Closes the sockets and unlinks this path with no pause between, as a server that stops does.
+    CloseAndUnlink(PathBuf),
+    /// Opens or creates a file to write, in place of the one it had open. Replies with its inode.
+    Open(PathBuf),
+    OpenToRead(PathBuf),
+    /// Replies with 1 if it has locked the open file, and 0 if another has.
+    TryLock(LockKind),
+    AwaitLock(LockKind),
+    /// Replaces the content of the open file.
+    Fill(String),
+    CloseFile,
     /// The child reports on a connection of its own.
     Fork,
     /// The same, with this pid. Needs root.
@@ -78,6 +95,8 @@ pub enum Op {
     Churn(usize),
     /// Carries on in a second thread.
     EndMainThread,
+    /// From now on, each thread starts the next and ends. It takes no further step.
+    Relay,
     /// Touches this many MiB.
     Allocate(usize),
     Catch(i32),
@@ -90,6 +109,8 @@ pub enum Op {
     StartTime,
     /// Becomes a new actor, which drops the sockets.
     Exec,
+    /// The same, this many times over, and never from the main thread.
+    ExecFromThreads(u32),
     Exit(i32),
     Crash,
 }
@@ -100,7 +121,23 @@ pub fn act_if_asked() {
         let control = PathBuf::from(control);
         // SAFETY: sets a disposition, with no handler. An actor's children then leave no zombies.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-        State { line: connect(&control), control, sockets: Vec::new(), kept: Vec::new() }.serve();
+        if let Some(times @ 1..) = std::env::var(EXECS).ok().and_then(|times| times.parse().ok()) {
+            panic!("exec: {}", exec_from_thread(times));
+        }
+        let line = connect(&control);
+        State { line, control, sockets: Vec::new(), kept: Vec::new(), file: None }.serve();
+    }
+}
+
+fn exec_from_thread(times: u32) -> io::Error {
+    let exec = move || Command::new("/proc/self/exe").env(EXECS, (times - 1).to_string()).exec();
+    std::thread::spawn(exec).join().unwrap()
+}
+
+/// It has no controller to hang up on it, so it stops by itself in the end.
+fn relay(until: Instant) {
+    if Instant::now() < until {
+        std::thread::spawn(move || relay(until));
     }
 }
 
@@ -123,6 +160,7 @@ struct State {
     line: BufReader<UnixStream>,
     sockets: Vec<OwnedFd>,
     kept: Vec<OwnedFd>,
+    file: Option<fs::File>,
 }
 
 impl State {
@@ -139,6 +177,12 @@ impl State {
                 unsafe { libc::syscall(libc::SYS_exit, 0) };
                 unreachable!();
             }
+            if let Op::Relay = op {
+                self.reply(Ok(0));
+                relay(Instant::now() + crate::PATIENCE);
+                // SAFETY: ends this thread alone, and no other uses what it owns.
+                unsafe { libc::syscall(libc::SYS_exit, 0) };
+            }
             let result = self.perform(op);
             self.reply(result);
         }
@@ -148,6 +192,16 @@ impl State {
         let reply =
             serde_json::to_string(&result.map_err(|error| error.to_string())).unwrap() + "\n";
         let _ = self.line.get_mut().write_all(reply.as_bytes());
+    }
+
+    fn open(&mut self, path: &Path, write: bool) -> io::Result<u64> {
+        self.file = None;
+        let file = fs::File::options().read(true).write(write).create(write).open(path)?;
+        Ok(self.file.insert(file).metadata()?.ino())
+    }
+
+    fn file(&self) -> io::Result<&fs::File> {
+        self.file.as_ref().ok_or_else(|| io::Error::other("no file is open"))
     }
 
     fn perform(&mut self, op: Op) -> io::Result<u64> {
@@ -182,6 +236,17 @@ impl State {
                 )?;
             }
             Op::Write(path, content, how) => write(&path, &content, how)?,
+            Op::Unlink(path) => fs::remove_file(path)?,
+            Op::CloseAndUnlink(path) => {
+                self.sockets.clear();
+                fs::remove_file(path)?;
+            }
+            Op::Open(path) => return self.open(&path, true),
+            Op::OpenToRead(path) => return self.open(&path, false),
+            Op::TryLock(kind) => return kind.take(self.file()?, false).map(u64::from),
+            Op::AwaitLock(kind) => return kind.take(self.file()?, true).map(u64::from),
+            Op::Fill(content) => locks::fill(self.file()?, &content)?,
+            Op::CloseFile => self.file = None,
             Op::Fork => {
                 // SAFETY: an actor forks only while it has one thread, or idle ones.
                 if check(unsafe { libc::fork() }.into())? == 0 {
@@ -247,13 +312,14 @@ impl State {
                 return Ok(crate::actor::stat_field("self", 22).unwrap().parse().unwrap());
             }
             Op::Exec => return Err(Command::new("/proc/self/exe").exec()),
+            Op::ExecFromThreads(times) => return Err(exec_from_thread(times)),
             Op::Exit(code) => std::process::exit(code),
             // SAFETY: it is not safe, which is the point: the write faults, with no handler to run.
             Op::Crash => unsafe {
                 libc::signal(libc::SIGSEGV, libc::SIG_DFL);
                 std::ptr::without_provenance_mut::<u8>(8).write_volatile(0);
             },
-            Op::EndMainThread => unreachable!(),
+            Op::EndMainThread | Op::Relay => unreachable!(),
         }
         Ok(0)
     }

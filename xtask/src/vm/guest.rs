@@ -19,6 +19,7 @@ use super::{
 };
 
 const MODULES: &[&str] = &["unix_diag", "overlay", "fuse"];
+const MODULES_OF_9P: &[&str] = &["9p", "9pnet_virtio", "virtio_pci"];
 
 /// Boots into `/sbin/init`, which the caller supplies, and which must get `/guest/run-job` run.
 /// That runs the shell script `/guest/job`, reports to us, and powers off.
@@ -41,7 +42,8 @@ impl<'a> Guest<'a> {
         guest.add_program(Path::new("/bin/busybox"), "/guest/busybox")?;
         guest.add_file("xtask/guest/init.sh", "/init")?;
         guest.add_file("xtask/guest/run-job.sh", "/guest/run-job")?;
-        for (name, module) in guest.kernel.modules(sh, MODULES)? {
+        let modules = [MODULES, if series.has_9p() { MODULES_OF_9P } else { &[] }].concat();
+        for (name, module) in guest.kernel.modules(sh, &modules)? {
             let path = format!("/usr/lib/modules/{}/{name}.ko", guest.kernel.release);
             sh.write_file(guest.path(path), module)?;
         }

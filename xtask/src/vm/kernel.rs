@@ -1,4 +1,4 @@
-//! Debian's cloud kernels, unpacked but never installed.
+//! Debian's kernels, unpacked but never installed.
 
 use std::{collections::BTreeMap, fmt, fs, path::PathBuf};
 
@@ -15,6 +15,13 @@ pub enum Series {
     V6_12,
 }
 
+impl Series {
+    /// The cloud kernels are smaller but have no 9p, so one guest boots the generic kernel.
+    pub fn has_9p(self) -> bool {
+        matches!(self, Self::V6_1)
+    }
+}
+
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
@@ -27,6 +34,7 @@ impl fmt::Display for Series {
 pub struct Kernel {
     /// As `uname -r` prints it.
     pub release: String,
+    pub has_9p: bool,
     dir: PathBuf,
 }
 
@@ -35,9 +43,14 @@ impl Kernel {
     pub fn fetch(sh: &Shell, series: Series) -> Result<Self> {
         let prefix = format!("linux-image-{series}.");
         let names = cmd!(sh, "apt-cache pkgnames {prefix}").read()?;
+        let is_wanted = |name: &&str| match name.strip_suffix("-amd64-unsigned") {
+            // The generic kernel has no flavour after its version.
+            Some(stem) if series.has_9p() => stem.ends_with(|c: char| c.is_ascii_digit()),
+            stem => stem.is_some_and(|stem| stem.ends_with("-cloud")),
+        };
         let package = names
             .lines()
-            .filter(|name| name.ends_with("-cloud-amd64-unsigned"))
+            .filter(is_wanted)
             .max_by_key(|name| numbers(name))
             .with_context(|| {
                 format!("apt knows no {prefix}*: it needs Debian 12's sources and `apt-get update`")
@@ -53,7 +66,7 @@ impl Kernel {
             cmd!(sh, "dpkg-deb --extract {deb...} tree").quiet().run()?;
             fs::rename(download.path().join("tree"), &dir)?;
         }
-        Ok(Self { release: release.to_owned(), dir })
+        Ok(Self { release: release.to_owned(), has_9p: series.has_9p(), dir })
     }
 
     pub fn image(&self) -> PathBuf {

@@ -66,7 +66,7 @@ impl From<Limit> for Duration {
     }
 }
 
-/// A program of this machine, to be run in a guest that has busybox, Node and the monitor.
+/// A program of this machine, to be run in a guest that has busybox, Node, bindfs and the monitor.
 pub struct Job<'a> {
     pub monitor: &'a Path,
     pub program: &'a Path,
@@ -110,10 +110,17 @@ impl Job<'_> {
         if let Ok(node) = cmd!(sh, "node --print process.execPath").ignore_stderr().read() {
             guest.add_program(Path::new(&node), "/usr/local/bin/node")?;
         }
+        if let Ok(bindfs) = cmd!(sh, "sh -c 'command -v bindfs'").read() {
+            guest.add_program(Path::new(&bindfs), "/usr/local/bin/bindfs")?;
+        }
         guest.add_file("xtask/guest/bare-init.sh", "/usr/sbin/init")?;
         let (program, args) = (program.to_string_lossy(), self.args.iter().map(String::as_str));
         let command = shlex::try_join([&*program].into_iter().chain(args))?;
-        guest.write("/guest/job", &format!("PRESENCED_BIN={MONITOR} exec {command}\n"))?;
+        let required = if series.has_9p() { ",9p" } else { "" };
+        let variables = format!(
+            "PRESENCED_BIN={MONITOR} PRESENCED_REQUIRE=ebpf-exit,ebpf-close,fuse{required}"
+        );
+        guest.write("/guest/job", &format!("{variables} exec {command}\n"))?;
         guest.boot(None, self.timeout)
     }
 }

@@ -25,7 +25,12 @@ const CONSOLE_LINES: usize = 60;
 pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, timeout: Duration) -> Result<()> {
     let accelerator = if kvm_works(kernel) { KVM } else { TCG };
     eprintln!("Booting Linux {} with {}", kernel.release, accelerator[1]);
-    let mut child = qemu(kernel, accelerator)
+    let mut command = qemu(kernel, accelerator);
+    if kernel.has_9p {
+        fs::create_dir(scratch.join("share"))?;
+        command.args(["-virtfs", "local,path=share,mount_tag=share,security_model=none"]);
+    }
+    let mut child = command
         .current_dir(scratch)
         .args(["-serial", "file:console", "-serial", "stdio", "-serial", "file:status", "-initrd"])
         .arg(initramfs)

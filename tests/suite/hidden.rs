@@ -1,0 +1,153 @@
+//! Files under their hidden names: each is unlinked or put back, whatever befalls the monitor.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
+
+use presenced_testkit::{Actor, Op, sandbox::names_in, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, a_removal_cut_short_is_finished);
+    suite.once(a_removal_of_a_long_name_cut_short_is_finished);
+    suite.once(a_long_name_rewritten_during_the_hold_is_put_back);
+    suite.once(a_long_name_rewritten_across_a_crash_is_put_back);
+    suite.once(a_hidden_endpoint_that_no_glob_covers_is_unlinked);
+    suite.once(a_hidden_endpoint_that_outlasts_its_record_is_unlinked);
+    suite.once(a_claims_hidden_endpoint_is_unlinked);
+    suite.once(a_hidden_endpoint_that_is_bound_is_put_back);
+}
+
+/// Its record's name has 250 bytes, which leaves no room to say in a hidden name what it was.
+fn long_id() -> String {
+    "x".repeat(245)
+}
+
+/// Kills a server, and returns its retracted record, open as a successor would have it.
+fn retract(world: &World, id: &str) -> File {
+    let mut server = world.actor();
+    server.listen(&world.socket("a"));
+    server.publish(&world.record(id), json!({ "endpoint": world.socket("a") }));
+    world.expect_alive(id, &server);
+    let record = File::options().write(true).open(world.record(id)).unwrap();
+    server.signal(Signal::KILL);
+    wait_until("the retraction", || !world.record(id).exists());
+    record
+}
+
+/// Kills the monitor while a record is hidden. It tries again if the hold was over first.
+fn crash_in_mid_removal(world: &World, id: &str) -> File {
+    let attempt = |_| {
+        let monitor = world.start(REG);
+        let record = retract(world, id);
+        drop(monitor);
+        let entries = fs::read_dir(world.path("reg")).unwrap().flatten();
+        entries.into_iter().any(|entry| entry.file_type().unwrap().is_file()).then_some(record)
+    };
+    (0..5).find_map(attempt).expect("no hidden record survived a crash")
+}
+
+fn is_finished_after_a_crash(world: &World, id: &str) {
+    drop(crash_in_mid_removal(world, id));
+    let _monitor = world.start(REG);
+    world.expect_only("reg", &[]);
+    assert_eq!(world.events("dead", id).len(), world.events("alive", id).len());
+    assert_eq!(world.count(json!({ "type": "withdrawn" })), 0);
+}
+
+fn a_removal_cut_short_is_finished(world: World) {
+    is_finished_after_a_crash(&world, "a");
+}
+
+fn a_removal_of_a_long_name_cut_short_is_finished(world: World) {
+    is_finished_after_a_crash(&world, &long_id());
+}
+
+fn rewrite(mut record: File, successor: &Actor) {
+    record.set_len(0).unwrap();
+    record.write_all(json!({ "pid": successor.pid }).to_string().as_bytes()).unwrap();
+}
+
+fn expect_put_back(world: &World, successor: &Actor) {
+    world.expect_only("reg", &[&format!("{}.json", long_id())]);
+    world.expect_alive(&long_id(), successor);
+    successor.kill();
+    world.expect_only("reg", &[]);
+}
+
+fn a_long_name_rewritten_during_the_hold_is_put_back(world: World) {
+    let (_monitor, successor) = (world.start(REG), world.actor());
+    rewrite(retract(&world, &long_id()), &successor);
+    expect_put_back(&world, &successor);
+}
+
+fn a_long_name_rewritten_across_a_crash_is_put_back(world: World) {
+    let successor = world.actor();
+    rewrite(crash_in_mid_removal(&world, &long_id()), &successor);
+    let _monitor = world.start(REG);
+    expect_put_back(&world, &successor);
+}
+
+/// As a monitor leaves it that is killed just before it unlinks.
+fn hide(socket: &Path) {
+    let name = socket.file_name().unwrap().display();
+    fs::rename(socket, socket.with_file_name(format!(".{name}.presenced-s{:024x}", 1))).unwrap();
+}
+
+fn serve_elsewhere(world: &World) -> (Actor, std::path::PathBuf) {
+    let (mut server, socket) = (world.actor(), world.shared_dir("elsewhere").join("a.sock"));
+    server.listen(&socket);
+    server.publish(&world.record("a"), json!({ "pid": server.pid, "endpoint": socket }));
+    (server, socket)
+}
+
+fn a_hidden_endpoint_that_no_glob_covers_is_unlinked(world: World) {
+    let (server, socket) = serve_elsewhere(&world);
+    drop(world.start(REG));
+    server.kill();
+    hide(&socket);
+    let _monitor = world.start(REG);
+    ["reg", "elsewhere"].into_iter().for_each(|dir| world.expect_only(dir, &[]));
+}
+
+fn a_hidden_endpoint_that_outlasts_its_record_is_unlinked(world: World) {
+    let (server, socket) = serve_elsewhere(&world);
+    let monitor = world.start(&format!("{REG}grace = '1h'"));
+    server.kill();
+    world.expect(json!({ "type": "kept", "kind": "socket" }));
+    drop(monitor);
+    fs::remove_file(world.record("a")).unwrap();
+    hide(&socket);
+    let _monitor = world.start(REG);
+    world.expect_only("elsewhere", &[]);
+    assert_eq!(world.count(json!({ "type": "dead" })), 1);
+}
+
+fn a_claims_hidden_endpoint_is_unlinked(world: World) {
+    let (mut owner, socket) = (world.actor(), world.shared_dir("elsewhere").join("a.sock"));
+    owner.listen(&socket);
+    let (monitor, claim) = (world.start(REG), json!({ "pid": owner.pid, "endpoint": socket }));
+    assert_eq!(monitor.call("PUT", "/v1/sessions/local/a", &claim.to_string()).0, 201);
+    drop(monitor);
+    owner.kill();
+    hide(&socket);
+    let _monitor = world.start(REG);
+    world.expect_only("elsewhere", &[]);
+}
+
+fn a_hidden_endpoint_that_is_bound_is_put_back(world: World) {
+    let ((first, socket), mut successor) = (serve_elsewhere(&world), world.actor());
+    drop(world.start(REG));
+    first.kill();
+    successor.listen(&socket);
+    hide(&socket);
+    let _monitor = world.start(REG);
+    wait_until("the socket to be put back", || names_in(&world.path("elsewhere")) == ["a.sock"]);
+    std::os::unix::net::UnixStream::connect(&socket).unwrap();
+    assert_eq!(successor.run(Op::Accept), 1);
+}

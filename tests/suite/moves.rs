@@ -1,0 +1,31 @@
+//! Sees a file leave its name, even if it is back before anyone could look.
+
+use std::{mem::MaybeUninit, os::fd::OwnedFd, path::Path};
+
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+pub struct Moves(OwnedFd);
+
+impl Moves {
+    pub fn watch(dir: &Path) -> Self {
+        let watcher = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).unwrap();
+        inotify::add_watch(&watcher, dir, WatchFlags::MOVED_FROM | WatchFlags::DELETE).unwrap();
+        Self(watcher)
+    }
+
+    /// The files that were renamed or unlinked since the last call, hidden ones aside.
+    pub fn names(&self) -> Vec<String> {
+        let (mut buffer, mut names) = ([MaybeUninit::uninit(); 4096], Vec::new());
+        let mut reader = inotify::Reader::new(&self.0, &mut buffer);
+        while let Ok(event) = reader.next() {
+            names.extend(event.file_name().map(|name| name.to_string_lossy().into_owned()));
+        }
+        names.retain(|name| !name.starts_with('.'));
+        names
+    }
+
+    #[track_caller]
+    pub fn assert_none(&self) {
+        assert_eq!(self.names(), [""; 0], "files were moved");
+    }
+}
