@@ -26,7 +26,7 @@ fn rewrite(path: PathBuf, change: impl FnOnce(String) -> String) {
     fs::write(&path, change(fs::read_to_string(&path).unwrap())).unwrap();
 }
 
-fn assert_seq_only_rises(world: &World) {
+pub fn assert_seq_only_rises(world: &World) {
     let numbers: Vec<_> = world.log().iter().map(|event| event["seq"].as_u64().unwrap()).collect();
     assert!(numbers.is_sorted_by(|a, b| a < b), "{numbers:?}");
 }

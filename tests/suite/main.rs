@@ -25,6 +25,7 @@ mod refusals;
 mod schedule;
 mod survive;
 mod tools;
+mod upgrade;
 mod users;
 mod world;
 
@@ -109,6 +110,7 @@ fn main() {
         users::register,
         faults::register,
         hidden::register,
+        upgrade::register,
         limits::register,
         api::register,
         claims::register,
