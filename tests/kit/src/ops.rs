@@ -61,8 +61,6 @@ pub enum Op {
     SendTo(PathBuf),
     Write(PathBuf, String, Publish),
     Unlink(PathBuf),
-    /// Closes the sockets and unlinks this path with no pause between, as a server that stops does.
-    CloseAndUnlink(PathBuf),
     /// Opens or creates a file to write, in place of the one it had open. Replies with its inode.
     Open(PathBuf),
     OpenToRead(PathBuf),
@@ -237,10 +235,6 @@ impl State {
             }
             Op::Write(path, content, how) => write(&path, &content, how)?,
             Op::Unlink(path) => fs::remove_file(path)?,
-            Op::CloseAndUnlink(path) => {
-                self.sockets.clear();
-                fs::remove_file(path)?;
-            }
             Op::Open(path) => return self.open(&path, true),
             Op::OpenToRead(path) => return self.open(&path, false),
             Op::TryLock(kind) => return kind.take(self.file()?, false).map(u64::from),

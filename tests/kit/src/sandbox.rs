@@ -21,9 +21,13 @@ pub struct Sandbox {
 impl Sandbox {
     /// Runs `binary`, unless PRESENCED_BIN names another.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
+        Self::of(std::env::var_os("PRESENCED_BIN").map_or(binary.into(), PathBuf::from))
+    }
+
+    /// Runs this very binary.
+    pub fn of(binary: PathBuf) -> Self {
         let root = tempfile::Builder::new().prefix("presenced-").tempdir().unwrap();
         fs::set_permissions(root.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let binary = std::env::var_os("PRESENCED_BIN").map_or(binary.into(), PathBuf::from);
         let sandbox = Self { stage: Stage::new(root.path()), root, binary };
         ["reg", "home", "run"].into_iter().for_each(|name| drop(sandbox.shared_dir(name)));
         sandbox

@@ -24,6 +24,7 @@ use serde_json::json;
 use super::{Scores, dbus::Bus, etcd::Etcd, median, percentile};
 
 const GONE: &str = "presenced: record gone";
+const BASELINE: &str = "baseline: record gone";
 const TOLD: &str = "presenced: subscriber told";
 const FALLBACK: &str = "presenced without eBPF: record gone";
 const IDEAL: &str = "ideal pidfd reaper: record gone";
@@ -42,15 +43,28 @@ type Samples = BTreeMap<&'static str, Vec<f64>>;
 struct Rig {
     ebpf: (Monitor, Sandbox),
     fallback: (Monitor, Sandbox),
+    baseline: Option<(Monitor, Sandbox)>,
     bus: Option<Bus>,
     etcd: Option<Etcd>,
     plain: Sandbox,
 }
 
 fn monitored(binary: &Path, arguments: &[&str]) -> (Monitor, Sandbox) {
-    let sandbox = Sandbox::new(binary);
+    let sandbox = Sandbox::of(binary.to_owned());
     sandbox.configure("[[registry]]\npreset = 'gentle-pi'\nrecords = ['@/reg/*.json']\nsockets = ['@/home/*.sock']");
     (Monitor::start(&sandbox, arguments), sandbox)
+}
+
+fn with_ebpf(binary: &Path) -> Result<(Monitor, Sandbox)> {
+    let (monitor, sandbox) = monitored(binary, &[]);
+    let source = monitor.get("/v1/status")["sources"]["ebpf-exit"].take();
+    ensure!(
+        source["active"] == true,
+        "ebpf-exit is not running in {}: {}",
+        binary.display(),
+        source["detail"]
+    );
+    Ok((monitor, sandbox))
 }
 
 /// A gentle-pi agent with `mib` of extra memory. It runs `script` too, which says when it is ready.
@@ -110,17 +124,12 @@ fn time<const N: usize>(act: impl FnOnce(), signs: [BorrowedFd; N]) -> Result<[f
 }
 
 impl Rig {
-    fn new(binary: &Path) -> Result<Self> {
-        let (ebpf, plain) = (monitored(binary, &[]), Sandbox::new(binary));
-        let sources = ebpf.0.get("/v1/status")["sources"].take();
-        ensure!(
-            sources["ebpf-exit"]["active"] == true,
-            "ebpf-exit is not running: {}",
-            sources["ebpf-exit"]["detail"]
-        );
+    fn new(binary: &Path, baseline: Option<&Path>) -> Result<Self> {
+        let (ebpf, plain) = (with_ebpf(binary)?, Sandbox::new(binary));
         let absent = |peer: &str, error: anyhow::Error| println!("{peer} is left out: {error:#}");
         Ok(Self {
             ebpf,
+            baseline: baseline.map(with_ebpf).transpose()?,
             fallback: monitored(binary, &["--sources", "pidfd,inotify"]),
             bus: Bus::start(&plain).map_err(|error| absent("D-Bus", error)).ok(),
             etcd: Etcd::start(&plain).map_err(|error| absent("etcd", error)).ok(),
@@ -132,9 +141,16 @@ impl Rig {
         let mut samples = Samples::new();
         for round in 0..rounds {
             let mut note = |measure, time| samples.entry(measure).or_default().push(time);
-            let [gone, told] = kill_monitored(&self.ebpf, mib)?;
-            note(GONE, gone);
-            note(TOLD, told);
+            // Each goes first in turn, since what ran before a kill colours it.
+            for is_ours in [round % 2 == 0, round % 2 == 1] {
+                if is_ours {
+                    let [gone, told] = kill_monitored(&self.ebpf, mib)?;
+                    note(GONE, gone);
+                    note(TOLD, told);
+                } else if let Some(baseline) = &self.baseline {
+                    note(BASELINE, kill_monitored(baseline, mib)?[0]);
+                }
+            }
             note(FALLBACK, kill_monitored(&self.fallback, mib)?[0]);
             note(IDEAL, self.kill_before_the_ideal_reaper(mib)?);
             if let Some(bus) = &self.bus {
@@ -219,14 +235,26 @@ fn with_every_core_busy<T>(work: impl FnOnce() -> T) -> Result<T> {
     }))
 }
 
-pub fn idle(binary: &Path, rounds: usize, scores: &mut Scores) -> Result<()> {
-    let rig = Rig::new(binary)?;
+fn score_against_baseline(samples: &Samples, case: &str, scores: &mut Scores) {
+    if let Some(baseline) = samples.get(BASELINE) {
+        let ratio = median(&samples[GONE]) / median(baseline);
+        scores.at_most(&format!("Record gone, against the baseline, {case}"), ratio, "×", 1.0);
+    }
+}
+
+pub fn idle(
+    binary: &Path,
+    baseline: Option<&Path>,
+    rounds: usize,
+    scores: &mut Scores,
+) -> Result<()> {
+    let rig = Rig::new(binary, baseline)?;
     let (quiet, busy) =
         (rig.measure(rounds, 0)?, with_every_core_busy(|| rig.measure(rounds, 0))??);
     println!(
         "\n| Delay (ms) | Samples | Quiet, median | p99 | Busy, median | p99 |\n|---|---|---|---|---|---|"
     );
-    for measure in [GONE, TOLD, CLOSED, FALLBACK, IDEAL, DBUS, ETCD]
+    for measure in [GONE, BASELINE, TOLD, CLOSED, FALLBACK, IDEAL, DBUS, ETCD]
         .into_iter()
         .filter(|m| quiet.contains_key(m))
     {
@@ -241,6 +269,8 @@ pub fn idle(binary: &Path, rounds: usize, scores: &mut Scores) -> Result<()> {
         scores.at_least("Subscriber told, sooner than by D-Bus", ratio(DBUS, TOLD), "×", 3.0);
     }
     scores.at_most("Without eBPF, against the ideal reaper", ratio(FALLBACK, IDEAL), "×", 1.5);
+    score_against_baseline(&quiet, "quiet", scores);
+    score_against_baseline(&busy, "busy", scores);
     Ok(())
 }
 
@@ -249,20 +279,21 @@ pub type Curves = Vec<(&'static str, Vec<(usize, f64)>)>;
 
 pub fn by_memory(
     binary: &Path,
+    baseline: Option<&Path>,
     rounds: usize,
     largest: usize,
     scores: &mut Scores,
 ) -> Result<Curves> {
-    let rig = Rig::new(binary)?;
+    let rig = Rig::new(binary, baseline)?;
     let sizes = [0, largest / 16, largest / 4, largest / 2, largest];
     let runs = sizes.iter().map(|mib| rig.measure(rounds, *mib)).collect::<Result<Vec<_>>>()?;
-    let measures = [GONE, TOLD, FALLBACK, IDEAL, DBUS, ETCD]
+    let measures = [GONE, BASELINE, TOLD, FALLBACK, IDEAL, DBUS, ETCD]
         .into_iter()
         .filter(|measure| runs[0].contains_key(measure));
     let curve = |measure| {
         sizes.iter().zip(&runs).map(|(mib, samples)| (*mib, median(&samples[measure]))).collect()
     };
-    let curves: Curves = measures.map(|measure| (measure, curve(measure))).collect();
+    let mut curves: Curves = measures.map(|measure| (measure, curve(measure))).collect();
     println!(
         "\n| Median delay (ms) | {} |\n|---|{}",
         sizes.map(|mib| format!("+{mib} MiB")).join(" | "),
@@ -283,5 +314,8 @@ pub fn by_memory(
             100.0,
         );
     }
+    score_against_baseline(last, &format!("with {largest} MiB"), scores);
+    // The plot is of the peers.
+    curves.retain(|(measure, _)| *measure != BASELINE);
     Ok(curves)
 }

@@ -9,7 +9,7 @@ mod scale;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::Shell;
 
 #[derive(clap::Args)]
@@ -23,6 +23,9 @@ pub struct Args {
     /// The largest extra memory of a dying process, in MiB
     #[arg(long, default_value_t = 2048)]
     memory: usize,
+    /// Another presenced, such as the last release, that a record must go no later than
+    #[arg(long, value_name = "BINARY")]
+    baseline: Option<PathBuf>,
     /// Write the plot of delay against memory to this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -73,6 +76,11 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         rustix::process::geteuid().is_root(),
         "the benchmark needs root, for eBPF and real-time priority"
     );
+    // Absolute, because a monitor is started in its sandbox.
+    let find = |path: &PathBuf| {
+        path.canonicalize().with_context(|| format!("cannot find the baseline {}", path.display()))
+    };
+    let baseline = args.baseline.as_ref().map(find).transpose()?;
     let binary = crate::product::binary(sh)?;
     let cpu = sh.read_file("/proc/cpuinfo")?;
     let cpu = cpu
@@ -86,11 +94,16 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let wanted = |part| args.only.contains(&part) || (args.only.is_empty() && part != Part::Huge);
     let mut scores = Scores::default();
     if wanted(Part::Delay) {
-        delay::idle(&binary, args.samples, &mut scores)?;
+        delay::idle(&binary, baseline.as_deref(), args.samples, &mut scores)?;
     }
     if wanted(Part::Memory) {
-        let curves =
-            delay::by_memory(&binary, args.samples.div_ceil(10), args.memory, &mut scores)?;
+        let curves = delay::by_memory(
+            &binary,
+            baseline.as_deref(),
+            args.samples.div_ceil(10),
+            args.memory,
+            &mut scores,
+        )?;
         args.plot.iter().try_for_each(|path| sh.write_file(path, plot::svg(&curves)))?;
     }
     if wanted(Part::Scale) || wanted(Part::Huge) {
