@@ -45,12 +45,13 @@ fn by_default_a_socket_is_probed_often_if_only_exits_are_reported(world: World) 
 }
 
 fn by_default_a_covered_session_is_still_probed(world: World) {
-    let (mut server, socket) = (world.actor(), world.shared_dir("unwatched").join("a.sock"));
+    let (mut server, socket) =
+        (world.actor(), world.shared_dir("far/above/unwatched").join("a.sock"));
     server.listen(&socket);
     server.publish(&world.record("a"), json!({ "endpoint": socket }));
-    let _monitor = start(&world, &[]);
-    world.expect_alive("a", &server);
-    // No source reports this.
-    fs::remove_file(socket).unwrap();
+    let monitor = start(&world, &[]);
+    world.expect_unharmed(&monitor, "a", None);
+    // No source reports this, not even a watch on the socket's directory.
+    fs::rename(world.path("far/above"), world.path("far/away")).unwrap();
     world.expect(json!({ "type": "indeterminate", "id": "a", "reason": "endpoint-missing" }));
 }

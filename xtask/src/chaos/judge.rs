@@ -15,17 +15,21 @@ pub struct Life {
     began: SystemTime,
     /// Taken just before it is told to go.
     ended: Option<SystemTime>,
-    /// A later session took its files, so the monitor may never have seen it.
-    pub succeeded: bool,
+    /// A later session took its files, or it removed them itself, maybe before the monitor looked.
+    pub may_be_unseen: bool,
 }
 
 impl Life {
     pub fn begin() -> Self {
-        Self { began: SystemTime::now(), ended: None, succeeded: false }
+        Self { began: SystemTime::now(), ended: None, may_be_unseen: false }
     }
 
     pub fn end(&mut self) {
         self.ended = Some(SystemTime::now());
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_some()
     }
 
     pub fn length(&self) -> Duration {
@@ -38,11 +42,20 @@ pub struct Truth {
     /// A session's id is its index.
     pub lives: Vec<Life>,
     pub crashes: usize,
+    pub stops: usize,
     pub reused_pids: usize,
+    pub clean_exits: usize,
+    pub locks_taken: usize,
+    pub reaps: usize,
+    pub reaps_granted: usize,
     /// A live file was found absent, and came back.
     pub put_back: usize,
     pub lost: Vec<String>,
     pub left: Vec<String>,
+    pub shared_locks: Vec<String>,
+    pub reaped_alive: Vec<String>,
+    /// A running program found its closed socket gone when it came to unlink it.
+    pub overtaken: Vec<String>,
 }
 
 impl Truth {
@@ -60,11 +73,15 @@ impl Truth {
             let Some(generation) = event["generation"].as_u64() else { continue };
             let endings = by_generation.entry(generation).or_default();
             if event["type"] == "dead" || event["type"] == "withdrawn" {
+                *endings += 1;
+                // A lock has many sessions under one id.
+                if event["registry"] == "locks" {
+                    continue;
+                }
                 let number: usize = event["id"].as_str().context("an ending has no id")?.parse()?;
                 let time = humantime::parse_rfc3339(
                     event["time"].as_str().context("an event has no time")?,
                 )?;
-                *endings += 1;
                 by_session[number] += 1;
                 if self.lives[number]
                     .ended
@@ -83,7 +100,7 @@ impl Truth {
                 .iter()
                 .zip(&self.lives)
                 .enumerate()
-                .filter(|(_, (n, life))| !life.succeeded && is_wrong(**n));
+                .filter(|(_, (n, life))| !life.may_be_unseen && is_wrong(**n));
             generations
                 .chain(sessions.map(|(number, _)| format!("session {number}")))
                 .collect::<Vec<_>>()
@@ -95,12 +112,23 @@ impl Truth {
             took.as_secs(),
             by_session.iter().filter(|n| **n > 0).count()
         );
-        println!(
-            "monitor crashes: {}\npids reused: {}\nlive files absent for a moment: {}",
-            self.crashes, self.reused_pids, self.put_back
-        );
+        for (what, count) in [
+            ("monitor crashes", self.crashes),
+            ("clean stops of the monitor", self.stops),
+            ("clean stops of programs", self.clean_exits),
+            ("pids reused", self.reused_pids),
+            ("locks taken", self.locks_taken),
+            ("reaps asked for", self.reaps),
+            ("reaps granted", self.reaps_granted),
+            ("live files absent for a moment", self.put_back),
+        ] {
+            println!("{what}: {count}");
+        }
         let faults = [
             ("live files lost", &self.lost),
+            ("locks with two holders", &self.shared_locks),
+            ("live sessions or held locks reaped", &self.reaped_alive),
+            ("sockets removed ahead of their owners", &self.overtaken),
             ("dead files left", &self.left),
             ("live sessions ended", &premature),
             ("endings missing", &miscounted(|endings| endings == 0)),

@@ -1,23 +1,23 @@
-//! Real processes bind, fork, close, exit and replace each other at random, while the monitor is
-//! killed and restarted. What they did is written down, and judges what the monitor did.
+//! Real processes of several users bind, lock, fork, close, exit and replace each other at random,
+//! while an operator reaps, and the monitor is killed or stopped and restarted. What they did is
+//! written down, and judges what the monitor did.
 
 mod judge;
+mod locks;
+mod operator;
+mod sessions;
 
 use std::{
     collections::{HashMap, VecDeque},
-    fs,
-    path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use fastrand::Rng;
-use presenced_testkit::{Actor, Monitor, Op, Publish, Sandbox, sandbox::names_in};
-use rustix::{io::Errno, net, process::Signal};
-use serde_json::json;
+use presenced_testkit::{Actor, Monitor, Op, Sandbox, sandbox::names_in};
 use xshell::Shell;
 
-use self::judge::{Life, Truth};
+use self::{judge::Truth, locks::Lock, sessions::Session};
 
 const CONFIG: &str = "limits = { log_bytes = 8_000_000_000, sessions_per_user = 2000 }
     [[registry]]
@@ -26,8 +26,14 @@ const CONFIG: &str = "limits = { log_bytes = 8_000_000_000, sessions_per_user = 
     sockets = ['@/reg/*.sock']
     id = '/id'
     start_time = '/start'
-    reap_missing = true";
+    reap_missing = true
+    [[registry]]
+    name = 'locks'
+    records = ['@/locks/*.pid']
+    format = 'pidfile'";
 
+/// For root to act as. They need no account.
+const OTHER_USERS: [u32; 2] = [61_001, 61_002];
 const CROWD: usize = 32;
 const SESSIONS_PER_CRASH: u32 = 200;
 /// For a displaced file to be put back, or the last dead one to go.
@@ -45,22 +51,14 @@ pub struct Args {
     sources: Option<String>,
 }
 
-struct Session {
-    number: usize,
-    /// Of its files, which a later session may take over.
-    name: String,
-    owner: Actor,
-    has_pid: bool,
-    has_socket: bool,
-    record: String,
-}
-
 struct Chaos {
     rng: Rng,
     monitor: Option<Monitor>,
     sources: Vec<String>,
     parent: Actor,
+    users: Vec<u32>,
     live: Vec<Session>,
+    locks: [Lock; locks::COUNT],
     /// Processes that have closed their socket or been displaced, and still run.
     lingering: VecDeque<Actor>,
     /// The last session to have each name.
@@ -74,6 +72,7 @@ struct Chaos {
 pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let sandbox = Sandbox::new(crate::product::binary(sh)?);
     sandbox.configure(CONFIG);
+    sandbox.shared_dir("locks");
     let monitor = Monitor::start(&sandbox, &[]);
     let status = monitor.get("/v1/status");
     let active = status["sources"]
@@ -83,12 +82,16 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         .filter(|(_, source)| source["active"] == true);
     let mut sources: Vec<String> = active.map(|(name, _)| name.clone()).collect();
     sources.extend(vec![sources.join(","); 3]);
+    let own = rustix::process::geteuid();
+    let others = OTHER_USERS.into_iter().filter(|_| own.is_root());
     let mut chaos = Chaos {
         rng: Rng::with_seed(args.seed),
         monitor: Some(monitor),
         sources: args.sources.map_or(sources, |given| vec![given]),
         parent: sandbox.actor(),
+        users: others.chain([own.as_raw()]).collect(),
         live: Vec::new(),
+        locks: Default::default(),
         lingering: VecDeque::new(),
         names: HashMap::new(),
         just_ended: VecDeque::new(),
@@ -97,6 +100,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         sandbox,
     };
     let started = Instant::now();
+    println!("users: {}", chaos.users.len());
     chaos.crash();
     while chaos.truth.lives.len() < args.sessions {
         chaos.step();
@@ -116,151 +120,41 @@ fn within_patience(mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// A full backlog counts: the servers never accept.
-fn is_listening(path: &Path) -> bool {
-    let flags = net::SocketFlags::NONBLOCK | net::SocketFlags::CLOEXEC;
-    let client = net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, flags, None);
-    matches!(
-        client.and_then(|client| net::connect(client, &net::SocketAddrUnix::new(path)?)),
-        Ok(()) | Err(Errno::AGAIN)
-    )
-}
-
 impl Chaos {
     fn step(&mut self) {
-        if self.rng.usize(..CROWD) >= self.live.len() {
-            self.start();
-            match self.rng.u32(..SESSIONS_PER_CRASH) {
-                0 => self.crash(),
-                // Otherwise a monitor that is starting would miss most sessions altogether.
-                1..20 => self.monitor = self.monitor.take().map(Monitor::ready),
-                _ => {}
-            }
-            return;
+        match self.rng.u32(..40) {
+            0..4 => return self.step_a_lock(),
+            4 => return self.reap_the_ended(),
+            _ if self.rng.usize(..CROWD) < self.live.len() => return self.step_a_session(),
+            _ => self.start(),
         }
-        let mut session = self.live.swap_remove(self.rng.usize(..self.live.len()));
-        self.inspect(&session);
-        match self.rng.u32(..10) {
-            0 => _ = session.owner.fork().run(Op::Close),
-            1 if !session.has_pid => {
-                let child = session.owner.fork();
-                std::mem::replace(&mut session.owner, child).tell(&Op::Exit(0));
-            }
-            2 => self.publish(&mut session),
-            3 => _ = session.owner.run(Op::Churn(3)),
-            choice => return self.end(session, choice),
+        match self.rng.u32(..SESSIONS_PER_CRASH) {
+            0 => self.crash(),
+            1 if self.rng.bool() => self.stop_cleanly(),
+            // Otherwise a monitor that is starting would miss most sessions altogether.
+            2..20 => _ = self.monitor(),
+            _ => {}
         }
-        self.live.push(session);
     }
 
-    fn start(&mut self) {
-        let number = self.truth.lives.len();
-        let name = match self.rng.u32(..10) {
-            0 if !self.live.is_empty() => {
-                let displaced = self.live.swap_remove(self.rng.usize(..self.live.len()));
-                self.inspect(&displaced);
-                self.truth.lives[displaced.number].end();
-                self.linger(displaced.owner);
-                displaced.name
-            }
-            1..4 => self.just_ended.pop_back().unwrap_or_else(|| number.to_string()),
-            _ => number.to_string(),
-        };
-        if let Some(earlier) = self.names.insert(name.clone(), number) {
-            self.truth.lives[earlier].succeeded = true;
-        }
-        let reused = self.free_pids.pop_front().and_then(|pid| self.parent.fork_as(pid));
+    /// A process of the user that `choice` picks, with `pid` if that can be had.
+    fn fork_for(&mut self, choice: usize, pid: Option<u32>) -> Actor {
+        let reused = pid.and_then(|pid| self.parent.fork_as(pid));
         self.truth.reused_pids += usize::from(reused.is_some());
-        let mut owner = reused.unwrap_or_else(|| self.parent.fork());
-        let (has_pid, has_socket) =
-            [(true, true), (true, false), (false, true), (false, true)][self.rng.usize(..4)];
-        let record = json!({
-            "id": number.to_string(),
-            "pid": has_pid.then_some(owner.pid),
-            "start": has_pid.then(|| owner.run(Op::StartTime)),
-            "endpoint": has_socket.then(|| self.sandbox.socket(&name)),
-        });
-        let mut session =
-            Session { number, name, owner, has_pid, has_socket, record: record.to_string() };
-        let record_first = has_pid && self.rng.bool();
-        self.truth.lives.push(Life::begin());
-        if record_first {
-            self.publish(&mut session);
-        }
-        if has_socket {
-            session.owner.listen(&self.sandbox.socket(&session.name));
-        }
-        if !record_first {
-            self.publish(&mut session);
-        }
-        self.live.push(session);
-    }
-
-    fn publish(&mut self, session: &mut Session) {
-        let how = if self.rng.bool() { Publish::Rename } else { Publish::InPlace };
-        session.owner.run(Op::Write(
-            self.sandbox.record(&session.name),
-            session.record.clone(),
-            how,
-        ));
-    }
-
-    fn end(&mut self, mut session: Session, choice: u32) {
-        let life = &mut self.truth.lives[session.number];
-        life.end();
-        match choice {
-            4 if session.has_socket => {
-                session.owner.run(Op::Close);
-                self.linger(session.owner);
-            }
-            5 => session.owner.tell(&Op::Exit(1)),
-            // A pid that is reused within one tick of the start-time clock is beyond anyone's telling.
-            6 if life.length() > Duration::from_millis(20) => {
-                session.owner.kill();
-                self.free_pids.push_back(session.owner.pid);
-            }
-            _ => session.owner.signal(Signal::KILL),
-        }
-        self.just_ended.push_back(session.name);
-        self.just_ended.drain(..self.just_ended.len().saturating_sub(CROWD));
-    }
-
-    fn linger(&mut self, process: Actor) {
-        self.lingering.push_back(process);
-        self.lingering.drain(..self.lingering.len().saturating_sub(CROWD));
-    }
-
-    fn inspect(&mut self, session: &Session) {
-        let is_intact = || {
-            let is_served = || is_listening(&self.sandbox.socket(&session.name));
-            fs::read_to_string(self.sandbox.record(&session.name))
-                .is_ok_and(|text| text == session.record)
-                && (!session.has_socket || is_served())
-        };
-        if !is_intact() {
-            match within_patience(is_intact) {
-                true => self.truth.put_back += 1,
-                false => self.truth.lost.push(format!("{}: {}", session.name, session.record)),
-            }
-        }
-    }
-
-    fn crash(&mut self) {
-        drop(self.monitor.take());
-        self.truth.crashes += 1;
-        let sources = &self.sources[self.rng.usize(..self.sources.len())];
-        self.monitor =
-            Some(Monitor::launch(&self.sandbox, self.sandbox.presenced(), &["--sources", sources]));
+        let mut process = reused.unwrap_or_else(|| self.parent.fork());
+        process.run(Op::User(self.users[choice % self.users.len()]));
+        process
     }
 
     fn finish(&mut self) {
+        self.clear_locks();
         let monitor = self.monitor.take().expect("a monitor always runs").ready();
         for session in std::mem::take(&mut self.live) {
             self.inspect(&session);
-            self.end(session, u32::MAX);
+            self.kill(session);
         }
         self.lingering.clear();
-        let left = || names_in(&self.sandbox.path("reg"));
+        let left = || ["reg", "locks"].map(|dir| names_in(&self.sandbox.path(dir))).concat();
         within_patience(|| left().is_empty() && monitor.sessions().is_empty());
         self.truth.left = left();
         monitor.stop();

@@ -1,0 +1,87 @@
+//! Pidfiles that are also locks, and the processes that contend for them.
+
+use std::path::PathBuf;
+
+use presenced_testkit::{Actor, LockKind, Op};
+
+use super::{Chaos, within_patience};
+
+pub const COUNT: usize = 6;
+
+#[derive(Default)]
+pub struct Lock {
+    holder: Option<Actor>,
+    /// It failed to get the lock, and keeps the file open to try again.
+    waiter: Option<Actor>,
+    /// The monitor has seen this file locked, and so is bound to leave it.
+    known: bool,
+}
+
+fn kind_of(index: usize) -> LockKind {
+    LockKind::ALL[index % LockKind::ALL.len()]
+}
+
+impl Chaos {
+    fn lock_path(&self, index: usize) -> PathBuf {
+        self.sandbox.path(format!("locks/{index}.pid"))
+    }
+
+    pub(super) fn step_a_lock(&mut self) {
+        let index = self.rng.usize(..COUNT);
+        let mut lock = std::mem::take(&mut self.locks[index]);
+        match (self.rng.u32(..10), &mut lock.holder) {
+            (0..3, Some(holder)) => {
+                holder.kill();
+                lock.holder = None;
+            }
+            // The file goes on naming the parent. A child does not inherit a POSIX lock.
+            (3, Some(holder)) if kind_of(index) != LockKind::Posix => {
+                let child = holder.fork();
+                std::mem::replace(holder, child).exit(0);
+            }
+            (4, Some(_)) => {
+                if self.reap("locks", index) {
+                    self.truth.reaped_alive.push(format!("lock {index}"));
+                }
+            }
+            // With a waiter, a second lock would be the operator's own doing.
+            (4, None) if lock.waiter.is_none() => lock.known &= !self.reap("locks", index),
+            _ => self.contend(index, &mut lock),
+        }
+        self.locks[index] = lock;
+    }
+
+    fn contend(&mut self, index: usize, lock: &mut Lock) {
+        let mut contender = lock.waiter.take_if(|_| self.rng.bool()).unwrap_or_else(|| {
+            let mut newcomer = self.fork_for(index / LockKind::ALL.len(), None);
+            newcomer.run(Op::Open(self.lock_path(index)));
+            newcomer
+        });
+        if contender.run(Op::TryLock(kind_of(index))) == 0 {
+            lock.waiter.get_or_insert(contender);
+            return;
+        }
+        self.truth.locks_taken += 1;
+        if let Some(holder) = &lock.holder {
+            let (kind, pids) = (kind_of(index), [holder.pid, contender.pid]);
+            self.truth.shared_locks.push(format!("lock {index} ({kind:?}): {pids:?}"));
+        }
+        contender.run(Op::Fill(format!("{}\n", contender.pid)));
+        if !lock.known {
+            lock.known = within_patience(|| self.is_known("locks", index, contender.pid));
+            if !lock.known {
+                self.truth.lost.push(format!("lock {index}, which was never seen alive"));
+            }
+        }
+        lock.holder = Some(contender);
+    }
+
+    /// Only an operator removes a lock file.
+    pub(super) fn clear_locks(&mut self) {
+        for index in 0..COUNT {
+            let Lock { holder, waiter, .. } = std::mem::take(&mut self.locks[index]);
+            holder.iter().chain(&waiter).for_each(|process| process.kill());
+            self.reap("locks", index);
+        }
+    }
+}
