@@ -117,6 +117,11 @@ fn install(world: &World, same_boot: bool) -> Actor {
         let root = world.path("");
         let mut text =
             str::from_utf8(content).unwrap().replace("/srv/fixture/", root.to_str().unwrap());
+        // Root wrote it. The second form is of an event inside a session's entry.
+        for key in [r#""uid":"#, r#"\"uid\":"#] {
+            let uid = rustix::process::geteuid().as_raw();
+            text = text.replace(&format!("{key}0"), &format!("{key}{uid}"));
+        }
         if name == "sessions.jsonl" {
             let transplanted = text.lines().map(|line| {
                 let mut entry: Value = serde_json::from_str(line).unwrap();
