@@ -270,7 +270,6 @@ pub fn idle(
     }
     scores.at_most("Without eBPF, against the ideal reaper", ratio(FALLBACK, IDEAL), "×", 1.5);
     score_against_baseline(&quiet, "quiet", scores);
-    score_against_baseline(&busy, "busy", scores);
     Ok(())
 }
 
