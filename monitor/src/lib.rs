@@ -1,7 +1,9 @@
 //! presenced retracts the presence records and UNIX sockets of dead processes.
 //!
-//! Data flows one way: `registry` and `sources` say where to look, `evidence` looks, `verdict`
-//! decides, `reaper` removes, and `events` tells. A `worker` drives these stages for one registry.
+//! Every decision is made in the crate `presenced-core`. This one looks at the world for it, and
+//! carries out what it decides. Each module imports only those listed before it here: `text`, `sys`,
+//! `config`, `registry`, `evidence`, `survey`, `sources`, `reaper`, `events`, `worker`, `monitor`,
+//! `api`, `cli`.
 //!
 //! The command line and the socket API are the interface. This library exists so that the manual
 //! pages and completions can be made from [`cli::Cli`].
@@ -15,7 +17,7 @@ mod monitor;
 mod reaper;
 mod registry;
 mod sources;
+mod survey;
 mod sys;
 mod text;
-mod verdict;
 mod worker;

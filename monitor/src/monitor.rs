@@ -4,17 +4,19 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Result;
 use parking_lot::RwLock;
+use presenced_core::Keep;
 use serde::Serialize;
 
 use crate::{
     config::{Config, LOCAL, Registry, Settings},
-    events::Time,
+    events::{Time, Words},
+    evidence::HOST,
     text::ShownPath,
-    worker::{Explanation, Handle, Shared},
+    worker::{Explanation, Handle, Services},
 };
 
 pub struct Monitor {
-    pub shared: Shared,
+    pub services: Services,
     pub started: Time,
     current: RwLock<Current>,
 }
@@ -32,12 +34,15 @@ struct Current {
 }
 
 impl Monitor {
-    pub fn start(shared: Shared, config: Config) -> Result<Self> {
+    pub fn start(services: Services, config: Config) -> Result<Self> {
         let Config { settings, mut registries, .. } = config;
-        if !shared.once {
+        if HOST.is_too_old {
+            log::warn!("nothing will be removed: {}", Keep::OldKernel.explanation());
+        }
+        if !services.once {
             registries.push(Arc::new(Registry::local()));
         }
-        let mut journal = shared.journal.lock();
+        let mut journal = services.journal.lock();
         let mut unwatched: Vec<_> =
             journal.table.rows().filter(|row| row.memory.finished.is_none()).cloned().collect();
         unwatched
@@ -46,9 +51,9 @@ impl Monitor {
         drop(journal);
         let workers = registries
             .into_iter()
-            .map(|r| Ok((r.name.clone(), Handle::spawn(shared.clone(), r, settings)?)));
+            .map(|r| Ok((r.name.clone(), Handle::spawn(services.clone(), r, settings)?)));
         let current = Current { settings, workers: workers.collect::<Result<_>>()? };
-        Ok(Self { shared, started: Time::now(), current: RwLock::new(current) })
+        Ok(Self { services, started: Time::now(), current: RwLock::new(current) })
     }
 
     pub fn settings(&self) -> Settings {
@@ -79,13 +84,14 @@ impl Monitor {
     }
 
     /// A registry that keeps its name keeps its worker, and with it every session and watch.
-    pub async fn reload(&self, config: Config) -> Result<()> {
+    /// Returns once the new configuration is in force, except in the stalled registries that it names.
+    pub async fn reload(&self, config: Config) -> Result<Vec<Arc<str>>> {
         let Config { settings, registries, .. } = config;
         let mut old = self.current.read().workers.clone();
         let mut workers = BTreeMap::new();
         // What can fail comes first, so that a failure leaves the old configuration whole.
         for registry in registries.iter().filter(|registry| !old.contains_key(&registry.name)) {
-            let spawned = Handle::spawn(self.shared.clone(), registry.clone(), settings);
+            let spawned = Handle::spawn(self.services.clone(), registry.clone(), settings);
             let worker = spawned
                 .inspect_err(|_| workers.values().for_each(|new: &Handle| new.stop(true)))?;
             workers.insert(registry.name.clone(), worker);
@@ -96,16 +102,19 @@ impl Monitor {
                 workers.insert(worker.registry.name.clone(), worker);
             }
         }
-        self.shared.journal.lock().set_limits(settings.limits);
+        self.services.journal.lock().set_limits(settings.limits);
         old.values().for_each(|worker| worker.stop(true));
+        let mut stalled = Vec::new();
         for worker in workers.values() {
-            let _ = worker.scanned().await;
+            if worker.caught_up().await.is_err() {
+                stalled.push(worker.registry.name.clone());
+            }
         }
         *self.current.write() = Current { settings, workers };
         for worker in old.values() {
             let _ = worker.stopped().await;
         }
-        Ok(())
+        Ok(stalled)
     }
 
     /// `user` sees only their own files.

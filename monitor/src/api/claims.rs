@@ -9,7 +9,7 @@ use axum::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Caller, Error, Reply, Shared, json, server::PATIENCE, sessions::Name, worker};
+use super::{Caller, Error, Reply, WithMonitor, json, server::PATIENCE, sessions::Name, worker};
 use crate::{
     config::LOCAL,
     events::Meta,
@@ -23,7 +23,7 @@ const META_LIMIT: usize = 4 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Terms {
+struct ClaimBody {
     pid: Option<Value>,
     endpoint: Option<String>,
     meta: Option<Value>,
@@ -42,7 +42,7 @@ fn local(monitor: &Monitor, registry: &str) -> Result<Handle, Error> {
 }
 
 pub async fn take(
-    State(monitor): Shared,
+    State(monitor): WithMonitor,
     caller: Caller,
     Path((registry, id)): Name,
     body: Body,
@@ -51,7 +51,7 @@ pub async fn take(
     if id.len() > ID_LIMIT {
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
-    let Terms { pid, endpoint, meta } = read_terms(body).await?;
+    let ClaimBody { pid, endpoint, meta } = read_body(body).await?;
     let pid = pid.map(|pid| {
         number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
     });
@@ -72,7 +72,7 @@ pub async fn take(
             .pid
             .ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))?,
         pid: pid.transpose()?,
-        endpoint: endpoint.map(|path| std::path::Path::new(&path).into()),
+        endpoint: endpoint.map(|path| path.as_bytes().into()),
         meta: meta.map(|meta| Meta(meta.into())),
     };
     Ok(match worker.claim(request).await?? {
@@ -81,7 +81,7 @@ pub async fn take(
     })
 }
 
-async fn read_terms(body: Body) -> Result<Terms, Error> {
+async fn read_body(body: Body) -> Result<ClaimBody, Error> {
     let late = |_| {
         Error::new(
             StatusCode::REQUEST_TIMEOUT,
@@ -95,7 +95,7 @@ async fn read_terms(body: Body) -> Result<Terms, Error> {
     let body = body
         .map_err(|_| Error::too_large("the body is cut short, or is past the limit of 16 KiB"))?;
     match body.trim_ascii() {
-        b"" => Ok(Terms::default()),
+        b"" => Ok(ClaimBody::default()),
         text => serde_json::from_slice(text)
             .map_err(|error| Error::bad_request(format!("bad body: {error}"))),
     }
@@ -107,7 +107,7 @@ pub struct Fence {
 }
 
 pub async fn release(
-    State(monitor): Shared,
+    State(monitor): WithMonitor,
     caller: Caller,
     Path((registry, id)): Name,
     Query(fence): Query<Fence>,

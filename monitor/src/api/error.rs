@@ -7,11 +7,12 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use presenced_core::{Doubt, Objection};
 use serde::Serialize;
 
 use crate::{
-    events::View,
-    verdict::Reason,
+    events::{View, Words},
+    sys::doubt,
     worker::{Refusal, Stalled},
 };
 
@@ -54,7 +55,7 @@ impl From<Stalled> for Error {
         Self::new(
             StatusCode::SERVICE_UNAVAILABLE,
             "registry-stalled",
-            Reason::RegistryStalled.explanation(),
+            Doubt::RegistryStalled.explanation(),
         )
     }
 }
@@ -85,10 +86,14 @@ impl From<Refusal> for Error {
                     "the state directory cannot be written, so no fencing token can be given";
                 Self::new(S::SERVICE_UNAVAILABLE, "storage-failed", message)
             }
-            Refusal::Alive => Self::new(S::CONFLICT, "alive", "the session is alive"),
-            Refusal::Kept(keep) => Self::new(S::CONFLICT, keep.into(), keep.explanation()),
+            Refusal::NotReaped(Objection::Alive) => {
+                Self::new(S::CONFLICT, "alive", "the session is alive")
+            }
+            Refusal::NotReaped(Objection::Kept(keep)) => {
+                Self::new(S::CONFLICT, keep.into(), keep.explanation())
+            }
             Refusal::Failed(error) => {
-                Self::new(S::SERVICE_UNAVAILABLE, "check-failed", Reason::from(error).explanation())
+                Self::new(S::SERVICE_UNAVAILABLE, "check-failed", doubt(error).explanation())
             }
         }
     }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Caller, Error, Reply, Shared, worker};
+use super::{Caller, Error, Reply, WithMonitor, worker};
 use crate::{
     events::{Filter, Header, Journal, Subscription},
     sys::priority,
@@ -28,7 +28,7 @@ pub struct Position {
 }
 
 pub async fn stream(
-    State(monitor): Shared,
+    State(monitor): WithMonitor,
     caller: Caller,
     Query(position): Query<Position>,
     Query(filter): Query<Filter>,
@@ -45,11 +45,11 @@ pub async fn stream(
     if let Some(message) = filter.unknown_type() {
         return Err(Error::bad_request(message));
     }
-    let journal = monitor.shared.journal.clone();
+    let journal = monitor.services.journal.clone();
     let (cursor, subscription) = {
-        let books = journal.lock();
-        let cursor = position.since.unwrap_or(if position.follow { books.seq } else { 0 });
-        (cursor, books.subscribe(cursor))
+        let locked = journal.lock();
+        let cursor = position.since.unwrap_or(if position.follow { locked.seq } else { 0 });
+        (cursor, locked.subscribe(cursor))
     };
     let gone = format!(
         "the events after {cursor} are not kept: list the sessions again, and follow from that `seq`"

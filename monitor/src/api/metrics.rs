@@ -7,10 +7,10 @@ use axum::{
 };
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
-use super::{Caller, Error, Reply, Shared, status};
+use super::{Caller, Error, Reply, WithMonitor, status};
 use crate::monitor::Monitor;
 
-pub async fn scrape(State(monitor): Shared, caller: Caller) -> Reply {
+pub async fn scrape(State(monitor): WithMonitor, caller: Caller) -> Reply {
     let failed = |error: prometheus::Error| {
         Error::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error.to_string())
     };
@@ -54,7 +54,7 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
             .set(status.oldest_indeterminate.map_or(0.0, |t| t.age().as_secs_f64()));
         stalled.with_label_values(&[&*name]).set(u8::from(status.stalled).into());
     }
-    for (source, availability) in &monitor.shared.sources.status {
+    for (source, availability) in &monitor.services.sources.status {
         active.with_label_values(&[<&str>::from(source)]).set(u8::from(availability.active).into());
     }
     status::drops(monitor)
@@ -62,7 +62,7 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
         .for_each(|(queue, count)| drops.with_label_values(&[queue]).inc_by(count));
 
     let mut families = snapshot.gather();
-    families.extend(monitor.shared.journal.lock().metrics.collect(caller.scope));
+    families.extend(monitor.services.journal.lock().metrics.collect(caller.scope));
     families.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&families)
 }

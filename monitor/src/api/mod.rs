@@ -25,7 +25,7 @@ use crate::{
     events::Actor, evidence::process::Stat, monitor::Monitor, text::json_line, worker::Handle,
 };
 
-type Shared = axum::extract::State<Arc<Monitor>>;
+type WithMonitor = axum::extract::State<Arc<Monitor>>;
 type Reply = Result<Response, Error>;
 
 fn router(monitor: Arc<Monitor>) -> Router {

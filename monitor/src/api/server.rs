@@ -43,13 +43,13 @@ const REFUSAL_LINGER: Duration = Duration::from_millis(250);
 const LINGER_LIMIT: usize = 64;
 
 /// Bound, and not yet answering.
-pub struct Socket {
+pub struct ApiSocket {
     listener: std::os::unix::net::UnixListener,
     path: PathBuf,
     _lock: File,
 }
 
-impl Socket {
+impl ApiSocket {
     pub fn bind(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path)?;
         Self::bind_absolute(path.clone())
@@ -134,7 +134,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for ApiSocket {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -6,14 +6,14 @@ use axum::{
     extract::{Path, Query, State},
     http::StatusCode,
 };
+use presenced_core::Doubt;
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Error, Reply, Shared, json, worker};
+use super::{Caller, Error, Reply, WithMonitor, json, worker};
 use crate::{
     config::Period,
-    events::View,
+    events::{self, View, Words},
     monitor::Monitor,
-    verdict::{self, Reason},
     worker::{Handle, Refusal},
 };
 
@@ -25,7 +25,11 @@ pub struct Listing {
     state: Option<String>,
 }
 
-pub async fn list(State(monitor): Shared, caller: Caller, Query(query): Query<Listing>) -> Reply {
+pub async fn list(
+    State(monitor): WithMonitor,
+    caller: Caller,
+    Query(query): Query<Listing>,
+) -> Reply {
     #[derive(Serialize)]
     struct List<'a> {
         seq: u64,
@@ -37,16 +41,16 @@ pub async fn list(State(monitor): Shared, caller: Caller, Query(query): Query<Li
     }
     let state = query.state.filter(|name| !name.is_empty()).map(|name| {
         let unknown = |_| Error::bad_request("`state` is one of alive, indeterminate and dead");
-        <verdict::State as clap::ValueEnum>::from_str(&name, false).map_err(unknown)
+        <events::State as clap::ValueEnum>::from_str(&name, false).map_err(unknown)
     });
     let state = state.transpose()?;
     let wanted = |view: &View| {
         caller.sees(view.uid)
             && registry.as_deref().is_none_or(|name| *name == *view.registry)
-            && state.map_or(view.state != verdict::State::Dead, |state| state == view.state)
+            && state.map_or(view.state != events::State::Dead, |state| state == view.state)
     };
     let (seq, rows) = {
-        let journal = monitor.shared.journal.lock();
+        let journal = monitor.services.journal.lock();
         (
             journal.seq,
             journal.table.rows().filter(|row| wanted(&row.session)).cloned().collect::<Vec<_>>(),
@@ -68,7 +72,7 @@ pub struct Waiting {
 }
 
 pub async fn look_up(
-    State(monitor): Shared,
+    State(monitor): WithMonitor,
     caller: Caller,
     Path((registry, id)): Name,
     Query(query): Query<Waiting>,
@@ -80,7 +84,7 @@ pub async fn look_up(
         (view, _) => view?,
     };
     if let Some(Until::Ended) = query.wait {
-        let mut ending = monitor.shared.journal.lock().ending_of(&view);
+        let mut ending = monitor.services.journal.lock().ending_of(&view);
         let _ = tokio::time::timeout(
             query.timeout.map_or(Duration::MAX, |period| period.0),
             ending.changed(),
@@ -88,14 +92,18 @@ pub async fn look_up(
         .await;
         view = latest(&monitor, view);
     }
-    if view.state != verdict::State::Dead && worker.is_stalled() {
+    if view.state != events::State::Dead && worker.is_stalled() {
         (view.state, view.reason) =
-            (verdict::State::Indeterminate, Some(Reason::RegistryStalled.name().into()));
+            (events::State::Indeterminate, Some(Doubt::RegistryStalled.name().into()));
     }
     Ok(json(StatusCode::OK, &view))
 }
 
-pub async fn reap(State(monitor): Shared, caller: Caller, Path((registry, id)): Name) -> Reply {
+pub async fn reap(
+    State(monitor): WithMonitor,
+    caller: Caller,
+    Path((registry, id)): Name,
+) -> Reply {
     let worker = worker(&monitor, &registry)?;
     worker.check(id.clone(), caller.scope).await?;
     let view = best(&monitor, &worker, &id, caller)?;
@@ -104,12 +112,12 @@ pub async fn reap(State(monitor): Shared, caller: Caller, Path((registry, id)): 
 }
 
 fn latest(monitor: &Monitor, view: View) -> View {
-    monitor.shared.journal.lock().table.get(&view).map_or(view.clone(), |row| row.session.clone())
+    monitor.services.journal.lock().table.get(&view).map_or(view.clone(), |row| row.session.clone())
 }
 
 /// Of the sessions with this id, the one in the best state, and of those the newest.
 fn best(monitor: &Monitor, worker: &Handle, id: &Arc<str>, caller: Caller) -> Result<View, Error> {
-    let journal = monitor.shared.journal.lock();
+    let journal = monitor.services.journal.lock();
     let rows: Vec<_> = journal
         .table
         .named(&worker.registry.name, id)

@@ -12,9 +12,12 @@ use axum::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Caller, Error, Reply, Shared};
+use super::{Caller, Error, Reply, WithMonitor};
 use crate::{
-    events::Time, monitor::Monitor, sources::watcher::INOTIFY_OVERFLOWS, text::decode_path, verdict,
+    events::{self, Time},
+    monitor::Monitor,
+    sources::watcher::INOTIFY_OVERFLOWS,
+    text::decode_path,
 };
 
 #[derive(Default, Serialize)]
@@ -46,13 +49,13 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
             RegistryStatus { stalled, reap, last_scan, errors, ..Default::default() },
         );
     }
-    let journal = monitor.shared.journal.lock();
+    let journal = monitor.services.journal.lock();
     for view in journal.table.rows().map(|row| &row.session).filter(|view| caller.sees(view.uid)) {
         let Some(status) = registries.get_mut(&view.registry) else { continue };
         match view.state {
-            verdict::State::Alive => status.alive += 1,
-            verdict::State::Dead => status.dead += 1,
-            verdict::State::Indeterminate => {
+            events::State::Alive => status.alive += 1,
+            events::State::Dead => status.dead += 1,
+            events::State::Indeterminate => {
                 status.indeterminate += 1;
                 let oldest = status.oldest_indeterminate.get_or_insert(view.since);
                 oldest.0 = oldest.0.min(view.since.0);
@@ -63,31 +66,35 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
 }
 
 pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
-    let ring = monitor.shared.sources.probes.as_ref().map_or(0, |probes| probes.dropped());
+    let ring = monitor.services.sources.probes.as_ref().map_or(0, |probes| probes.dropped());
     [
         ("ring", ring),
         ("inotify", INOTIFY_OVERFLOWS.load(Relaxed)),
-        ("log", monitor.shared.journal.lock().lost),
+        ("log", monitor.services.journal.lock().lost),
     ]
     .into()
 }
 
-pub async fn status(State(monitor): Shared, caller: Caller) -> Reply {
-    let seq = monitor.shared.journal.lock().seq;
+pub async fn status(State(monitor): WithMonitor, caller: Caller) -> Reply {
+    let seq = monitor.services.journal.lock().seq;
     let status = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "pid": std::process::id(),
         "started": monitor.started,
         "seq": seq,
-        "dry_run": monitor.shared.dry_run,
-        "sources": monitor.shared.sources.status,
+        "dry_run": monitor.services.dry_run,
+        "sources": monitor.services.sources.status,
         "drops": drops(&monitor),
         "registries": registries(&monitor, caller),
     });
     Ok(super::json(StatusCode::OK, &status))
 }
 
-pub async fn explain(State(monitor): Shared, caller: Caller, RawQuery(query): RawQuery) -> Reply {
+pub async fn explain(
+    State(monitor): WithMonitor,
+    caller: Caller,
+    RawQuery(query): RawQuery,
+) -> Reply {
     // Decoded here, because a path need not be UTF-8.
     let path =
         query.as_deref().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("path="));

@@ -9,7 +9,7 @@ use hyper::Method;
 use serde_json::{Value, json};
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     client::{Client, RETRY, Route},
 };
 use crate::config::LOCAL;
@@ -37,7 +37,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub async fn run(client: &Client, args: Args) -> Outcome {
+pub async fn run(client: &Client, args: Args) -> Completion {
     let route = Route::new("/v1/sessions").segment(LOCAL).segment(&args.name);
     let endpoint = args.endpoint.map(std::path::absolute).transpose()?;
     let body =

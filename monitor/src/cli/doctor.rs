@@ -11,11 +11,11 @@ use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     client::{Client, Route},
 };
 use crate::{
-    config::{Config, Limits, Origin, Registry},
+    config::{Config, ConfigArgs, Limits, Registry},
     evidence::{HOST, Host},
     registry::tree::{Change, Tree},
     sources::{Source, Sources},
@@ -30,7 +30,7 @@ const SCAN_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    origin: Origin,
+    watched: ConfigArgs,
 
     /// Print the findings as JSON
     #[arg(long)]
@@ -87,12 +87,12 @@ impl Findings {
     }
 }
 
-pub async fn run(client: &Client, args: Args) -> Outcome {
+pub async fn run(client: &Client, args: Args) -> Completion {
     let mut findings = Findings::default();
     check_host(&mut findings);
     check_sources(&mut findings)?;
     check_limits(&mut findings);
-    let config = Config::load(&args.origin);
+    let config = Config::load(&args.watched);
     match &config {
         Ok(config) => {
             findings.ok(
@@ -135,8 +135,12 @@ fn check_host(findings: &mut Findings) {
             Level::Fail,
             "kernel",
             format!("openat2: {error}"),
-            "use Linux 5.11 or later, and let seccomp allow the call",
+            "use Linux 5.14 or later, and let seccomp allow the call",
         );
+    }
+    if HOST.is_too_old {
+        let finding = "it is too old for a safe removal, so the monitor only observes";
+        findings.problem(Level::Fail, "kernel", finding, "use Linux 5.14 or later");
     }
     if HOST.in_container() {
         let remedy = "share the host's pid namespace, or set `assume_local` if every writer is in this container";
@@ -265,10 +269,10 @@ fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Findings> 
             count => findings.ok(subject, format!("{pattern} matches {count}")),
         }
     }
-    for (path, trouble) in &tree.troubles {
+    for (path, obstacle) in &tree.obstacles {
         findings.warn(
             subject,
-            format!("{}: {}", path.display(), trouble.error),
+            format!("{}: {}", path.display(), obstacle.error),
             "let the monitor read it, or narrow the glob",
         );
     }
@@ -276,8 +280,10 @@ fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Findings> 
         .iter()
         .find(|path| Dir::containing(path).is_ok_and(|(dir, _)| dir.is_remote() == Ok(true)));
     if let Some(path) = remote.filter(|_| !registry.assume_local) {
-        let finding =
-            format!("{} is on a shared filesystem, so it stays indeterminate", path.display());
+        let finding = format!(
+            "{} is on a filesystem that may be shared, so it stays indeterminate",
+            path.display()
+        );
         findings.warn(subject, finding, "set `assume_local` if only this host writes there");
     }
     Ok(findings)

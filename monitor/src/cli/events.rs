@@ -12,7 +12,7 @@ use jiff::{Timestamp, Zoned, civil, tz::TimeZone};
 use serde_json::Value;
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     client::{Answer, Client, RETRY, Route},
     narrate, usage,
 };
@@ -74,7 +74,7 @@ fn parse_since(text: &str) -> anyhow::Result<Since> {
     Ok(Since::Time(local.to_zoned(TimeZone::system())?.timestamp()))
 }
 
-pub async fn run(client: &Client, args: Args) -> Outcome {
+pub async fn run(client: &Client, args: Args) -> Completion {
     if let Some(message) = args.filter.unknown_type() {
         return Err(usage(anyhow!(message)));
     }
@@ -100,7 +100,7 @@ pub async fn run(client: &Client, args: Args) -> Outcome {
     }
 }
 
-fn read_stored(dir: &Path, printer: &mut Printer) -> Outcome {
+fn read_stored(dir: &Path, printer: &mut Printer) -> Completion {
     let log = Log::open(dir)?;
     if log.is_absent() {
         return Err(usage(anyhow!("{} has no event log", dir.display())));

@@ -9,12 +9,12 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     client::{Client, Route},
     narrate::{self, text},
     sweep,
 };
-use crate::{config::Origin, text::json_line};
+use crate::{config::ConfigArgs, text::json_line};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(client: &Client, args: Args) -> Outcome {
+pub async fn run(client: &Client, args: Args) -> Completion {
     let path = std::path::absolute(&args.path)?;
     let mut reply = ask(client, &args, &path).await?;
     // The registry may know the file by the path without links or `..` in it.
@@ -78,7 +78,7 @@ async fn ask(client: &Client, args: &Args, path: &std::path::Path) -> Result<Val
         return Ok(client.get(&route).await?.success()?.json);
     }
     let monitor =
-        sweep::start_once(&Origin { config: args.config.clone(), dirs: Vec::new() }, true)?;
+        sweep::start_once(&ConfigArgs { config: args.config.clone(), dirs: Vec::new() }, true)?;
     monitor.scanned().await;
     let explained = monitor.explain(path.into(), None).await;
     monitor.stop().await;

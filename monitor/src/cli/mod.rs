@@ -73,7 +73,7 @@ enum Exit {
 
 struct Failure(Exit, anyhow::Error);
 
-type Outcome = Result<Exit, Failure>;
+type Completion = Result<Exit, Failure>;
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
@@ -106,7 +106,7 @@ impl Cli {
         ExitCode::from(exit as u8)
     }
 
-    fn dispatch(self) -> Outcome {
+    fn dispatch(self) -> Completion {
         let client = Client::new(self.socket.clone());
         match self.command {
             Command::Run(args) => run::run(args, self.socket),
@@ -124,7 +124,7 @@ impl Cli {
     }
 }
 
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+fn block_on(command: impl Future<Output = Completion>) -> Completion {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().on_thread_park(crate::sys::priority::rest).build()?.block_on(command)
 }

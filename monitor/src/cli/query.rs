@@ -10,11 +10,11 @@ use hyper::Method;
 use serde_json::Value;
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     client::{Answer, Client, Route},
     narrate::{self, age, table, text},
 };
-use crate::{config::Period, text::Inert, verdict::State};
+use crate::{config::Period, events::State, text::Inert};
 
 #[derive(clap::Args)]
 pub struct List {
@@ -73,7 +73,7 @@ impl Status {
         &self,
         answer: &Answer,
         for_people: impl FnOnce(&Value) -> std::io::Result<()>,
-    ) -> Outcome {
+    ) -> Completion {
         if self.json { stdout().write_all(&answer.text) } else { for_people(&answer.json) }?;
         Ok(Exit::Yes)
     }
@@ -84,7 +84,7 @@ impl Check {
         Route::new("/v1/sessions").segment(&self.name.0).segment(&self.name.1)
     }
 
-    fn print(&self, answer: &Answer) -> Outcome {
+    fn print(&self, answer: &Answer) -> Completion {
         self.common.print(answer, |session| match answer.is("unknown-session") {
             true => {
                 writeln!(stdout(), "{}/{} is not known", Inert(&self.name.0), Inert(&self.name.1))
@@ -99,7 +99,7 @@ impl Check {
     }
 }
 
-pub async fn list(client: &Client, args: List) -> Outcome {
+pub async fn list(client: &Client, args: List) -> Completion {
     let route = Route::new("/v1/sessions")
         .param("registry", args.registry)
         .param("state", args.state.map(<&str>::from));
@@ -113,7 +113,7 @@ pub async fn list(client: &Client, args: List) -> Outcome {
     })
 }
 
-pub async fn status(client: &Client, args: Status) -> Outcome {
+pub async fn status(client: &Client, args: Status) -> Completion {
     args.print(&client.get(&args.narrow(Route::new("/v1/status"))).await?.success()?, |status| {
         let entries =
             |field: &str| status[field].as_object().cloned().unwrap_or_default().into_iter();
@@ -148,7 +148,7 @@ pub async fn status(client: &Client, args: Status) -> Outcome {
     })
 }
 
-pub async fn check(client: &Client, args: Check) -> Outcome {
+pub async fn check(client: &Client, args: Check) -> Completion {
     let answer = args.look_up(client).await?;
     // The status is the answer, even if no one reads the text.
     let _ = args.print(&answer);
@@ -159,7 +159,7 @@ pub async fn check(client: &Client, args: Check) -> Outcome {
     })
 }
 
-pub async fn wait(client: &Client, Wait { session: args, timeout }: Wait) -> Outcome {
+pub async fn wait(client: &Client, Wait { session: args, timeout }: Wait) -> Completion {
     let started = std::time::Instant::now();
     let first = args.look_up(client).await?;
     if first.is("unknown-session") || first.json["state"] == "dead" {
@@ -175,7 +175,7 @@ pub async fn wait(client: &Client, Wait { session: args, timeout }: Wait) -> Out
     }
 }
 
-pub async fn reap(client: &Client, args: Check) -> Outcome {
+pub async fn reap(client: &Client, args: Check) -> Completion {
     let answer = client
         .call(Method::POST, &args.common.narrow(args.route().segment("reap")), String::new())
         .await?;

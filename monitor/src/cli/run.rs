@@ -10,16 +10,16 @@ use tokio::{
     sync::watch,
 };
 
-use super::{Exit, Outcome, block_on, usage};
+use super::{Completion, Exit, block_on, usage};
 use crate::{
-    api::server::Socket,
-    config::{Config, Origin, paths},
+    api::server::ApiSocket,
+    config::{Config, ConfigArgs, paths},
     events::{Journal, What},
     evidence::{HOST, Host},
     monitor::Monitor,
     sources::{Source, Sources},
     sys::{identity, priority},
-    worker::Shared,
+    worker::Services,
 };
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ const HOUSEKEEPING: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    origin: Origin,
+    watched: ConfigArgs,
 
     /// Where the event log and the sessions are kept [default: /var/lib/presenced, or its XDG equivalent]
     #[arg(long, value_name = "DIR")]
@@ -42,11 +42,11 @@ pub struct Args {
     sources: Option<Vec<Source>>,
 }
 
-pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
-    let config = Config::load(&args.origin).map_err(usage)?;
+pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
+    let config = Config::load(&args.watched).map_err(usage)?;
     let state_dir = args.state_dir.map_or_else(paths::state_dir, Ok).map_err(usage)?;
     let socket_path = socket.map_or_else(paths::socket, Ok).map_err(usage)?;
-    for dir in args.origin.dirs.iter().filter(|dir| !dir.exists()) {
+    for dir in args.watched.dirs.iter().filter(|dir| !dir.exists()) {
         log::warn!("{} does not exist; it will be watched once it does", dir.display());
     }
     Host::check_proc()?;
@@ -58,7 +58,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
         let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let mut hangup = signal(SignalKind::hangup())?;
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-        let socket = Socket::bind(&socket_path)?;
+        let socket = ApiSocket::bind(&socket_path)?;
         let journal = Arc::new(Journal::open(&state_dir, config.settings.limits)?);
         let sources =
             Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
@@ -70,7 +70,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
             &What::Started { version, boot_id, sources: sources.active(), dry_run: args.dry_run },
         );
         let monitor = Arc::new(Monitor::start(
-            Shared { journal, sources, dry_run: args.dry_run, once: false },
+            Services { journal, sources, dry_run: args.dry_run, once: false },
             config,
         )?);
         let (stop, stopping) = watch::channel(());
@@ -81,7 +81,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
         let mut tick = tokio::time::interval(period);
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (reload, reloads) = watch::channel(());
-        tokio::spawn(reload_when_told(monitor.clone(), args.origin, reloads));
+        tokio::spawn(reload_when_told(monitor.clone(), args.watched, reloads));
         let [terminate, interrupt] = &mut signals;
         loop {
             tokio::select! {
@@ -89,7 +89,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
                 _ = interrupt.recv() => break,
                 _ = hangup.recv() => reload.send_replace(()),
                 _ = tick.tick() => {
-                    monitor.shared.journal.lock().maintain();
+                    monitor.services.journal.lock().maintain();
                     notify(&[NotifyState::Watchdog]);
                 }
                 failed = &mut server => return Ok(failed?.map(|()| Exit::No)?),
@@ -97,7 +97,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
         }
         notify(&[NotifyState::Stopping]);
         monitor.stop().await;
-        monitor.shared.journal.lock().close();
+        monitor.services.journal.lock().close();
         drop(stop);
         server.await??;
         Ok(Exit::Yes)
@@ -105,14 +105,15 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Outcome {
 }
 
 async fn serve(
-    socket: Socket,
+    socket: ApiSocket,
     path: PathBuf,
     monitor: Arc<Monitor>,
     stopping: watch::Receiver<()>,
 ) -> Result<()> {
     monitor.scanned().await;
     crate::sys::raw::release_memory();
-    let sources: Vec<&str> = monitor.shared.sources.active().into_iter().map(Into::into).collect();
+    let sources: Vec<&str> =
+        monitor.services.sources.active().into_iter().map(Into::into).collect();
     let registries: Vec<_> =
         monitor.workers().iter().map(|worker| worker.registry.name.clone()).collect();
     log::info!(
@@ -126,7 +127,11 @@ async fn serve(
     socket.serve(monitor, stopping).await
 }
 
-async fn reload_when_told(monitor: Arc<Monitor>, origin: Origin, mut told: watch::Receiver<()>) {
+async fn reload_when_told(
+    monitor: Arc<Monitor>,
+    watched: ConfigArgs,
+    mut told: watch::Receiver<()>,
+) {
     while told.changed().await.is_ok() {
         notify(
             &[NotifyState::Reloading]
@@ -134,8 +139,12 @@ async fn reload_when_told(monitor: Arc<Monitor>, origin: Origin, mut told: watch
                 .chain(NotifyState::monotonic_usec_now())
                 .collect::<Vec<_>>(),
         );
-        match async { monitor.reload(Config::load(&origin)?).await }.await {
-            Ok(()) => log::info!("reloaded the configuration"),
+        match async { monitor.reload(Config::load(&watched)?).await }.await {
+            Ok(stalled) if stalled.is_empty() => log::info!("reloaded the configuration"),
+            Ok(stalled) => log::warn!(
+                "the new configuration is in force, except in the stalled {}, which will take it up on waking",
+                stalled.join(", ")
+            ),
             Err(error) => {
                 log::error!("the old configuration stays in force, because the new one is bad:");
                 format!("{error:#}").lines().for_each(|line| log::error!("  {line}"));

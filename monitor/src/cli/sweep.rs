@@ -6,24 +6,24 @@ use anyhow::anyhow;
 use serde_json::Value;
 
 use super::{
-    Exit, Failure, Outcome,
+    Completion, Exit, Failure,
     narrate::{self, text},
     usage,
 };
 use crate::{
-    config::{Config, Origin},
+    config::{Config, ConfigArgs},
     events::Journal,
     evidence::Host,
     monitor::Monitor,
     sys::identity,
     text::Inert,
-    worker::Shared,
+    worker::Services,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    origin: Origin,
+    watched: ConfigArgs,
 
     /// Judge and report, but remove nothing
     #[arg(long)]
@@ -35,22 +35,22 @@ pub struct Args {
 }
 
 /// Workers with no sources and no state directory, for one pass.
-pub fn start_once(origin: &Origin, dry_run: bool) -> Result<Monitor, Failure> {
-    let config = Config::load(origin).map_err(usage)?;
-    if let Some(dir) = origin.dirs.iter().find(|dir| !dir.exists()) {
+pub fn start_once(watched: &ConfigArgs, dry_run: bool) -> Result<Monitor, Failure> {
+    let config = Config::load(watched).map_err(usage)?;
+    if let Some(dir) = watched.dirs.iter().find(|dir| !dir.exists()) {
         return Err(usage(anyhow!("{}: no such directory", dir.display())));
     }
     Host::check_proc()?;
     identity::drop_capabilities()?;
     let journal = Arc::new(Journal::in_memory(config.settings.limits));
-    Ok(Monitor::start(Shared { journal, sources: Arc::default(), dry_run, once: true }, config)?)
+    Ok(Monitor::start(Services { journal, sources: Arc::default(), dry_run, once: true }, config)?)
 }
 
-pub async fn run(args: Args) -> Outcome {
-    let monitor = start_once(&args.origin, args.dry_run)?;
+pub async fn run(args: Args) -> Completion {
+    let monitor = start_once(&args.watched, args.dry_run)?;
     let stalled = monitor.scanned().await;
     monitor.stop().await;
-    let lines = monitor.shared.journal.lock().close();
+    let lines = monitor.services.journal.lock().close();
     let events: Vec<Value> =
         lines.iter().map(|line| serde_json::from_slice(line)).collect::<Result<_, _>>()?;
     let errors: Vec<_> = monitor

@@ -1,6 +1,7 @@
 //! The configuration file, the presets, and `DIR` arguments.
 
 pub mod paths;
+pub mod pattern;
 mod period;
 mod registry;
 
@@ -14,7 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use period::Period;
-pub use registry::{Format, Registry};
+pub use registry::{Format, Registry, Role};
 use serde::Deserialize;
 
 /// The registry that holds claims.
@@ -24,7 +25,7 @@ const FILE_LIMIT: u64 = 1 << 20;
 
 /// Where the configuration comes from. A reload reads it again.
 #[derive(clap::Args, Clone, Debug, Default)]
-pub struct Origin {
+pub struct ConfigArgs {
     /// Watch DIR as a registry named after it, with DIR/*.json as records and DIR/*.sock as sockets
     #[arg(value_name = "DIR")]
     pub dirs: Vec<PathBuf>,
@@ -70,7 +71,7 @@ impl Default for Limits {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct File {
+struct TopLevel {
     sweep_interval: Option<Period>,
     stuck_after: Option<Period>,
     limits: Limits,
@@ -78,13 +79,12 @@ struct File {
 }
 
 impl Config {
-    pub fn load(origin: &Origin) -> Result<Self> {
-        let default =
-            || paths::config_file().filter(|path| origin.dirs.is_empty() && path.exists());
-        let path = origin.config.clone().or_else(default);
+    pub fn load(args: &ConfigArgs) -> Result<Self> {
+        let default = || paths::config_file().filter(|path| args.dirs.is_empty() && path.exists());
+        let path = args.config.clone().or_else(default);
         let text = match &path {
             Some(path) => read(path).with_context(|| format!("cannot read {}", path.display()))?,
-            None if origin.dirs.is_empty() => "[[registry]]\npreset = 'gentle-pi'".to_owned(),
+            None if args.dirs.is_empty() => "[[registry]]\npreset = 'gentle-pi'".to_owned(),
             None => String::new(),
         };
         let mut config = match &path {
@@ -92,7 +92,7 @@ impl Config {
             None => Self::parse(&text)?,
         };
         config.file = path;
-        for dir in &origin.dirs {
+        for dir in &args.dirs {
             let registry =
                 Registry::for_directory(dir).with_context(|| dir.display().to_string())?;
             config.registries.push(Arc::new(registry));
@@ -106,7 +106,7 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let File { sweep_interval, stuck_after, limits, registry } = toml::from_str(text)?;
+        let TopLevel { sweep_interval, stuck_after, limits, registry } = toml::from_str(text)?;
         let stuck_after = stuck_after.map_or(Duration::from_secs(600), |period| period.0);
         let sweep_interval = sweep_interval.map(|period| period.0);
         ensure!(sweep_interval != Some(Duration::ZERO), "sweep_interval must be longer than zero");

@@ -1,13 +1,22 @@
 //! One `[[registry]]` table, checked and compiled.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
+use presenced_core::FileKind;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Period;
-use crate::registry::pattern::{Names, Pattern};
+use super::{
+    Period,
+    pattern::{Names, Pattern},
+};
 
 const PRESETS: [(&str, &str); 5] = [
     ("gajae-code", include_str!("../../presets/gajae-code.toml")),
@@ -25,6 +34,22 @@ pub enum Format {
     Pidfile,
 }
 
+/// What a glob's files are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    Record,
+    Socket,
+}
+
+impl From<Role> for FileKind {
+    fn from(role: Role) -> Self {
+        match role {
+            Role::Record => Self::Record,
+            Role::Socket => Self::Socket,
+        }
+    }
+}
+
 /// JSON pointers, each with the values that it may have.
 pub type Conditions = BTreeMap<String, Vec<Value>>;
 
@@ -40,6 +65,7 @@ pub struct Registry {
     pub pid: String,
     pub endpoint: String,
     pub start_time: Option<String>,
+    pub comm: Option<Names>,
     pub require: Vec<String>,
     pub require_string: Vec<String>,
     #[serde(rename = "match")]
@@ -52,6 +78,7 @@ pub struct Registry {
     pub remove_empty_dir: bool,
     pub reap: bool,
     pub grace: Period,
+    pub close_grace: Period,
     pub protected: Names,
     pub reap_missing: bool,
     pub assume_local: bool,
@@ -69,6 +96,7 @@ impl Default for Registry {
             pid: "/pid".to_owned(),
             endpoint: "/endpoint".to_owned(),
             start_time: None,
+            comm: None,
             require: Vec::new(),
             require_string: Vec::new(),
             matches: Conditions::new(),
@@ -80,6 +108,7 @@ impl Default for Registry {
             remove_empty_dir: false,
             reap: true,
             grace: Period::default(),
+            close_grace: Period(Duration::from_secs(1)),
             protected: Names::default(),
             reap_missing: false,
             assume_local: false,
@@ -88,7 +117,7 @@ impl Default for Registry {
 }
 
 impl Registry {
-    /// The registry of claims. It has no files, and the kernel vouches for its pids.
+    /// The registry of claims. It has no files, and its pids come from the kernel.
     pub fn local() -> Self {
         Self { name: super::LOCAL.into(), ..Self::default() }
     }
@@ -132,6 +161,26 @@ impl Registry {
         Ok(registry)
     }
 
+    /// Records first, so that a socket is not taken for a stray while its record waits to be read.
+    pub fn patterns(&self) -> impl Iterator<Item = (Role, &Pattern)> {
+        let records = self.records.iter().map(|pattern| (Role::Record, pattern));
+        records.chain(self.sockets.iter().map(|pattern| (Role::Socket, pattern)))
+    }
+
+    pub fn companions_of(&self, record: &Path) -> impl Iterator<Item = PathBuf> {
+        let stem = record.file_stem().unwrap_or_default().to_string_lossy();
+        self.companions.iter().map(move |name| record.with_file_name(name.replace("{stem}", &stem)))
+    }
+
+    /// The id of a session whose record gives none.
+    pub fn default_id(role: Role, path: &Path) -> &OsStr {
+        // `agent.4242` and `nvim.77.0` have no extension: the number is what tells them apart.
+        let numbered =
+            path.extension().is_some_and(|e| e.as_encoded_bytes().iter().all(u8::is_ascii_digit));
+        let id = if role == Role::Socket && numbered { path.file_name() } else { path.file_stem() };
+        id.unwrap_or_default()
+    }
+
     fn check(&self) -> Result<()> {
         ensure!(!self.name.is_empty(), "it needs a `name` or a `preset`");
         ensure!(!self.name.contains('/'), "a name cannot contain `/`");
@@ -154,6 +203,10 @@ impl Registry {
                 "the companion `{companion}` must be a file name that contains {{stem}}"
             );
         }
+        ensure!(
+            !self.comm.as_ref().is_some_and(Names::is_empty),
+            "`comm` must list at least one name"
+        );
         if let Some(name) = &self.owner_env {
             ensure!(!name.is_empty() && !name.contains('='), "`owner_env` must name a variable");
         }

@@ -3,11 +3,11 @@
 use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
+use presenced_core::{FileKind, Origin, Withdrawal};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::exit::Exit;
+use super::exit::ExitCause;
 use crate::{
-    reaper::{FileKind, Origin},
     sources::Source,
     text::{ShownPath, json_line},
 };
@@ -78,7 +78,7 @@ pub enum What {
     Dead {
         reason: &'static str,
         source: Source,
-        exit: Option<Exit>,
+        exit: Option<ExitCause>,
         lifetime_ms: Option<u64>,
         cgroup: Option<Arc<str>>,
     },
@@ -114,18 +114,6 @@ pub enum What {
     Gap {
         lost: Option<u64>,
     },
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum Withdrawal {
-    RecordRemoved,
-    StoppedMatching,
-    Replaced,
-    Released,
-    Reaped,
-    Unwatched,
 }
 
 impl What {

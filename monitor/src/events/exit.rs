@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Actor;
 
 #[derive(Serialize)]
-pub struct Exit {
+pub struct ExitCause {
     code: Option<i32>,
     signal: Option<String>,
     core: bool,
@@ -16,7 +16,7 @@ pub struct Exit {
     sender: Option<Actor>,
 }
 
-impl Exit {
+impl ExitCause {
     /// From a wait status alone, which cannot tell the out-of-memory killer's SIGKILL from another.
     pub fn from_status(status: u32) -> Self {
         let status = ExitStatus::from_raw(status as i32);

@@ -4,32 +4,36 @@
 mod event;
 pub mod exit;
 mod files;
-mod lease;
 pub mod log;
 mod metrics;
+mod reservation;
 mod row;
 mod state;
 mod store;
 mod table;
+mod words;
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-pub use event::{About, Actor, Appearance, Filter, Header, Time, What, Withdrawal};
+pub use event::{About, Actor, Appearance, Filter, Header, Time, What};
 use parking_lot::{Mutex, MutexGuard};
-pub use row::{Kind, KnownOwner, Memory, Meta, Row, View};
+use presenced_core::Withdrawal;
+pub use row::{KnownOwner, Memory, Meta, Row, State, View};
 use tokio::sync::{broadcast, watch};
+pub use words::Words;
 
 use self::{log::History, metrics::Metrics, store::Store, table::Table};
-use crate::{config::Limits, verdict::State};
+use crate::config::Limits;
 
 /// A subscriber that is further behind than this catches up from the log.
 const FEED_LENGTH: usize = 1024;
 
-pub struct Journal(Mutex<Books>);
+pub struct Journal(Mutex<OpenJournal>);
 
-pub struct Books {
+/// The journal, to whoever has its lock.
+pub struct OpenJournal {
     pub seq: u64,
     pub table: Table,
     pub metrics: Metrics,
@@ -65,28 +69,30 @@ pub struct Subscription {
 
 impl Journal {
     pub fn open(dir: &Path, limits: Limits) -> Result<Self> {
-        let mut table = Table::default();
+        // The workers, which write to it too, have a working directory of their own.
+        let (dir, mut table) = (&std::path::absolute(dir)?, Table::default());
         let (store, seq) = Store::open(dir, limits.log_bytes, &mut table)?;
-        let had_gap = store.lease.terms.gap;
-        let mut books = Books { seq, table, ..Books::new(limits, Output::Store(Box::new(store))) };
+        let had_gap = store.reservation.stored.gap;
+        let mut journal =
+            OpenJournal { seq, table, ..OpenJournal::new(limits, Output::Store(Box::new(store))) };
         if had_gap {
-            books.open_gap(None);
+            journal.open_gap(None);
         }
-        books.maintain();
-        Ok(Self(Mutex::new(books)))
+        journal.maintain();
+        Ok(Self(Mutex::new(journal)))
     }
 
     /// For one pass with no state directory.
     pub fn in_memory(limits: Limits) -> Self {
-        Self(Mutex::new(Books::new(limits, Output::Memory(Vec::new()))))
+        Self(Mutex::new(OpenJournal::new(limits, Output::Memory(Vec::new()))))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Books> {
+    pub fn lock(&self) -> MutexGuard<'_, OpenJournal> {
         self.0.lock()
     }
 }
 
-impl Books {
+impl OpenJournal {
     fn new(limits: Limits, output: Output) -> Self {
         Self {
             seq: 0,
@@ -170,8 +176,8 @@ impl Books {
                 false
             }
             Output::Store(store) => {
-                if self.seq > store.lease.terms.reserved {
-                    let _ = store.lease.renew(self.seq, false);
+                if self.seq > store.reservation.stored.reserved {
+                    let _ = store.reservation.renew(self.seq, false);
                 }
                 let stored = store.append(self.seq, &line, row);
                 stored.inspect_err(|error| ::log::error!("cannot store events: {error}")).is_ok()
@@ -197,7 +203,7 @@ impl Books {
         self.seq += 1;
         self.gap = Some(Gap { lost, seq: self.seq, line: What::Gap { lost }.line(self.seq, None) });
         if let Output::Store(store) = &mut self.output {
-            let _ = store.lease.renew(self.seq, true);
+            let _ = store.reservation.renew(self.seq, true);
         }
     }
 
@@ -212,13 +218,13 @@ impl Books {
             ::log::warn!("events are being stored again");
             let _ = self.feed.send(gap.line.into());
         }
-        let _ = store.lease.renew(self.seq, self.gap.is_some());
+        let _ = store.reservation.renew(self.seq, self.gap.is_some());
     }
 
     /// Whether the next numbers are safe from reuse after a power loss, as a fencing token must be.
     pub fn can_fence(&mut self) -> bool {
         let Output::Store(store) = &mut self.output else { return false };
-        store.lease.renew(self.seq, self.gap.is_some()).is_ok()
+        store.reservation.renew(self.seq, self.gap.is_some()).is_ok()
     }
 
     /// The events after `since`, or `None` if some of those are no longer kept.
@@ -256,8 +262,9 @@ impl Books {
         self.endings.clear();
         match std::mem::replace(&mut self.output, Output::Closed) {
             Output::Store(mut store) => {
-                if let Err(error) =
-                    store.sync().and_then(|()| store.lease.write(self.seq, self.gap.is_some()))
+                if let Err(error) = store
+                    .sync()
+                    .and_then(|()| store.reservation.write(self.seq, self.gap.is_some()))
                 {
                     ::log::error!("cannot store the final state: {error}");
                 }

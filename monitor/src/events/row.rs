@@ -2,16 +2,33 @@
 
 use std::{borrow::Cow, sync::Arc};
 
+use presenced_core::{Kind, Process, SocketId, Stamp};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{About, Time};
-use crate::{
-    evidence::{process::Process, socket::SocketId},
-    registry::record::Stamp,
-    text::{ShownPath, StoredPath},
-    verdict::State,
-};
+use crate::text::{ShownPath, StoredPath};
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum State {
+    Alive,
+    Indeterminate,
+    Dead,
+}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {
@@ -49,19 +66,6 @@ impl PartialEq for Meta {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Record,
-    /// A socket in a registry that has no records.
-    Socket,
-    Claim,
-    /// A socket that no record names. It is reclaimed like a session, but is not one.
-    Stray,
-    /// A record that could not be put back. Not a session either.
-    Detached,
-}
-
 /// What a later start needs to know the session again.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
@@ -78,6 +82,12 @@ pub struct Memory {
     /// Milliseconds since boot.
     pub began: u64,
     pub stuck: bool,
+    /// Several processes had the pid of that version.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub contested: bool,
+    /// The record's inode, if it was seen locked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lock_file: Option<u64>,
     /// When the last of its files was dealt with.
     pub finished: Option<Time>,
 }

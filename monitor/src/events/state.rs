@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{Header, Row, event::FORMAT, files, table::Table};
 
 #[derive(Default, Serialize, Deserialize)]
-struct Entry<'a> {
+struct StateLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     v: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,7 +29,7 @@ struct Entry<'a> {
     lineage: Option<(u64, u64)>,
 }
 
-impl Entry<'_> {
+impl StateLine<'_> {
     fn line(&self) -> io::Result<String> {
         Ok(serde_json::to_string(self)? + "\n")
     }
@@ -60,7 +60,7 @@ impl StateFile {
             if count == 1 {
                 files::check_format(&line, &state.path)?;
             }
-            let Ok(Entry { row, event, lineage, .. }) = serde_json::from_slice(&line) else {
+            let Ok(StateLine { row, event, lineage, .. }) = serde_json::from_slice(&line) else {
                 damaged.push(count);
                 continue;
             };
@@ -93,10 +93,10 @@ impl StateFile {
 
     pub fn append(&mut self, row: &Row, event: Option<&str>) -> io::Result<()> {
         let file = self.file.take().ok_or(ErrorKind::StorageFull)?;
-        let entry = Entry {
+        let entry = StateLine {
             row: Some(Cow::Borrowed(row)),
             event: event.map(Cow::Borrowed),
-            ..Entry::default()
+            ..StateLine::default()
         };
         files::append(&file, &mut self.length, &entry.line()?)?;
         self.file = Some(file);
@@ -131,12 +131,13 @@ impl StateFile {
 fn write_snapshot(path: &Path, table: &Table) -> io::Result<File> {
     let file = files::open(path)?;
     file.set_len(0)?;
-    let header = Entry { v: Some(FORMAT), ..Entry::default() };
-    let rows = table.rows().map(|row| Entry { row: Some(Cow::Borrowed(row)), ..Entry::default() });
+    let header = StateLine { v: Some(FORMAT), ..StateLine::default() };
+    let rows =
+        table.rows().map(|row| StateLine { row: Some(Cow::Borrowed(row)), ..StateLine::default() });
     let lineage = table
         .lineage
         .iter()
-        .map(|(name, last)| Entry { lineage: Some((*name, *last)), ..Entry::default() });
+        .map(|(name, last)| StateLine { lineage: Some((*name, *last)), ..StateLine::default() });
     let mut writer = BufWriter::new(file);
     for entry in [header].into_iter().chain(rows).chain(lineage) {
         writer.write_all(entry.line()?.as_bytes())?;

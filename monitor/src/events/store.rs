@@ -9,12 +9,12 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Row, lease::Lease, log::Log, state::StateFile, table::Table};
+use super::{Row, log::Log, reservation::Reservation, state::StateFile, table::Table};
 use crate::sys::identity::own_uid;
 
 pub struct Store {
     pub log: Log,
-    pub lease: Lease,
+    pub reservation: Reservation,
     state: StateFile,
     pub size_limit: u64,
     _lock: File,
@@ -25,17 +25,20 @@ impl Store {
     pub fn open(dir: &Path, size_limit: u64, table: &mut Table) -> Result<(Self, u64)> {
         let lock = lock(dir)
             .with_context(|| format!("cannot use the state directory {}", dir.display()))?;
-        let (mut log, mut lease) = (Log::open(dir)?, Lease::open(dir)?);
+        let (mut log, mut reservation) = (Log::open(dir)?, Reservation::open(dir)?);
         let (state, last_event) = StateFile::open(dir, table)?;
         let generations = table.rows().map(|row| row.session.generation);
-        let numbers =
-            [log.last_seq, lease.terms.reserved, last_event.as_ref().map_or(0, |(seq, _)| *seq)];
+        let numbers = [
+            log.last_seq,
+            reservation.stored.reserved,
+            last_event.as_ref().map_or(0, |(seq, _)| *seq),
+        ];
         let seq = generations.chain(numbers).max().unwrap_or(0);
         let unlogged = last_event.filter(|(seq, _)| *seq > log.last_seq && !log.is_absent());
         if let Some((seq, line)) = unlogged {
-            lease.terms.gap |= log.append(seq, &line, size_limit).is_err();
+            reservation.stored.gap |= log.append(seq, &line, size_limit).is_err();
         }
-        let mut store = Self { log, lease, state, size_limit, _lock: lock };
+        let mut store = Self { log, reservation, state, size_limit, _lock: lock };
         if let Err(error) = store.catch_up(table) {
             log::warn!("cannot write to {}: {error}", dir.display());
         }

@@ -1,15 +1,11 @@
-//! Finding out: the connect probe, the owner's state, and the surveys of /proc behind them.
+//! Looking at one thing: a process, a socket file, or this host.
 
-mod census;
-mod environ;
-pub mod holder;
-mod mounts;
-mod netns;
 pub mod process;
 pub mod socket;
-pub mod survey;
 
 use std::{fs, os::unix::fs::MetadataExt, sync::LazyLock};
+
+use procfs::KernelVersion;
 
 /// What is true of this boot, and of the monitor's place in it.
 pub struct Host {
@@ -17,6 +13,8 @@ pub struct Host {
     pub pid_namespace: u64,
     /// What our time namespace adds to the start times that /proc shows.
     pub boottime_offset_ns: i64,
+    /// Before Linux 5.14, `bind` drops the directory's lock too soon for the probe to wait it out.
+    pub is_too_old: bool,
 }
 
 pub static HOST: LazyLock<Host> = LazyLock::new(|| Host {
@@ -26,7 +24,14 @@ pub static HOST: LazyLock<Host> = LazyLock::new(|| Host {
         .into(),
     pid_namespace: fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()),
     boottime_offset_ns: process::boottime_offset_ns("self"),
+    is_too_old: !is_at_least(5, 14),
 });
+
+/// Whether the kernel is this version or a later one.
+pub fn is_at_least(major: u8, minor: u8) -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().parse::<KernelVersion>();
+    release.is_ok_and(|version| (version.major, version.minor) >= (major, minor))
+}
 
 impl Host {
     /// Whether some of the host's processes are out of sight.
@@ -37,7 +42,7 @@ impl Host {
 
     /// Pids would mean one thing to /proc and another to system calls if /proc were not our own.
     pub fn check_proc() -> anyhow::Result<()> {
-        let pids = process::Status::read("self").map(|status| status.pids);
+        let pids = process::Pids::read("self").map(|status| status.pids);
         anyhow::ensure!(
             pids == Ok(vec![std::process::id()]),
             "/proc is missing or belongs to another pid namespace: mount one for this namespace"

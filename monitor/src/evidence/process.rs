@@ -6,31 +6,22 @@ use std::{
     io::Read,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
+    time::Duration,
 };
 
+use presenced_core::{Doubt, Liveness, Process};
 use procfs::FromRead;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::{Errno, Result},
     process::{Pid, PidfdFlags, pidfd_open},
 };
-use serde::{Deserialize, Serialize};
 
 use super::HOST;
-use crate::{
-    sys::errno,
-    verdict::{Owner, Reason},
-};
+use crate::sys::{doubt, errno};
 
 const PF_EXITING: u32 = 0x4;
 const PF_KTHREAD: u32 = 0x20_0000;
-
-/// A pid in our namespace, with the start time that tells it from others that had the number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Process {
-    pub pid: u32,
-    pub start: u64,
-}
 
 pub struct Stat {
     pub process: Process,
@@ -59,6 +50,12 @@ pub fn read(who: impl Display, file: &str) -> Result<Vec<u8>> {
 pub fn numbers_in(path: &str) -> Result<Vec<u32>> {
     let entries = fs::read_dir(path).map_err(errno)?.map_while(std::result::Result::ok);
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// The inode of the socket that is at this descriptor now.
+pub fn socket_at(thread: u32, fd: u32) -> Option<u32> {
+    let link = std::fs::read_link(format!("/proc/{thread}/fd/{fd}")).ok()?;
+    link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
 /// The effective uid.
@@ -94,18 +91,20 @@ impl Stat {
     }
 }
 
-pub struct Status {
-    /// Its pid in each namespace, from ours to its own.
+/// A process's pid in each namespace, from ours to its own.
+pub struct Pids {
     pub pids: Vec<u32>,
 }
 
-impl Status {
+impl Pids {
     pub fn read(who: impl Display) -> Result<Self> {
         let status = read(who, "status")?;
         let status = String::from_utf8_lossy(&status);
         let line =
             status.lines().find_map(|line| line.strip_prefix("NStgid:")).ok_or(Errno::SRCH)?;
-        Ok(Self { pids: line.split_whitespace().filter_map(|pid| pid.parse().ok()).collect() })
+        let pids: Vec<_> = line.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
+        // A task that is released in mid-read shows no pid, or 0.
+        if pids.is_empty() || pids.contains(&0) { Err(Errno::SRCH) } else { Ok(Self { pids }) }
     }
 }
 
@@ -134,67 +133,85 @@ pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
 /// Whether no process with this pid has a thread left. Unlike /proc, a pidfd cannot be fooled by a
 /// main thread that exits first, by threads that hand over to each other, or by `hidepid`.
 pub fn is_over(pid: u32) -> Result<bool> {
-    match open_pidfd(pid) {
+    let reads_as_exited = || match open_pidfd(pid) {
         Ok(pidfd) => {
             let mut polled = [PollFd::from_borrowed_fd(pidfd.as_fd(), PollFlags::IN)];
             Ok(poll(&mut polled, Some(&Timespec::default()))? > 0)
         }
         Err(Errno::SRCH) => Ok(true),
         Err(error) => Err(error),
+    };
+    // When another thread calls `exec`, it takes the main thread's place. A poll that spans that
+    // moment sees the old main thread, alone and dead. The next one sees the new.
+    Ok(reads_as_exited()? && reads_as_exited()?)
+}
+
+/// Reads what /proc has for `pid`, or `None` if the process is over. ESRCH means that it is hidden.
+pub fn unless_over<T>(pid: u32, read: impl Fn() -> Result<T>) -> Result<Option<T>> {
+    match read() {
+        Err(Errno::SRCH) if is_over(pid)? => Ok(None),
+        // Its directory, too, is gone for an instant in such an `exec`.
+        Err(Errno::SRCH) => match read() {
+            Err(Errno::SRCH) if is_over(pid)? => Ok(None),
+            again => again.map(Some),
+        },
+        first => first.map(Some),
     }
 }
 
-impl Process {
-    /// Its state, with what /proc says of it if it is still there.
-    pub fn check(self) -> (Owner, Option<Stat>) {
-        let stat = match Stat::read(self.pid) {
-            Ok(stat) if stat.process != self => return (Owner::Gone, None),
-            Ok(stat) if !stat.exiting => return (Owner::Runs, Some(stat)),
-            Ok(stat) => Some(stat),
-            Err(Errno::SRCH) => None,
-            Err(error) => return (Owner::Unknown(error.into()), None),
-        };
-        let state = match is_over(self.pid) {
-            Ok(true) => Owner::Gone,
-            Ok(false) if stat.is_none() => Owner::Unknown(Reason::PidInvisible),
-            Ok(false) if self.running_thread().is_some() => Owner::Runs,
-            Ok(false) => Owner::Leaving,
-            Err(error) => Owner::Unknown(error.into()),
-        };
-        (state, stat)
-    }
+/// Its state, with what /proc says of it if it is still there.
+pub fn check(process: Process) -> (Liveness, Option<Stat>) {
+    let stat = match unless_over(process.pid, || Stat::read(process.pid)) {
+        Ok(Some(stat)) if stat.process == process => stat,
+        Ok(_) => return (Liveness::Gone, None),
+        Err(Errno::SRCH) => return (Liveness::Unknown(Doubt::PidInvisible), None),
+        Err(error) => return (Liveness::Unknown(doubt(error)), None),
+    };
+    let liveness = match stat.exiting.then(|| is_over(process.pid)) {
+        None => Liveness::Runs,
+        Some(Ok(true)) => Liveness::Gone,
+        Some(Ok(false)) if running_thread(process.pid).is_some() => Liveness::Runs,
+        Some(Ok(false)) => Liveness::Leaving,
+        Some(Err(error)) => Liveness::Unknown(doubt(error)),
+    };
+    (liveness, Some(stat))
+}
 
-    /// A process counts as its own descendant.
-    pub fn descends_from(self, ancestor: Self) -> bool {
-        let lineage =
-            std::iter::successors(Stat::read(self.pid).ok(), |stat| Stat::read(stat.parent).ok());
-        self == ancestor || lineage.take(64).any(|stat| stat.process == ancestor)
-    }
+/// Its parent, and so on up.
+pub fn ancestors(process: Process) -> Vec<Process> {
+    let first = Stat::read(process.pid).ok().filter(|stat| stat.process == process);
+    let lineage = std::iter::successors(first, |stat| Stat::read(stat.parent).ok());
+    lineage.skip(1).take(64).map(|stat| stat.process).collect()
+}
 
-    pub fn running_thread(self) -> Option<u32> {
-        let threads = numbers_in(&format!("/proc/{}/task", self.pid)).unwrap_or_default();
-        let runs = |thread: &u32| {
-            let stat = read(self.pid, &format!("task/{thread}/stat")).ok();
-            let stat = stat.and_then(|stat| procfs::process::Stat::from_read(&stat[..]).ok());
-            stat.is_some_and(|stat| stat.flags & PF_EXITING == 0)
-        };
-        threads.into_iter().find(runs)
-    }
+pub fn running_thread(pid: u32) -> Option<u32> {
+    let threads = numbers_in(&format!("/proc/{pid}/task")).unwrap_or_default();
+    let runs = |thread: &u32| {
+        let stat = read(pid, &format!("task/{thread}/stat")).ok();
+        let stat = stat.and_then(|stat| procfs::process::Stat::from_read(&stat[..]).ok());
+        stat.is_some_and(|stat| stat.flags & PF_EXITING == 0)
+    };
+    threads.into_iter().find(runs)
+}
 
-    /// Whether `start` is its start time, as we see it or as its own time namespace does.
-    pub fn started_at(self, start: u64) -> bool {
-        self.start == start || {
-            let shift = boottime_offset_ns(self.pid).saturating_sub(HOST.boottime_offset_ns);
-            shift != 0 && self.start.wrapping_add_signed(shift / tick_ns()).abs_diff(start) <= 1
-        }
-    }
+/// When it started, counted from boot.
+pub fn started(process: Process) -> Duration {
+    Duration::from_nanos(process.start.saturating_mul(tick_ns() as u64))
+}
 
-    /// The path in the unified hierarchy, or in systemd's own on a host that uses cgroup v1.
-    pub fn cgroup(self) -> Option<Arc<str>> {
-        let text = read(self.pid, "cgroup").ok()?;
-        let text = String::from_utf8_lossy(&text);
-        let path = |key| text.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(key));
-        let unified = path(":");
-        unified.filter(|path| *path != "/").or(path("name=systemd:")).or(unified).map(Arc::from)
+/// Whether `start` is its start time, as we see it or as its own time namespace does.
+pub fn started_at(process: Process, start: u64) -> bool {
+    process.start == start || {
+        let shift = boottime_offset_ns(process.pid).saturating_sub(HOST.boottime_offset_ns);
+        shift != 0 && process.start.wrapping_add_signed(shift / tick_ns()).abs_diff(start) <= 1
     }
+}
+
+/// The path in the unified hierarchy, or in systemd's own on a host that uses cgroup v1.
+pub fn cgroup(pid: u32) -> Option<Arc<str>> {
+    let text = read(pid, "cgroup").ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let path = |key| text.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(key));
+    let unified = path(":");
+    unified.filter(|path| *path != "/").or(path("name=systemd:")).or(unified).map(Arc::from)
 }

@@ -4,27 +4,18 @@
 
 use std::{ffi::OsStr, os::fd::OwnedFd};
 
+use presenced_core::SocketId;
 use rustix::{
     fs::{self, AtFlags, FileType, Stat, StatxFlags},
     io::{Errno, Result},
     net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
 };
-use serde::{Deserialize, Serialize};
 
 use crate::sys::{
     self,
     dir::{Dir, file_type},
     raw,
 };
-
-/// Tells a socket file from a later one that was given the same inode number.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SocketId {
-    pub inode: u64,
-    birth: u64,
-    /// `birth` is a file handle. Otherwise it is a time, which two files can share.
-    pub unique: bool,
-}
 
 /// A probed socket file. It stays pinned, from the verdict to the removal, until this is dropped.
 pub struct SocketFile {

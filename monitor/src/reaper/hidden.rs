@@ -1,62 +1,174 @@
-//! The name that a file has in mid-removal. It says all that a later start needs to finish or undo.
+//! A file under its hidden name: getting it there, and from there either away or back.
 
-use std::{
-    ffi::{OsStr, OsString},
-    os::unix::ffi::{OsStrExt, OsStringExt},
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
+
+use presenced_core::{FileKind, HiddenFile, Origin, Proof, Removal, Stamp};
+use rustix::{
+    fs::{self, AtFlags, FileType, RenameFlags},
+    io::{Errno, Result},
 };
 
-use super::FileKind;
-use crate::registry::{Role, record::Stamp};
+use super::{covers, failure, name, objection};
+use crate::{
+    evidence::socket::{self, SocketFile},
+    registry::{
+        hidden::{HiddenName, label_of},
+        record::RecordFile,
+    },
+    sys::{
+        dir::{Dir, file_type, is_absent},
+        fault,
+        identity::as_user,
+    },
+};
 
-const MARK: &str = ".presenced-";
-/// The mark, a letter for the kind, the stamp and a nonce.
-const SUFFIX: usize = MARK.len() + 1 + 16 + 8;
-const NAME_MAX: usize = 255;
-
-/// `.<original>.presenced-<kind><stamp><nonce>`, which no tool takes for a record.
-pub struct HiddenName<'a> {
-    /// Empty if it did not fit.
-    pub original: &'a OsStr,
+#[derive(Debug, PartialEq)]
+pub struct Hidden {
+    pub uid: u32,
     pub kind: FileKind,
+    pub origin: Origin,
     /// The version that was judged dead.
     pub stamp: Stamp,
+    pub path: Arc<Path>,
+    /// Where it came from, unless its label is lost.
+    pub original: Option<Arc<Path>>,
 }
 
-impl<'a> HiddenName<'a> {
-    pub fn parse(name: &'a OsStr) -> Option<Self> {
-        let name = name.as_bytes().strip_prefix(b".")?;
-        let (original, suffix) = name.split_at(name.len().checked_sub(SUFFIX)?);
-        let suffix = str::from_utf8(suffix).ok()?.strip_prefix(MARK)?;
-        let kind = match suffix.get(..1)? {
-            "r" => FileKind::Record,
-            "s" => FileKind::Socket,
-            "c" => FileKind::Companion,
-            _ => return None,
+/// A hidden file as it was just seen, pinned until this is dropped.
+pub enum Pinned {
+    File(RecordFile),
+    Socket(Dir, SocketFile),
+}
+
+impl Hidden {
+    /// The caller has taken the owner's rights.
+    pub(super) fn hide(
+        proof: &Proof,
+        uid: u32,
+        dir: &Dir,
+        from: &Path,
+        stamp: Stamp,
+    ) -> Result<Self> {
+        let (kind, origin) = (proof.target().part().kind(), proof.origin());
+        let plan = HiddenName { original: name(from), kind, origin, stamp };
+        let to = plan.unique();
+        if plan.needs_label() {
+            fs::symlinkat(name(from), dir, label_of(&to))?;
+        }
+        let path = from.with_file_name(&to).into();
+        let hidden = Self { uid, kind, origin, stamp, path, original: Some(from.into()) };
+        let moved = match fs::renameat_with(dir, name(from), dir, &to, RenameFlags::NOREPLACE) {
+            // NFS and some FUSE filesystems have no such flag. The nonce keeps the name free.
+            Err(Errno::INVAL) => fs::renameat(dir, name(from), dir, &to),
+            moved => moved,
         };
-        let stamp = Stamp::from_str_radix(suffix.get(1..17)?, 16).ok()?;
-        Some(Self { original: OsStr::from_bytes(original), kind, stamp })
+        moved.inspect_err(|_| hidden.drop_label(dir))?;
+        Ok(hidden)
     }
 
-    pub(super) fn unique(&self) -> OsString {
-        let fits = 1 + self.original.len() + SUFFIX <= NAME_MAX;
-        let original = if fits { self.original.as_bytes() } else { b"" };
-        let letter = &<&str>::from(self.kind)[..1];
-        let suffix = format!("{MARK}{letter}{:016x}{:08x}", self.stamp, fastrand::u32(..));
-        OsString::from_vec([b".", original, suffix.as_bytes()].concat())
+    /// What an interrupted removal left at `path`: the file, its label, or both.
+    pub fn find(path: Arc<Path>) -> Option<Self> {
+        let HiddenName { original, kind, origin, stamp } = HiddenName::parse(name(&path))?;
+        let (dir, label) = (Dir::containing(&path).ok()?.0, label_of(name(&path)));
+        let uid = dir.stat_of(name(&path)).or_else(|_| dir.stat_of(&label)).ok()?.st_uid;
+        let original = match original.is_empty() {
+            true => read_label(&dir, &label, uid)
+                .map(|name| path.with_file_name(OsStr::from_bytes(&name))),
+            false => Some(path.with_file_name(original)),
+        };
+        Some(Self { uid, kind, origin, stamp, original: original.map(Arc::from), path })
     }
 
-    /// Whether it is the business of a glob that `covers` files in this `role`.
-    pub fn belongs_to(&self, role: Role, covers: impl Fn(&OsStr) -> bool) -> bool {
-        // A detached file is hidden a second time when its own turn comes.
-        if let Some(inner) = Self::parse(self.original) {
-            return inner.belongs_to(role, covers);
-        }
-        match (self.kind, role) {
-            (FileKind::Companion, Role::Record) => true,
-            (FileKind::Record, Role::Record) | (FileKind::Socket, Role::Socket) => {
-                self.original.is_empty() || covers(self.original)
+    /// `record` is the path of a companion's record, where that is known.
+    pub fn observe(
+        &self,
+        record: Option<&Path>,
+        assume_local: bool,
+    ) -> (HiddenFile, Option<Pinned>) {
+        let seen = as_user(self.uid, || {
+            if self.kind == FileKind::Socket {
+                let (dir, name) = Dir::containing(&self.path)?;
+                let file = socket::probe(&dir, name, None)?;
+                let is_dead = !file.bound && (assume_local || !dir.is_remote()?);
+                let seen =
+                    if is_dead { HiddenFile::DeadSocket(file.id) } else { HiddenFile::Other };
+                return Ok((seen, Some(Pinned::Socket(dir, file))));
             }
-            _ => false,
+            let file = RecordFile::open(&self.path)?;
+            let exists = |path: &Path| file.dir.stat_of(name(path)).is_ok();
+            let is_missed =
+                record.is_some_and(exists) && !self.original.as_deref().is_some_and(exists);
+            Ok((HiddenFile::File { stamp: file.stamp, is_missed }, Some(Pinned::File(file))))
+        });
+        seen.unwrap_or_else(|error| match error {
+            Errno::NOTSOCK => (HiddenFile::Other, None),
+            _ if is_absent(error) => (HiddenFile::Missing, None),
+            _ => (HiddenFile::Failed(fault(error)), None),
+        })
+    }
+
+    pub fn unlink(&self, proof: &Proof, pinned: &Pinned) -> Removal {
+        let unlinked = as_user(self.uid, || {
+            let (dir, objection) = match pinned {
+                Pinned::File(file) => (&file.dir, objection(proof, &self.path, file)?),
+                Pinned::Socket(dir, file) => {
+                    (dir, (!covers(proof, file)).then_some(Removal::Changed))
+                }
+            };
+            objection.map_or_else(|| self.unlink_in(dir).map(|()| Removal::Done), Ok)
+        });
+        unlinked.unwrap_or_else(failure)
+    }
+
+    pub(super) fn unlink_in(&self, dir: &Dir) -> Result<()> {
+        fs::unlinkat(dir, name(&self.path), AtFlags::empty()).map(|()| self.drop_label(dir))
+    }
+
+    /// Fails with `EEXIST` if its name has been taken again: it never overwrites.
+    pub fn put_back(&self) -> Result<()> {
+        as_user(self.uid, || {
+            let (dir, from) = Dir::containing(&self.path)?;
+            let to = name(self.original.as_deref().ok_or(Errno::EXIST)?);
+            match fs::renameat_with(&dir, from, &dir, to, RenameFlags::NOREPLACE) {
+                Err(Errno::INVAL) => {
+                    fs::linkat(&dir, from, &dir, to, AtFlags::empty())?;
+                    fs::unlinkat(&dir, from, AtFlags::empty())
+                }
+                moved => moved,
+            }
+        })
+    }
+
+    /// Clears up once the hold is over, whatever became of the file.
+    pub fn forget(self) {
+        if self.has_label() {
+            let _ = as_user(self.uid, || {
+                let (dir, hidden) = Dir::containing(&self.path)?;
+                // A detached file keeps its label.
+                if dir.stat_of(hidden).is_err_and(is_absent) {
+                    self.drop_label(&dir);
+                }
+                Ok(())
+            });
         }
     }
+
+    fn has_label(&self) -> bool {
+        HiddenName::parse(name(&self.path)).is_some_and(|hidden| hidden.original.is_empty())
+    }
+
+    fn drop_label(&self, dir: &Dir) {
+        if self.has_label() {
+            // One that stays is found again by the next start.
+            let _ = fs::unlinkat(dir, label_of(name(&self.path)), AtFlags::empty());
+        }
+    }
+}
+
+/// A label counts only if the file's owner made it, or else another user could choose its name.
+fn read_label(dir: &Dir, label: &OsStr, uid: u32) -> Option<Vec<u8>> {
+    let (pin, stat) = dir.pin(label).ok()?;
+    let is_theirs = file_type(&stat) == FileType::Symlink && [uid, 0].contains(&stat.st_uid);
+    let name = fs::readlinkat(pin, "", Vec::new()).ok()?.into_bytes();
+    (is_theirs && !name.contains(&b'/')).then_some(name)
 }

@@ -1,109 +1,121 @@
-//! The one place that removes files. Nothing is removed without a [`Permit`], which only the policy
-//! here can grant.
+//! The one place that removes files. It needs a [`Proof`], and acts with the file's owner's rights.
+//!
+//! Linux cannot unlink a name "only if it is still this file". So a file is first renamed to a
+//! hidden name, where no one else will touch it, and is unlinked only if it is the version that the
+//! proof names.
 
 mod hidden;
-mod removal;
+#[cfg(test)]
+mod races;
 
-use std::time::Duration;
+use std::{ffi::OsStr, path::Path};
 
-pub use hidden::HiddenName;
-pub use removal::{HOLD, Held, Outcome};
-use rustix::io::Errno;
-use serde::Serialize;
+pub use hidden::{Hidden, Pinned};
+use presenced_core::{Proof, Removal, Target};
+use rustix::{
+    fs::{self, AtFlags, Stat},
+    io::{Errno, Result},
+};
 
-use crate::config::Registry;
+use crate::{
+    evidence::socket::SocketFile,
+    registry::record::RecordFile,
+    sys::{
+        dir::{Dir, is_absent, same_file},
+        fault,
+        identity::as_user,
+    },
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum FileKind {
-    Record,
-    Socket,
-    Companion,
-    Directory,
+/// What became of a removal, and the file that it left under a hidden name. With any result but
+/// `Done`, that file was moved by mistake.
+pub type Attempt = (Removal, Option<Hidden>);
+
+/// Takes a record or a companion out of sight.
+pub fn retract(proof: &Proof, uid: u32, path: &Path, file: &RecordFile) -> Attempt {
+    act(uid, || match objection(proof, path, file)? {
+        Some(removal) => Ok((removal, None)),
+        None => move_record(proof, uid, path, file),
+    })
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Origin {
-    Autonomous,
-    Operator,
-}
-
-/// Why a file is left where it is.
-#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Keep {
-    ObserveOnly,
-    DryRun,
-    Protected,
-    Grace,
-    Successor,
-    Detached,
-    Bound,
-    Unverifiable,
-    Unreadable,
-    Limit,
-    RemoveFailed(Errno),
-}
-
-impl Keep {
-    pub fn explanation(self) -> String {
-        let text = match self {
-            Self::ObserveOnly => "the registry has `reap = false`",
-            Self::DryRun => "the monitor runs with --dry-run",
-            Self::Protected => "the id matches `protected`; `presenced reap` overrides that",
-            Self::Grace => "it has not yet been dead for the registry's `grace`",
-            Self::Successor => "another session has taken the file over",
-            Self::Detached => {
-                "its name was taken while it was set aside; it stays until proven dead"
-            }
-            Self::Bound => "a socket is still bound to it",
-            Self::Unverifiable => "the probe failed or cannot be trusted here",
-            Self::Unreadable => "it cannot be read as a session",
-            Self::Limit => {
-                "its owner is past `limits.sessions_per_user`, so further files are ignored"
-            }
-            Self::RemoveFailed(error) => return format!("the removal failed: {error}"),
-        };
-        text.to_owned()
+fn objection(proof: &Proof, path: &Path, file: &RecordFile) -> Result<Option<Removal>> {
+    let (Target::Record(stamp) | Target::Companion(_, stamp)) = proof.target() else {
+        return Ok(Some(Removal::Changed));
+    };
+    if stamp != file.stamp || !is_current(&file.dir, path, &file.stat)? {
+        return Ok(Some(Removal::Changed));
     }
+    Ok((!proof.tolerates(|| file.openers())).then_some(Removal::InUse))
 }
 
-/// Leave to remove one session's files, with its owner's rights.
-pub struct Permit {
+fn move_record(proof: &Proof, uid: u32, path: &Path, file: &RecordFile) -> Result<Attempt> {
+    let hidden = Hidden::hide(proof, uid, &file.dir, path, file.stamp)?;
+    // If we cannot tell now, the end of the hold asks again.
+    let is_other = RecordFile::open(&hidden.path).is_ok_and(|moved| moved.stamp != file.stamp);
+    Ok((if is_other { Removal::Changed } else { Removal::Done }, Some(hidden)))
+}
+
+pub fn unlink_socket(
+    proof: &Proof,
     uid: u32,
+    dir: &Dir,
+    path: &Path,
+    file: &SocketFile,
+) -> Attempt {
+    act(uid, || match covers(proof, file) && is_current(dir, path, &file.stat)? {
+        true => move_socket(proof, uid, dir, path, file),
+        false => Ok((Removal::Changed, None)),
+    })
 }
 
-#[derive(Clone, Copy)]
-pub struct Policy<'a> {
-    pub registry: &'a Registry,
-    pub dry_run: bool,
+fn covers(proof: &Proof, file: &SocketFile) -> bool {
+    proof.target() == Target::Socket(file.id) && !file.bound
 }
 
-impl Policy<'_> {
-    pub fn permit(
-        self,
-        uid: u32,
-        id: &str,
-        dead_for: Duration,
-        origin: Origin,
-    ) -> Result<Permit, Keep> {
-        let permit = self.permit_to_finish(uid)?;
-        match origin {
-            Origin::Autonomous if self.registry.protected.contains(id) => Err(Keep::Protected),
-            Origin::Autonomous if dead_for < self.registry.grace.0 => Err(Keep::Grace),
-            _ => Ok(permit),
-        }
+fn move_socket(
+    proof: &Proof,
+    uid: u32,
+    dir: &Dir,
+    path: &Path,
+    file: &SocketFile,
+) -> Result<Attempt> {
+    let hidden = Hidden::hide(proof, uid, dir, path, 0)?;
+    if !dir.stat_of(name(&hidden.path)).is_ok_and(|moved| same_file(&moved, &file.stat)) {
+        return Ok((Removal::Changed, Some(hidden)));
     }
+    Ok(match hidden.unlink_in(dir) {
+        Ok(()) => (Removal::Done, None),
+        Err(error) => (Removal::Failed(fault(error)), Some(hidden)),
+    })
+}
 
-    /// For a removal that was permitted before, and cut short.
-    pub fn permit_to_finish(self, uid: u32) -> Result<Permit, Keep> {
-        match (self.registry.reap, self.dry_run) {
-            (false, _) => Err(Keep::ObserveOnly),
-            (true, true) => Err(Keep::DryRun),
-            (true, false) => Ok(Permit { uid }),
+/// Removes `dir`, which is at `path`, if it is empty.
+pub fn remove_directory(proof: &Proof, uid: u32, dir: &Dir, path: &Path) -> Attempt {
+    act(uid, || {
+        let (parent, name) = Dir::containing(path)?;
+        if proof.target() != Target::Directory || !same_file(&parent.stat_of(name)?, &dir.stat()?) {
+            return Ok((Removal::Changed, None));
         }
-    }
+        fs::unlinkat(&parent, name, AtFlags::REMOVEDIR).map(|()| (Removal::Done, None))
+    })
+}
+
+fn act(uid: u32, removal: impl FnOnce() -> Result<Attempt>) -> Attempt {
+    as_user(uid, removal).unwrap_or_else(|error| (failure(error), None))
+}
+
+fn failure(error: Errno) -> Removal {
+    if is_absent(error) { Removal::Vanished } else { Removal::Failed(fault(error)) }
+}
+
+/// Narrows the window in which a successor's file can be moved, which the rename then closes.
+fn is_current(dir: &Dir, path: &Path, judged: &Stat) -> Result<bool> {
+    let now = dir.stat_of(name(path))?;
+    Ok(same_file(&now, judged)
+        && (now.st_mtime, now.st_mtime_nsec) == (judged.st_mtime, judged.st_mtime_nsec))
+}
+
+fn name(path: &Path) -> &OsStr {
+    path.file_name().unwrap_or_default()
 }

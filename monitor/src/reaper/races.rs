@@ -7,55 +7,79 @@ use std::{
     path::PathBuf,
 };
 
-use super::*;
-use crate::sys::identity::own_uid;
+use presenced_core::{FileKind, HOLD, HiddenFile, Hold, HoldAction, HoldInput, Keep, Moment};
 
-struct Scene {
-    root: tempfile::TempDir,
-    permit: Permit,
+use super::*;
+use crate::{evidence::socket, sys::identity::own_uid};
+
+struct Scene(tempfile::TempDir);
+
+/// What the machine says of a hidden file once its hold is over.
+fn judge(kind: FileKind, stamp: u64, seen: HiddenFile) -> HoldAction {
+    Hold::begin(kind, stamp, Moment::ZERO)
+        .step(HoldInput::Observed(seen, None), Moment::ZERO + HOLD)
+}
+
+fn proof(action: HoldAction) -> Proof {
+    let HoldAction::Unlink(proof) = action else { panic!("no proof: {action:?}") };
+    proof
+}
+
+fn conclude(hidden: &Hidden) -> (HoldAction, Pinned) {
+    let (seen, pinned) = hidden.observe(None, true);
+    (judge(hidden.kind, hidden.stamp, seen), pinned.unwrap())
 }
 
 impl Scene {
     fn new() -> Self {
-        Self { root: tempfile::tempdir().unwrap(), permit: Permit { uid: own_uid() } }
+        Self(tempfile::tempdir().unwrap())
     }
 
-    fn judged_record(&self, name: &str) -> (PathBuf, RecordFile) {
-        let path = self.root.path().join(name);
+    fn judged_record(&self, name: &str) -> (PathBuf, RecordFile, Proof) {
+        let path = self.0.path().join(name);
         fs::write(&path, "dead").unwrap();
         let file = RecordFile::open(&path).unwrap();
-        (path, file)
+        let seen = HiddenFile::File { stamp: file.stamp, is_missed: false };
+        let proof = proof(judge(FileKind::Record, file.stamp, seen));
+        (path, file, proof)
     }
 
-    fn judged_socket(&self) -> (PathBuf, Dir, SocketFile) {
-        let path = self.root.path().join("a.sock");
+    fn retracted(&self, name: &str) -> (PathBuf, Hidden) {
+        let (path, file, proof) = self.judged_record(name);
+        let (removal, hidden) = retract(&proof, own_uid(), &path, &file);
+        assert_eq!((removal, path.exists()), (Removal::Done, false));
+        (path, hidden.unwrap())
+    }
+
+    fn judged_socket(&self) -> (PathBuf, Dir, SocketFile, Proof) {
+        let path = self.0.path().join("a.sock");
         drop(UnixListener::bind(&path).unwrap());
-        let dir = Dir::open(self.root.path()).unwrap();
+        let dir = Dir::open(self.0.path()).unwrap();
         let file = socket::probe(&dir, "a.sock".as_ref(), None).unwrap();
         fs::remove_file(&path).unwrap();
-        (path, dir, file)
-    }
-
-    fn held(&self, path: &Path, file: &RecordFile) -> Held {
-        match self.permit.retract(path, file, FileKind::Record) {
-            Outcome::Done(held) => held,
-            other => panic!("not retracted: {other:?}"),
-        }
+        let proof = proof(judge(FileKind::Socket, 0, HiddenFile::DeadSocket(file.id)));
+        (path, dir, file, proof)
     }
 
     fn entries(&self) -> usize {
-        fs::read_dir(self.root.path()).unwrap().count()
+        fs::read_dir(self.0.path()).unwrap().count()
     }
 }
 
 #[test]
 fn a_socket_rebound_after_the_verdict_stays() {
     let scene = Scene::new();
-    let (path, dir, file) = scene.judged_socket();
+    let (path, dir, file, proof) = scene.judged_socket();
     let _successor = UnixListener::bind(&path).unwrap();
-    assert_eq!(scene.permit.unlink_socket(&dir, &path, &file), Outcome::Successor);
+    assert_eq!(unlink_socket(&proof, own_uid(), &dir, &path, &file), (Removal::Changed, None));
     // Once more, as if it had rebound just after the first check.
-    assert_eq!(scene.permit.unlink_socket_unchecked(&dir, &path, &file), Ok(Outcome::Successor));
+    let (removal, hidden) = move_socket(&proof, own_uid(), &dir, &path, &file).unwrap();
+    assert_eq!(removal, Removal::Changed);
+    let hidden = hidden.unwrap();
+    let (action, pinned) = conclude(&hidden);
+    assert_eq!(action, HoldAction::PutBack(Keep::Successor));
+    assert_eq!(hidden.unlink(&proof, &pinned), Removal::Changed);
+    hidden.put_back().unwrap();
     UnixStream::connect(&path).unwrap();
     assert_eq!(scene.entries(), 1);
 }
@@ -63,57 +87,77 @@ fn a_socket_rebound_after_the_verdict_stays() {
 #[test]
 fn a_successors_dead_socket_is_not_put_back() {
     let scene = Scene::new();
-    let (path, dir, file) = scene.judged_socket();
+    let (path, dir, file, first) = scene.judged_socket();
     drop(UnixListener::bind(&path).unwrap());
-    assert_eq!(scene.permit.unlink_socket_unchecked(&dir, &path, &file), Ok(Outcome::Done(())));
+    let hidden = move_socket(&first, own_uid(), &dir, &path, &file).unwrap().1.unwrap();
+    let (action, pinned) = conclude(&hidden);
+    assert_eq!(hidden.unlink(&proof(action), &pinned), Removal::Done);
     assert_eq!(scene.entries(), 0);
 }
 
 #[test]
 fn a_record_republished_after_the_verdict_stays() {
     let scene = Scene::new();
-    let (path, file) = scene.judged_record("a.json");
+    let (path, file, proof) = scene.judged_record("a.json");
     fs::write(path.with_extension("new"), "live").unwrap();
     fs::rename(path.with_extension("new"), &path).unwrap();
-    assert_eq!(scene.permit.retract(&path, &file, FileKind::Record), Outcome::Successor);
-    assert_eq!(
-        scene.permit.retract_unchecked(&path, &file, FileKind::Record),
-        Ok(Outcome::Successor)
-    );
+    assert_eq!(retract(&proof, own_uid(), &path, &file), (Removal::Changed, None));
+    let (removal, hidden) = move_record(&proof, own_uid(), &path, &file).unwrap();
+    assert_eq!(removal, Removal::Changed);
+    hidden.unwrap().put_back().unwrap();
     assert_eq!(fs::read_to_string(&path).unwrap(), "live");
     assert_eq!(scene.entries(), 1);
 }
 
 #[test]
+fn a_proof_covers_no_other_version() {
+    let scene = Scene::new();
+    let (path, _, proof) = scene.judged_record("a.json");
+    fs::write(&path, "live").unwrap();
+    let file = RecordFile::open(&path).unwrap();
+    assert_eq!(retract(&proof, own_uid(), &path, &file), (Removal::Changed, None));
+}
+
+#[test]
+fn a_record_that_another_has_open_is_not_moved() {
+    let scene = Scene::new();
+    let (path, file, proof) = scene.judged_record("a.json");
+    let _reader = File::open(&path).unwrap();
+    assert_eq!(retract(&proof, own_uid(), &path, &file), (Removal::InUse, None));
+}
+
+#[test]
 fn a_record_rewritten_in_place_during_the_hold_is_put_back() {
     let scene = Scene::new();
-    let (path, file) = scene.judged_record("a.json");
-    let mut writer = File::options().write(true).open(&path).unwrap();
-    let held = scene.held(&path, &file);
-    assert!(!path.exists());
-    writer.write_all(b"live").unwrap();
-    assert_eq!(held.finish(), Outcome::Successor);
-    assert_eq!(fs::read_to_string(&path).unwrap(), "live");
+    let (_, hidden) = scene.retracted("a.json");
+    File::options().write(true).open(&hidden.path).unwrap().write_all(b"live").unwrap();
+    assert_eq!(conclude(&hidden).0, HoldAction::PutBack(Keep::Successor));
 }
 
 #[test]
 fn putting_back_never_overwrites() {
     let scene = Scene::new();
-    let (path, file) = scene.judged_record("a.json");
-    let held = scene.held(&path, &file);
-    fs::write(&held.hidden, "second").unwrap();
-    fs::write(&path, "third").unwrap();
-    assert_eq!(held.finish(), Outcome::Detached(held.hidden.clone()));
-    assert_eq!(fs::read_to_string(&path).unwrap(), "third");
-    assert_eq!(fs::read_to_string(&held.hidden).unwrap(), "second");
+    let (path, hidden) = scene.retracted("a.json");
+    fs::write(&path, "next").unwrap();
+    assert_eq!(hidden.put_back(), Err(Errno::EXIST));
+    assert_eq!(fs::read_to_string(&path).unwrap(), "next");
+    assert_eq!(fs::read_to_string(&hidden.path).unwrap(), "dead");
 }
 
 #[test]
-fn a_name_of_any_length_can_be_removed() {
+fn a_name_of_any_length_goes_or_comes_back_after_a_crash() {
     let scene = Scene::new();
-    for length in [1, 213, 214, 250] {
-        let (path, file) = scene.judged_record(&format!("{}.json", "n".repeat(length)));
-        assert_eq!(scene.held(&path, &file).finish(), Outcome::Done(()));
+    for name in [1, 213, 214, 250].map(|length| format!("{}.json", "n".repeat(length))) {
+        let (path, hidden) = scene.retracted(&name);
+        let found = Hidden::find(hidden.path.clone()).unwrap();
+        assert_eq!(found, hidden);
+        found.put_back().unwrap();
+        found.forget();
+        assert_eq!((path.exists(), scene.entries()), (true, 1));
+
+        let (_, hidden) = scene.retracted(&name);
+        let (action, pinned) = conclude(&hidden);
+        assert_eq!(hidden.unlink(&proof(action), &pinned), Removal::Done);
         assert_eq!(scene.entries(), 0);
     }
 }

@@ -2,19 +2,21 @@
 
 use std::{fs::File, io::Read, os::fd::OwnedFd, path::Path, sync::Arc};
 
+use presenced_core::{Openers, Stamp, Statement};
 use rustix::{
     fs::{self, FileType, Mode, OFlags, Stat},
     io::Errno,
 };
 use serde_json::Value;
 
-use super::Role;
+use super::hidden::HiddenName;
 use crate::{
-    config::{Format, Registry},
-    reaper::HiddenName,
+    config::{Format, Registry, Role},
     sys::{
         self,
         dir::{Dir, file_type},
+        mounts::{self, Filesystem},
+        raw,
     },
     text::digest,
 };
@@ -25,34 +27,56 @@ pub const ENDPOINT_LIMIT: usize = 4095;
 /// The kernel's `PID_MAX_LIMIT`.
 const PID_LIMIT: u64 = 1 << 22;
 
-/// One version of a file: its inode, modification time and content. A rename does not change it.
-pub type Stamp = u64;
+/// A file as /proc/locks names it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
 
 /// A record as it was read. The pin stays until this is dropped.
 pub struct RecordFile {
     pub dir: Dir,
     pub stat: Stat,
     pub stamp: Stamp,
+    pub filesystem: Filesystem,
     content: Vec<u8>,
-    _pin: OwnedFd,
+    /// Open for reading, if it is regular.
+    pin: OwnedFd,
 }
 
 impl RecordFile {
     pub fn open(path: &Path) -> rustix::io::Result<Self> {
         let (dir, name) = Dir::containing(path)?;
-        let (pin, mut stat) = dir.pin(name)?;
+        let (mut pin, mut stat) = dir.pin(name)?;
         let mut content = Vec::new();
         // Opened through the pin and only if regular: opening a FIFO or a device has effects.
         if file_type(&stat) == FileType::RegularFile && stat.st_size <= SIZE_LIMIT as i64 {
             let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let file = File::from(fs::open(sys::fd_path(&pin), flags, Mode::empty())?);
             content.reserve(stat.st_size as usize + 1);
-            file.take(SIZE_LIMIT as u64 + 1).read_to_end(&mut content).map_err(sys::errno)?;
+            (&file).take(SIZE_LIMIT as u64 + 1).read_to_end(&mut content).map_err(sys::errno)?;
             stat.st_size = content.len() as i64;
+            pin = file.into();
         }
         let numbers = [stat.st_ino, stat.st_mtime as u64, stat.st_mtime_nsec, stat.st_size as u64];
         let stamp = digest(&[numbers.map(u64::to_le_bytes).as_flattened(), &content]);
-        Ok(Self { dir, stat, stamp, content, _pin: pin })
+        Ok(Self { dir, stat, stamp, filesystem: mounts::filesystem_of(&pin)?, content, pin })
+    }
+
+    pub fn id(&self) -> FileId {
+        FileId { device: self.filesystem.device, inode: self.stat.st_ino }
+    }
+
+    /// For a file that is about to be removed: the lease that tells can hold up an `open` of it for
+    /// a microsecond. NFS and SMB refuse leases for reasons of their own.
+    pub fn openers(&self) -> Openers {
+        match self.filesystem.is_local.then(|| raw::try_lease(&self.pin, true)) {
+            Some(Ok(())) => Openers::Nobody,
+            Some(Err(Errno::AGAIN)) if raw::try_lease(&self.pin, false).is_ok() => Openers::Readers,
+            Some(Err(Errno::AGAIN)) => Openers::Writers,
+            _ => Openers::Untold,
+        }
     }
 
     pub fn is_regular(&self) -> bool {
@@ -60,7 +84,7 @@ impl RecordFile {
     }
 
     /// `Ok(None)` is a file that this registry says is not a session.
-    pub fn parse(&self, registry: &Registry, path: &Path) -> Result<Option<Claim>, Flaw> {
+    pub fn parse(&self, registry: &Registry, path: &Path) -> Result<Option<Statement>, Flaw> {
         if !self.is_regular() {
             return Err(Flaw::NotRegular);
         }
@@ -70,27 +94,6 @@ impl RecordFile {
         let hidden = path.file_name().and_then(HiddenName::parse);
         let name = hidden.map_or(path, |hidden| Path::new(hidden.original));
         parse(registry, &Registry::default_id(Role::Record, name).to_string_lossy(), &self.content)
-    }
-}
-
-/// What a record, a socket or a registration says about its session.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Claim {
-    pub id: Arc<str>,
-    /// In the writer's own pid namespace.
-    pub pid: Option<u32>,
-    pub start_time: Option<u64>,
-    pub endpoint: Option<Arc<Path>>,
-    /// The owner may not have been started yet.
-    pub starting: bool,
-}
-
-impl Claim {
-    /// Whether a rewritten record still describes the same session.
-    pub fn continues(&self, earlier: &Self) -> bool {
-        let started_apart = self.start_time.zip(earlier.start_time).is_some_and(|(a, b)| a != b);
-        (&self.id, self.pid, &self.endpoint) == (&earlier.id, earlier.pid, &earlier.endpoint)
-            && !started_apart
     }
 }
 
@@ -118,7 +121,7 @@ pub enum Flaw {
     NoEvidence,
 }
 
-fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Claim>, Flaw> {
+fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Statement>, Flaw> {
     let text = String::from_utf8_lossy(content);
     let text = text.trim_start_matches('\u{feff}').trim();
     if text.is_empty() {
@@ -132,12 +135,12 @@ fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Claim
         Format::Pidfile => {
             let pid =
                 text.trim_matches('"').parse().ok().and_then(as_pid).ok_or(Flaw::NotPidfile)?;
-            Ok(Some(Claim { id: stem.into(), pid: Some(pid), ..Claim::default() }))
+            Ok(Some(Statement { id: stem.into(), pid: Some(pid), ..Statement::default() }))
         }
     }
 }
 
-fn parse_json(registry: &Registry, stem: &str, record: &Value) -> Result<Option<Claim>, Flaw> {
+fn parse_json(registry: &Registry, stem: &str, record: &Value) -> Result<Option<Statement>, Flaw> {
     let at =
         |pointer: &str| record.pointer(pointer).filter(|v| !pointer.is_empty() && !v.is_null());
     let wrong = |pointer: &str, expected| Flaw::Field(pointer.to_owned(), expected);
@@ -167,10 +170,10 @@ fn parse_json(registry: &Registry, stem: &str, record: &Value) -> Result<Option<
     let start_time = (registry.start_time.as_deref())
         .and_then(|p| Some(number(at(p)?, "linux:").ok_or_else(|| wrong(p, "a start time"))))
         .transpose()?;
-    let endpoint = match at(&registry.endpoint) {
+    let endpoint = match at(&registry.endpoint).map(|value| value.as_str().map(without_scheme)) {
         None => None,
-        Some(Value::String(path)) if !path.starts_with('/') => None,
-        Some(Value::String(path)) if is_endpoint(path) => Some(Path::new(path).into()),
+        Some(Some(path)) if !path.starts_with('/') => None,
+        Some(Some(path)) if is_endpoint(path) => Some(path.as_bytes().into()),
         Some(_) => return Err(wrong(&registry.endpoint, "a path")),
     };
     if pid.is_none() && endpoint.is_none() && registry.owner_env.is_none() {
@@ -180,7 +183,17 @@ fn parse_json(registry: &Registry, stem: &str, record: &Value) -> Result<Option<
         .starting
         .iter()
         .any(|(pointer, values)| at(pointer).is_some_and(|v| values.contains(v)));
-    Ok(Some(Claim { id, pid, start_time, endpoint, starting }))
+    Ok(Some(Statement { id, pid, start_time, endpoint, starting }))
+}
+
+/// The path in `unix:PATH` or `unix://PATH`. Any other text comes back as it is.
+fn without_scheme(endpoint: &str) -> &str {
+    match endpoint.trim().split_once(':') {
+        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => {
+            path.strip_prefix("//").unwrap_or(path)
+        }
+        _ => endpoint,
+    }
 }
 
 pub fn is_endpoint(path: &str) -> bool {

@@ -16,13 +16,12 @@ use rustix::{
     io::{Errno, Result},
 };
 
-use super::{
-    Role,
-    pattern::{Step, leads_to},
-};
+use super::hidden::{HiddenName, unlabelled};
 use crate::{
-    config::{Registry, paths},
-    reaper::HiddenName,
+    config::{
+        Registry, Role, paths,
+        pattern::{Component, leads_to},
+    },
     sys::{
         self,
         dir::{Dir, DirId, Place, is_absent},
@@ -40,7 +39,7 @@ const CONTENTS: WatchFlags = WatchFlags::MODIFY.union(WatchFlags::CLOSE_WRITE);
 const ACCOUNTS: &str = "/etc/passwd";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Seen {
+pub enum Notice {
     Listed,
     Changed,
     Removed,
@@ -51,14 +50,14 @@ pub enum Change {
     File {
         path: Arc<Path>,
         role: Role,
-        seen: Seen,
+        notice: Notice,
     },
     /// Something happened to these names, which may be sessions' endpoints.
     Places(RangeInclusive<Place>),
     /// A file that a removal hid was found by a listing, or was written to.
     Hidden {
         path: Arc<Path>,
-        seen: Seen,
+        notice: Notice,
     },
     /// Everything under this path may be gone.
     Subtree(Arc<Path>),
@@ -66,20 +65,20 @@ pub enum Change {
 }
 
 /// Keeps an endpoint's directory watched for as long as it is held.
-pub type Lease = Rc<()>;
+pub type Tether = Rc<()>;
 
 /// A directory that could not be listed or watched.
 #[derive(Clone)]
-pub struct Trouble {
+pub struct Obstacle {
     pub uid: u32,
     pub error: Errno,
 }
 
-struct Route {
+struct Trail {
     /// `None` leads to the list of accounts, where new homes show up.
     role: Option<Role>,
     pattern: usize,
-    steps: Vec<Step>,
+    steps: Vec<Component>,
 }
 
 struct Node {
@@ -87,12 +86,12 @@ struct Node {
     watch: Option<i32>,
     /// Changes may come with no event: the watch failed, or the filesystem is shared.
     blind: bool,
-    /// The routes that pass through here.
-    routes: Vec<usize>,
-    lease: Lease,
+    /// The trails that pass through here.
+    trails: Vec<usize>,
+    tether: Tether,
 }
 
-struct Watch {
+struct DirWatch {
     id: DirId,
     uid: u32,
     paths: Vec<Arc<Path>>,
@@ -102,11 +101,11 @@ pub struct Tree {
     registry: Arc<Registry>,
     watch_limit: usize,
     pub inotify: OwnedFd,
-    routes: Vec<Route>,
+    trails: Vec<Trail>,
     nodes: BTreeMap<Arc<Path>, Node>,
-    watches: HashMap<i32, Watch>,
+    watches: HashMap<i32, DirWatch>,
     watches_by_user: HashMap<u32, usize>,
-    pub troubles: BTreeMap<Arc<Path>, Trouble>,
+    pub obstacles: BTreeMap<Arc<Path>, Obstacle>,
     /// For each pattern, whether any directory that could hold its files exists.
     pub reached: Vec<bool>,
     changes: Vec<Change>,
@@ -118,11 +117,11 @@ impl Tree {
             registry,
             watch_limit,
             inotify: inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)?,
-            routes: Vec::new(),
+            trails: Vec::new(),
             nodes: BTreeMap::new(),
             watches: HashMap::new(),
             watches_by_user: HashMap::new(),
-            troubles: BTreeMap::new(),
+            obstacles: BTreeMap::new(),
             reached: Vec::new(),
             changes: Vec::new(),
         })
@@ -134,12 +133,12 @@ impl Tree {
 
     pub fn role_of(&self, path: &Path) -> Option<Role> {
         let excluded = self.registry.exclude.contains(path.file_name()?);
-        self.routes.iter().filter(|r| !excluded && leads_to(&r.steps, path)).find_map(|r| r.role)
+        self.trails.iter().filter(|r| !excluded && leads_to(&r.steps, path)).find_map(|r| r.role)
     }
 
     /// Whether the registry's glob with this index matches `path`.
     pub fn pattern_matches(&self, index: usize, path: &Path) -> bool {
-        self.routes.iter().any(|route| route.pattern == index && leads_to(&route.steps, path))
+        self.trails.iter().any(|trail| trail.pattern == index && leads_to(&trail.steps, path))
     }
 
     /// The path by which the socket globs know this file, which a record may spell otherwise.
@@ -152,61 +151,62 @@ impl Tree {
     }
 
     pub fn is_blind(&self) -> bool {
-        !self.troubles.is_empty() || self.nodes.values().any(|node| node.blind)
+        !self.obstacles.is_empty() || self.nodes.values().any(|node| node.blind)
     }
 
     /// Expands every glob afresh. Files are listed in directories that are new or blind, or with
     /// `relist` in all.
     pub fn scan(&mut self, relist: bool) -> Vec<Change> {
-        self.plan_routes();
-        self.troubles.clear();
+        self.plan_trails();
+        self.obstacles.clear();
         let mut known = HashMap::new();
         for (path, node) in &mut self.nodes {
-            if !std::mem::take(&mut node.routes).is_empty() {
+            if !std::mem::take(&mut node.trails).is_empty() {
                 known.insert(path.clone(), (node.id, !relist && !node.blind));
             }
         }
-        for route in 0..self.routes.len() {
-            self.enter(Path::new("/").into(), route, &known);
+        for trail in 0..self.trails.len() {
+            self.enter(Path::new("/").into(), trail, &known);
         }
-        let unused = self.nodes.iter().filter(|(_, node)| node.routes.is_empty());
-        let unused = unused.map(|(path, node)| (path.clone(), Rc::strong_count(&node.lease) > 1));
-        for (path, leased) in unused.collect::<Vec<_>>() {
+        let unused = self.nodes.iter().filter(|(_, node)| node.trails.is_empty());
+        let unused = unused.map(|(path, node)| (path.clone(), Rc::strong_count(&node.tether) > 1));
+        for (path, tethered) in unused.collect::<Vec<_>>() {
             if known.contains_key(&path) {
                 self.changes.push(Change::Subtree(path.clone()));
             }
-            if !leased {
+            if !tethered {
                 self.forget(&path);
             }
         }
         std::mem::take(&mut self.changes)
     }
 
-    fn plan_routes(&mut self) {
+    fn plan_trails(&mut self) {
         let in_homes = self.registry.patterns().any(|(_, pattern)| pattern.in_home());
         let homes = if in_homes { paths::homes() } else { Vec::new() };
-        self.routes.clear();
+        self.trails.clear();
         for (pattern, (role, glob)) in self.registry.patterns().enumerate() {
-            let routes = glob.expand(&homes).into_iter();
-            self.routes.extend(routes.map(|steps| Route { role: Some(role), pattern, steps }));
+            let trails = glob.expand(&homes).into_iter();
+            self.trails.extend(trails.map(|steps| Trail { role: Some(role), pattern, steps }));
         }
         self.reached = vec![false; self.registry.patterns().count()];
         if in_homes && identity::is_root() {
-            let steps = Path::new(ACCOUNTS).iter().skip(1).map(|s| Step::Literal(s.to_owned()));
-            self.routes.push(Route { role: None, pattern: 0, steps: steps.collect() });
+            let steps =
+                Path::new(ACCOUNTS).iter().skip(1).map(|s| Component::Literal(s.to_owned()));
+            self.trails.push(Trail { role: None, pattern: 0, steps: steps.collect() });
         }
     }
 
     /// Watches `path` before reading it, so that nothing falls between the two.
-    fn enter(&mut self, path: Arc<Path>, route: usize, known: &HashMap<Arc<Path>, (DirId, bool)>) {
+    fn enter(&mut self, path: Arc<Path>, trail: usize, known: &HashMap<Arc<Path>, (DirId, bool)>) {
         let depth = path.iter().count() - 1;
-        let Route { role, pattern, ref steps } = self.routes[route];
+        let Trail { role, pattern, ref steps } = self.trails[trail];
         let (step, is_last) = (steps[depth].clone(), depth + 1 == steps.len());
         let listing = Dir::open(&path).and_then(|dir| {
             let wants_contents = is_last && role == Some(Role::Record);
             let node = self.watch(&path, &dir, if wants_contents { CONTENTS } else { ENTRIES })?;
-            if !node.routes.contains(&route) {
-                node.routes.push(route);
+            if !node.trails.contains(&trail) {
+                node.trails.push(trail);
             }
             let id = node.id;
             match (known.get(&path), &step) {
@@ -217,40 +217,41 @@ impl Tree {
                 _ => {}
             }
             match &step {
-                Step::Literal(name) if !is_last || role.is_none() => Ok(vec![name.clone()]),
+                Component::Literal(name) if !is_last || role.is_none() => Ok(vec![name.clone()]),
                 _ => dir.names(),
             }
         });
         let names = match listing {
             Ok(names) => names,
-            Err(error) => return self.trouble(path, error),
+            Err(error) => return self.note_obstacle(path, error),
         };
         match role {
             _ if !is_last => {
                 for name in names.iter().filter(|name| step.matches(name)) {
-                    self.enter(path.join(name).into(), route, known);
+                    self.enter(path.join(name).into(), trail, known);
                 }
             }
             Some(role) => {
                 self.reached[pattern] = true;
-                names.iter().for_each(|name| self.offer(&path, name, &step, role, Seen::Listed));
+                names.iter().for_each(|name| self.offer(&path, name, &step, role, Notice::Listed));
             }
             None => {}
         }
     }
 
-    fn offer(&mut self, dir: &Path, name: &OsStr, step: &Step, role: Role, seen: Seen) {
+    fn offer(&mut self, dir: &Path, name: &OsStr, step: &Component, role: Role, notice: Notice) {
         let covers = |name: &OsStr| step.matches(name) && !self.registry.exclude.contains(name);
+        let name = unlabelled(name);
         if let Some(hidden) = HiddenName::parse(name) {
             if hidden.belongs_to(role, covers) {
-                self.changes.push(Change::Hidden { path: dir.join(name).into(), seen });
+                self.changes.push(Change::Hidden { path: dir.join(name).into(), notice });
             }
         } else if covers(name) {
-            self.changes.push(Change::File { path: dir.join(name).into(), role, seen });
+            self.changes.push(Change::File { path: dir.join(name).into(), role, notice });
         }
     }
 
-    fn trouble(&mut self, path: Arc<Path>, error: Errno) {
+    fn note_obstacle(&mut self, path: Arc<Path>, error: Errno) {
         let owner = || rustix::fs::lstat(&*path).map_or(identity::own_uid(), |stat| stat.st_uid);
         if is_absent(error) {
             return;
@@ -258,15 +259,15 @@ impl Tree {
         let uid = owner();
         // A glob such as /tmp/ssh-* also matches other users' directories.
         if error != Errno::ACCESS || identity::is_root() || uid == identity::own_uid() {
-            self.troubles.insert(path, Trouble { uid, error });
+            self.obstacles.insert(path, Obstacle { uid, error });
         }
     }
 
     /// Watches the directory of an endpoint, which no glob need cover.
-    pub fn follow(&mut self, path: &Path, dir: &Dir, id: DirId) -> Result<Lease> {
+    pub fn follow(&mut self, path: &Path, dir: &Dir, id: DirId) -> Result<Tether> {
         match self.nodes.get(path) {
-            Some(node) if node.id == id => Ok(node.lease.clone()),
-            _ => Ok(self.watch(&path.into(), dir, ENTRIES)?.lease.clone()),
+            Some(node) if node.id == id => Ok(node.tether.clone()),
+            _ => Ok(self.watch(&path.into(), dir, ENTRIES)?.tether.clone()),
         }
     }
 
@@ -281,7 +282,7 @@ impl Tree {
             false => Err(Errno::NOSPC),
         };
         if added == Err(Errno::NOSPC) {
-            self.troubles.insert(path.clone(), Trouble { uid, error: Errno::NOSPC });
+            self.obstacles.insert(path.clone(), Obstacle { uid, error: Errno::NOSPC });
         }
         let watch = added.ok();
         let replaced =
@@ -290,15 +291,15 @@ impl Tree {
         if let Some(descriptor) = watch {
             let entry = self.watches.entry(descriptor).or_insert_with(|| {
                 *self.watches_by_user.entry(uid).or_default() += 1;
-                Watch { id, uid, paths: Vec::new() }
+                DirWatch { id, uid, paths: Vec::new() }
             });
             if !entry.paths.contains(path) {
                 entry.paths.push(path.clone());
             }
         }
-        let (routes, lease) = old.map(|node| (node.routes, node.lease)).unwrap_or_default();
+        let (trails, tether) = old.map(|node| (node.trails, node.tether)).unwrap_or_default();
         let blind = watch.is_none() || remote;
-        Ok(self.nodes.entry(path.clone()).or_insert(Node { id, watch, blind, routes, lease }))
+        Ok(self.nodes.entry(path.clone()).or_insert(Node { id, watch, blind, trails, tether }))
     }
 
     fn forget(&mut self, path: &Path) -> Option<Node> {
@@ -320,7 +321,7 @@ impl Tree {
 
     fn forget_subtree(&mut self, root: &Arc<Path>) {
         let paths: Vec<_> = under(&self.nodes, root).map(|(path, _)| path.clone()).collect();
-        self.troubles.retain(|path, _| !path.starts_with(root));
+        self.obstacles.retain(|path, _| !path.starts_with(root));
         if !paths.is_empty() {
             paths.iter().for_each(|path| drop(self.forget(path)));
             self.changes.push(Change::Subtree(root.clone()));
@@ -344,15 +345,15 @@ impl Tree {
             if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
                 self.changes.push(Change::Overflow);
             }
-            let Some(Watch { id, paths, .. }) = self.watches.get(&descriptor) else { continue };
+            let Some(DirWatch { id, paths, .. }) = self.watches.get(&descriptor) else { continue };
             self.changes.push(Change::Places(id.place(&name)..=id.place(&name)));
             for dir in paths.clone() {
                 if !name.is_empty() {
                     self.entry_changed(&dir, &name, flags);
                 } else if flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF) {
                     // Reached through a link, it has no watched parent to tell us.
-                    let routes = self.nodes.get(&dir).map(|n| n.routes.clone()).unwrap_or_default();
-                    self.reenter(&dir, &routes);
+                    let trails = self.nodes.get(&dir).map(|n| n.trails.clone()).unwrap_or_default();
+                    self.reenter(&dir, &trails);
                 }
             }
         }
@@ -363,15 +364,15 @@ impl Tree {
         let Some(node) = self.nodes.get(dir) else { return };
         let depth = dir.iter().count() - 1;
         let is_removal = flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM);
-        let seen = if is_removal { Seen::Removed } else { Seen::Changed };
+        let notice = if is_removal { Notice::Removed } else { Notice::Changed };
         let mut onward = Vec::new();
-        for route in node.routes.clone() {
-            let Route { role, ref steps, .. } = self.routes[route];
+        for trail in node.trails.clone() {
+            let Trail { role, ref steps, .. } = self.trails[trail];
             match role {
                 _ if depth + 1 < steps.len() => {
-                    onward.extend(steps[depth].matches(name).then_some(route))
+                    onward.extend(steps[depth].matches(name).then_some(trail))
                 }
-                Some(role) => self.offer(dir, name, &steps[depth].clone(), role, seen),
+                Some(role) => self.offer(dir, name, &steps[depth].clone(), role, notice),
                 None if steps[depth].matches(name) => {
                     let earlier = std::mem::take(&mut self.changes);
                     let found = self.scan(false);
@@ -383,7 +384,7 @@ impl Tree {
         let child: Arc<Path> = dir.join(name).into();
         // New permissions matter only where the old ones kept us out.
         let is_followed =
-            || self.nodes.contains_key(&child) && under(&self.troubles, &child).next().is_none();
+            || self.nodes.contains_key(&child) && under(&self.obstacles, &child).next().is_none();
         let is_idle = flags.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE)
             || (flags.contains(ReadFlags::ATTRIB) && is_followed());
         if !onward.is_empty() && !is_idle {
@@ -391,9 +392,9 @@ impl Tree {
         }
     }
 
-    fn reenter(&mut self, path: &Arc<Path>, routes: &[usize]) {
+    fn reenter(&mut self, path: &Arc<Path>, trails: &[usize]) {
         self.forget_subtree(path);
-        routes.iter().for_each(|route| self.enter(path.clone(), *route, &HashMap::new()));
+        trails.iter().for_each(|trail| self.enter(path.clone(), *trail, &HashMap::new()));
     }
 }
 

@@ -21,15 +21,13 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use parking_lot::Mutex;
+use presenced_core::Process;
 use presenced_ebpf::{Exited, OBJECT, Released, SOCKET_SLOTS, Slot, Watch};
 use rustix::thread::CapabilitySet;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::{Hint, Key, Source, layout, mailbox::Mailbox};
-use crate::evidence::{
-    HOST,
-    process::{Process, tick_ns},
-};
+use super::{Key, Report, Source, layout, mailbox::Mailbox};
+use crate::evidence::{HOST, is_at_least, process::tick_ns};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const LOG_RING_BYTES: u32 = 16 << 10;
@@ -116,7 +114,7 @@ impl Loader {
             |name| -> Result<Map> { self.ebpf.take_map(name).context("a map is missing") };
         let ring = RingBuf::try_from(map("EVENTS")?)?;
         let rings = [ring.as_fd().try_clone_to_owned()?, log.as_fd().try_clone_to_owned()?];
-        let state = State {
+        let state = Routing {
             processes: map("PROCESSES")?.try_into()?,
             sockets: map("SOCKETS")?.try_into()?,
             drop_counters: map("DROPPED")?.try_into()?,
@@ -133,7 +131,12 @@ impl Loader {
 
 /// Linux 6.16 moved the tracepoint ahead of memory teardown.
 fn tracepoint_is_early() -> bool {
-    procfs::KernelVersion::current().is_ok_and(|version| (version.major, version.minor) >= (6, 16))
+    is_at_least(6, 16)
+}
+
+pub fn process_of(exited: &Exited) -> Process {
+    let start = exited.start_boottime_ns.wrapping_add_signed(HOST.boottime_offset_ns);
+    Process { pid: exited.pid, start: start / tick_ns() as u64 }
 }
 
 /// A worker, and one of its sessions.
@@ -146,10 +149,10 @@ pub struct Probes {
     pub rings: [OwnedFd; 2],
     /// Outside the lock, so that the API never holds up a death.
     dropped: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<Routing>,
 }
 
-struct State {
+struct Routing {
     processes: HashMap<MapData, u32, [u8; size_of::<Watch>()]>,
     sockets: HashMap<MapData, u32, u32>,
     drop_counters: PerCpuArray<MapData, u64>,
@@ -253,7 +256,7 @@ impl Probes {
     }
 }
 
-impl State {
+impl Routing {
     /// Writes the kernel's entry for `pid` from the sessions that watch it.
     fn publish(&mut self, pid: u32) -> bool {
         let mut sessions = self.exits.range(watchers(pid)).peekable();
@@ -271,8 +274,7 @@ impl State {
     }
 
     fn deliver_exit(&mut self, exited: Exited, reader: usize) {
-        let start = exited.start_boottime_ns.wrapping_add_signed(HOST.boottime_offset_ns)
-            / tick_ns() as u64;
+        let start = process_of(&exited).start;
         let exited = Arc::new(exited);
         for ((_, ticket), _) in self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
         {
@@ -301,7 +303,7 @@ fn deliver(
     exit: Option<Arc<Exited>>,
 ) {
     let Some(mailbox) = mailboxes[worker].upgrade() else { return };
-    mailbox.post(Hint { key, source, at: Duration::from_nanos(monotonic_ns), exit });
+    mailbox.post(Report { key, source, at: Duration::from_nanos(monotonic_ns), exit });
     if worker != reader {
         mailbox.ring();
     }

@@ -1,4 +1,4 @@
-//! How hints reach a worker from whichever thread read them.
+//! How reports reach a worker from whichever thread read them.
 
 use std::{
     os::fd::OwnedFd,
@@ -8,11 +8,11 @@ use std::{
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::Hint;
+use super::{Key, Report};
 
 pub struct Mailbox {
-    hints: Mutex<Vec<Hint>>,
-    /// Hints were lost, so every session needs a look.
+    reports: Mutex<Vec<Report>>,
+    /// Reports were lost, so every session needs a look.
     overflowed: AtomicBool,
     pub bell: OwnedFd,
 }
@@ -20,15 +20,20 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new() -> rustix::io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { hints: Mutex::default(), overflowed: AtomicBool::new(false), bell })
+        Ok(Self { reports: Mutex::default(), overflowed: AtomicBool::new(false), bell })
     }
 
-    pub fn post(&self, hint: Hint) {
-        self.hints.lock().push(hint);
+    pub fn post(&self, report: Report) {
+        self.reports.lock().push(report);
     }
 
-    pub fn take_all(&self) -> Vec<Hint> {
-        std::mem::take(&mut self.hints.lock())
+    pub fn take_all(&self) -> Vec<Report> {
+        std::mem::take(&mut self.reports.lock())
+    }
+
+    /// Shows one session's reports, and leaves them to be taken.
+    pub fn peek(&self, key: Key, show: impl FnMut(&Report)) {
+        self.reports.lock().iter().filter(|report| report.key == key).for_each(show);
     }
 
     pub fn set_overflowed(&self) {

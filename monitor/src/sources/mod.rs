@@ -1,5 +1,5 @@
-//! What wakes the monitor. A source only says "look at this session now", with what it saw, so a
-//! lost or repeated hint changes when we act and never what we do.
+//! What wakes the monitor. A source says which session to look at, and what it saw. Without its
+//! report a death is found later, with less known of its cause.
 
 mod btf;
 pub mod ebpf;
@@ -10,6 +10,7 @@ pub mod watcher;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use presenced_core::Hint;
 use presenced_ebpf::Exited;
 use rustix::fs::inotify;
 use serde::Serialize;
@@ -45,12 +46,27 @@ pub enum Source {
     Probe,
 }
 
-pub struct Hint {
+/// What a source saw of one session.
+pub struct Report {
     pub key: Key,
     pub source: Source,
     /// On the monotonic clock.
     pub at: Duration,
     pub exit: Option<Arc<Exited>>,
+}
+
+impl Report {
+    pub fn hint(&self) -> Hint {
+        match (&self.exit, self.source) {
+            (Some(exit), _) => {
+                let sockets = exit.sockets.iter().map(|slot| slot.inode);
+                let doomed = sockets.filter(|socket| exit.dooms(*socket)).collect();
+                Hint::Exit { process: ebpf::process_of(exit), doomed }
+            }
+            (None, Source::EbpfClose | Source::Inotify) => Hint::Close,
+            (None, _) => Hint::Stir,
+        }
+    }
 }
 
 #[derive(Clone, Serialize)]

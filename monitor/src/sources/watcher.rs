@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use presenced_core::{Holder, Process};
 use presenced_ebpf::Slot;
 use rustix::{
     event::epoll::{self, EventData, EventFlags},
@@ -20,12 +21,9 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{Hint, Key, Source, Sources, mailbox::Mailbox};
+use super::{Key, Report, Source, Sources, mailbox::Mailbox};
 use crate::{
-    evidence::{
-        holder::Holder,
-        process::{Process, open_pidfd},
-    },
+    evidence::process::{open_pidfd, socket_at},
     sys::{clock, raw},
 };
 
@@ -163,7 +161,8 @@ impl Watcher {
             }
             let pidfd = open_pidfd(owner.pid).ok()?;
             let token = EventData::new_u64(u64::from(owner.pid) << START_BITS | owner.start);
-            epoll::add(&self.epoll, &pidfd, token, EventFlags::IN | EventFlags::ONESHOT).ok()?;
+            // Not one shot: an `exec` by a thread can make it readable for an instant.
+            epoll::add(&self.epoll, &pidfd, token, EventFlags::IN | EventFlags::ET).ok()?;
             PIDFDS.fetch_add(1, Relaxed);
             self.pidfds.insert(owner, pidfd);
         }
@@ -173,11 +172,11 @@ impl Watcher {
 
     fn watch_last_close(&mut self, key: Key, holder: Holder) -> Option<i32> {
         let descriptor = holder.descriptor?;
-        let watch =
-            inotify::add_watch(self.closes.as_ref()?, descriptor.path(), WatchFlags::CLOSE).ok()?;
+        let path = format!("/proc/{}/fd/{}", descriptor.thread, descriptor.fd);
+        let watch = inotify::add_watch(self.closes.as_ref()?, path, WatchFlags::CLOSE).ok()?;
         self.by_watch.insert((watch, key));
         // The descriptor may have become another file in the meantime.
-        if descriptor.socket() != Some(holder.socket) {
+        if socket_at(descriptor.thread, descriptor.fd) != Some(holder.socket) {
             self.unwatch(key, Watches { inotify: Some(watch), ..Watches::default() });
             return None;
         }
@@ -216,7 +215,7 @@ impl Watcher {
         raw::pidfd_exit_status(self.pidfds.get(&owner)?)
     }
 
-    /// Waits for up to `timeout`, and leaves any hints in the mailbox, the kernel probes' first.
+    /// Waits for up to `timeout`, and leaves any reports in the mailbox, the kernel probes' first.
     pub fn poll(&mut self, timeout: Duration) -> Result<Ready> {
         let mut events = [MaybeUninit::uninit(); 64];
         let (events, _) =
@@ -269,6 +268,6 @@ impl Watcher {
     }
 
     fn post(&self, key: Key, source: Source) {
-        self.mailbox.post(Hint { key, source, at: clock(ClockId::Monotonic), exit: None });
+        self.mailbox.post(Report { key, source, at: clock(ClockId::Monotonic), exit: None });
     }
 }

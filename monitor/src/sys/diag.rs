@@ -16,7 +16,7 @@ const ESTABLISHED: u8 = 1;
 
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
-struct Header {
+struct NetlinkHeader {
     length: u32,
     kind: u16,
     flags: u16,
@@ -25,8 +25,8 @@ struct Header {
 
 #[repr(C)]
 #[derive(IntoBytes, Immutable)]
-struct Request {
-    header: Header,
+struct DiagRequest {
+    header: NetlinkHeader,
     family: [u8; 4],
     states: u32,
     inode: u32,
@@ -36,7 +36,7 @@ struct Request {
 
 #[repr(C)]
 #[derive(FromBytes)]
-struct Reply {
+struct DiagReply {
     _family: u8,
     kind: u8,
     state: u8,
@@ -66,9 +66,9 @@ impl Diag {
     /// Asks about one socket, or with `None` about all.
     pub fn query(&self, socket: Option<u32>, mut found: impl FnMut(Bound)) -> Result<()> {
         let dump = if socket.is_none() { libc::NLM_F_DUMP } else { 0 };
-        let request = Request {
-            header: Header {
-                length: size_of::<Request>() as u32,
+        let request = DiagRequest {
+            header: NetlinkHeader {
+                length: size_of::<DiagRequest>() as u32,
                 kind: SOCK_DIAG_BY_FAMILY,
                 flags: (libc::NLM_F_REQUEST | dump) as u16,
                 sequence_and_port: [0; 2],
@@ -84,8 +84,8 @@ impl Diag {
         loop {
             let (received, _) = net::recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
             let mut rest = &buffer[..received];
-            while let Ok((header, _)) = Header::read_from_prefix(rest) {
-                let body = take(&mut rest, size_of::<Header>(), header.length as usize);
+            while let Ok((header, _)) = NetlinkHeader::read_from_prefix(rest) {
+                let body = take(&mut rest, size_of::<NetlinkHeader>(), header.length as usize);
                 let body = body.ok_or(Errno::BADMSG)?;
                 if header.kind != SOCK_DIAG_BY_FAMILY {
                     return match i32::read_from_prefix(body) {
@@ -110,7 +110,7 @@ fn take<'a>(bytes: &mut &'a [u8], header: usize, length: usize) -> Option<&'a [u
 }
 
 fn parse(body: &[u8]) -> Option<Bound> {
-    let (reply, mut attributes) = Reply::read_from_prefix(body).ok()?;
+    let (reply, mut attributes) = DiagReply::read_from_prefix(body).ok()?;
     // An accepted connection reports its listener's file.
     if reply.state == ESTABLISHED && i32::from(reply.kind) != libc::SOCK_DGRAM {
         return None;

@@ -21,32 +21,11 @@ use crate::text::digest;
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const LINK_LIMIT: u32 = 40;
 
-/// Filesystems that another kernel can write to, by `statfs` magic.
-const REMOTE: &[u32] = &[
-    0x0000_6969, // NFS
-    0x0102_1997, // 9p
-    0x6573_5546, // FUSE and virtiofs
-    0x0000_517B, // SMB
-    0xFF53_4D42, // CIFS
-    0xFE53_4D42, // SMB2
-    0x00C3_6400, // Ceph
-    0x5346_414F, // OpenAFS
-    0x6B41_4653, // kAFS
-    0x7375_7245, // Coda
-    0x0116_1970, // GFS2
-    0x7461_636F, // OCFS2
-    0x0BD0_0BD0, // Lustre
-    0x4750_4653, // GPFS
-    0x1983_0326, // BeeGFS
-    0x2003_0528, // OrangeFS
-    0x786F_4256, // VirtualBox shared folders
-];
-
 pub struct Dir {
     fd: OwnedFd,
     /// The user whose symbolic link the path went through. It may lead only to their own files:
     /// otherwise anyone could point a registry at root's.
-    steward: Option<u32>,
+    link_owner: Option<u32>,
 }
 
 /// A digest of a directory's device and inode.
@@ -90,7 +69,7 @@ impl Dir {
         match fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
             // A last component that is a link gives ENOTDIR.
             Err(Errno::LOOP | Errno::NOTDIR) => Self::walk(path),
-            opened => Ok(Self { fd: opened?, steward: None }),
+            opened => Ok(Self { fd: opened?, link_owner: None }),
         }
     }
 
@@ -103,7 +82,7 @@ impl Dir {
     /// Refuses the links in /proc, which our capabilities would open where the user's would not.
     fn walk(path: &Path) -> Result<Self> {
         let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
-        let mut dir = Self { fd: fs::open("/", PIN, Mode::empty())?, steward: None };
+        let mut dir = Self { fd: fs::open("/", PIN, Mode::empty())?, link_owner: None };
         let mut ahead = steps(path);
         let mut links = 0;
         while let Some(name) = ahead.pop() {
@@ -117,7 +96,7 @@ impl Dir {
                 FileType::Symlink if links < LINK_LIMIT => {
                     links += 1;
                     let maker = if stat.st_uid == 0 { dir.stat()?.st_uid } else { stat.st_uid };
-                    if maker != 0 && *dir.steward.get_or_insert(maker) != maker {
+                    if maker != 0 && *dir.link_owner.get_or_insert(maker) != maker {
                         return Err(Errno::ACCESS);
                     }
                     let target = fs::readlinkat(&next, "", Vec::new())?.into_bytes();
@@ -147,8 +126,8 @@ impl Dir {
     }
 
     fn admit(&self, stat: Stat) -> Result<Stat> {
-        match self.steward {
-            Some(steward) if steward != stat.st_uid => Err(Errno::ACCESS),
+        match self.link_owner {
+            Some(link_owner) if link_owner != stat.st_uid => Err(Errno::ACCESS),
             _ => Ok(stat),
         }
     }
@@ -176,8 +155,9 @@ impl Dir {
         }
     }
 
+    /// Whether another kernel may write here.
     pub fn is_remote(&self) -> Result<bool> {
-        Ok(REMOTE.contains(&(fs::fstatfs(self)?.f_type as u32)))
+        Ok(!super::mounts::filesystem_of(self)?.is_local)
     }
 
     fn open_for_reading(&self) -> Result<OwnedFd> {

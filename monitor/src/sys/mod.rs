@@ -3,6 +3,7 @@
 pub mod diag;
 pub mod dir;
 pub mod identity;
+pub mod mounts;
 pub mod priority;
 pub mod raw;
 
@@ -12,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use presenced_core::{Doubt, Fault, Moment};
 use rustix::{io::Errno, time::ClockId};
 
 thread_local! {
@@ -34,6 +36,18 @@ pub fn clock(id: ClockId) -> Duration {
     rustix::time::clock_gettime(id).try_into().unwrap_or_default()
 }
 
+pub fn now() -> Moment {
+    Moment::ZERO + clock(ClockId::Monotonic)
+}
+
 pub fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+pub fn fault(error: Errno) -> Fault {
+    Fault(error.raw_os_error())
+}
+
+pub fn doubt(error: Errno) -> Doubt {
+    Doubt::CheckFailed(fault(error))
 }

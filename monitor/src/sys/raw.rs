@@ -40,14 +40,14 @@ pub fn unshare_working_dir() -> bool {
 /// A digest of the file's handle. Unlike an inode number, a handle is not given to a later file.
 pub fn handle_digest(fd: impl AsFd) -> Option<u64> {
     #[repr(C)]
-    struct Handle {
+    struct FileHandle {
         length: u32,
         kind: i32,
         bytes: [u8; 128],
     }
     // Before Linux 6.5 the flag is unknown; with it, overlayfs has handles too.
     [0, libc::AT_HANDLE_FID].into_iter().find_map(|flag| {
-        let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
+        let mut handle = FileHandle { length: 128, kind: 0, bytes: [0; 128] };
         let mut mount = 0_i32;
         // SAFETY: `handle` has the layout of `file_handle`, and the room that `length` states.
         let result = unsafe {
@@ -79,6 +79,22 @@ pub fn pidfd_exit_status(pidfd: impl AsFd) -> Option<u32> {
     let result =
         unsafe { libc::ioctl(pidfd.as_fd().as_raw_fd(), PIDFD_GET_INFO as _, &raw mut info) };
     (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
+}
+
+/// Takes a lease on an open file and gives it up again. `EAGAIN` says that another process has the
+/// file open: in any way for an `exclusive` lease, and otherwise for writing.
+pub fn try_lease(file: impl AsFd, exclusive: bool) -> rustix::io::Result<()> {
+    static IGNORE_BREAKS: std::sync::Once = std::sync::Once::new();
+    // SAFETY: sets a disposition, with no handler. An `open` that met the lease would kill us.
+    IGNORE_BREAKS.call_once(|| _ = unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) });
+    let set = |lease: libc::c_int| {
+        // SAFETY: takes and returns integers.
+        match unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, lease) } {
+            0 => Ok(()),
+            _ => Err(super::errno(std::io::Error::last_os_error())),
+        }
+    };
+    set(if exclusive { libc::F_WRLCK } else { libc::F_RDLCK }).and_then(|()| set(libc::F_UNLCK))
 }
 
 /// Every account's home directory.

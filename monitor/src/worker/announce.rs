@@ -1,44 +1,93 @@
-//! Telling the journal what a look concluded.
+//! Telling the journal what a session's machine has concluded.
 
-use std::{path::Path, sync::Arc};
+use std::{borrow::Cow, path::Path, sync::Arc};
 
+use presenced_core::{Death, Doubt, Ending, FileKind, Keep, Kind, Origin, Part};
 use rustix::time::ClockId;
 
-use super::{Timer, Worker, reclaim::Ending, session::Session};
+use super::{Worker, tracked::Tracked};
 use crate::{
-    events::{About, Actor, Appearance, Row, Time, View, What, exit::Exit},
-    reaper::{FileKind, Keep, Origin},
-    registry::Role,
-    sources::{Key, Source},
+    events::{
+        About, Actor, Appearance, Memory, Row, State, Time, View, What, Words, exit::ExitCause,
+    },
+    sources::Source,
     sys::clock,
-    text::ShownPath,
-    verdict::{Reason, State},
+    text::{ShownPath, StoredPath},
 };
 
 impl Worker {
-    /// Logs `alive`, or with a reason `indeterminate`, if that is news.
-    pub(super) fn announce(&mut self, session: &mut Session, reason: Option<Reason>) {
-        if session.is_quiet() {
-            return;
+    pub(super) fn about(&self, tracked: &Tracked) -> About {
+        tracked.row.as_ref().map_or_else(|| self.about_user(tracked.uid), |row| row.session.about())
+    }
+
+    pub(super) fn about_user(&self, uid: u32) -> About {
+        About { registry: self.registry.name.clone(), uid, ..About::default() }
+    }
+
+    fn row(&self, tracked: &Tracked, state: State, reason: Option<Cow<'static, str>>) -> Row {
+        let Tracked { session, uid, path, .. } = tracked;
+        let earlier = tracked.row.as_ref().map(|row| &row.session);
+        let endpoint = tracked.endpoint().map(Arc::<Path>::from);
+        let view = View {
+            registry: self.registry.name.clone(),
+            id: tracked.id().clone(),
+            generation: earlier.map_or(0, |view| view.generation),
+            predecessor: earlier.and_then(|view| view.predecessor),
+            state,
+            reason,
+            uid: *uid,
+            pid: tracked.pid(),
+            comm: tracked.comm.clone(),
+            endpoint: endpoint.clone().map(ShownPath),
+            record: (session.kind() == Kind::Record).then(|| ShownPath(path.clone())),
+            since: earlier
+                .filter(|view| view.state == state)
+                .map_or_else(Time::now, |view| view.since),
+            meta: tracked.meta.clone(),
+        };
+        let remembered = session.remembered();
+        let memory = Memory {
+            kind: session.kind(),
+            path: StoredPath(path.clone()),
+            endpoint: endpoint.map(StoredPath),
+            named_pid: session.statement().pid,
+            named_start: session.statement().start_time,
+            owner: tracked.owner.clone(),
+            socket: remembered.socket,
+            seen_bound: remembered.own_socket,
+            stamp: remembered.stamp,
+            began: tracked.began.as_millis() as u64,
+            stuck: remembered.stuck,
+            contested: remembered.contested,
+            lock_file: remembered.lock_file,
+            finished: None,
+        };
+        Row { session: view, memory }
+    }
+
+    /// Logs `alive`, or with a doubt `indeterminate`, if that is news.
+    pub(super) fn announce(&mut self, tracked: &mut Tracked, doubt: Option<Doubt>) {
+        match (doubt, &mut tracked.dying) {
+            (Some(_), Some(dying)) => dying.woken = None,
+            (_, dying) => *dying = None,
         }
-        let state = if reason.is_some() { State::Indeterminate } else { State::Alive };
-        session.stuck &= reason.is_some();
-        let row = session.to_row(&self.registry.name, state, reason.map(Reason::name));
+        let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
+        let row = self.row(tracked, state, doubt.map(|doubt| doubt.name().into()));
         let headline = |row: &Row| (row.session.state, row.session.reason.clone(), row.session.pid);
-        session.row = Some(match session.row.as_deref() {
+        tracked.row = Some(match tracked.row.as_deref() {
             Some(earlier) if *earlier == row => return,
             Some(earlier) if headline(earlier) == headline(&row) => {
-                self.shared.journal.lock().remember(row)
+                self.services.journal.lock().remember(row)
             }
-            _ => self.shared.journal.lock().record(row, |view| {
+            _ => self.services.journal.lock().record(row, |view| {
                 let appearance = Appearance {
-                    reason: reason.map(Reason::name),
-                    detail: reason.map(Reason::explanation),
+                    reason: doubt.map(Doubt::name),
+                    detail: doubt.map(Doubt::explanation),
                     predecessor: view.predecessor,
                     endpoint: view.endpoint.clone(),
                     record: view.record.clone(),
                 };
-                if reason.is_some() {
+                if doubt.is_some() {
                     What::Indeterminate(appearance)
                 } else {
                     What::Alive(appearance)
@@ -47,39 +96,43 @@ impl Worker {
         });
     }
 
+    pub(super) fn announce_stuck(&mut self, tracked: &mut Tracked) {
+        let stuck = |view: &View| What::Stuck { reason: view.reason.clone(), since: view.since };
+        tracked.row = tracked
+            .row
+            .as_deref()
+            .map(|row| self.services.journal.lock().record(row.clone(), stuck));
+    }
+
     pub(super) fn announce_ending(
         &mut self,
-        session: &mut Session,
+        tracked: &mut Tracked,
         ending: Ending,
         by: Option<&Actor>,
     ) {
-        if session.is_quiet() {
-            return;
-        }
         let (reason, what) = match ending {
-            Ending::Dead(reason) => (reason.name(), death(session, reason)),
-            Ending::Withdrawn(reason) => ("withdrawn", What::Withdrawn { reason, by: by.cloned() }),
+            Ending::Dead(death) => (death.into(), obituary(tracked, death)),
+            Ending::Withdrawn(reason) => {
+                let by = by.filter(|_| reason == presenced_core::Withdrawal::Reaped).cloned();
+                ("withdrawn", What::Withdrawn { reason, by })
+            }
         };
-        let row = session.to_row(&self.registry.name, State::Dead, Some(reason));
-        session.row = Some(self.shared.journal.lock().record(row, |_| what));
+        let row = self.row(tracked, State::Dead, Some(Cow::Borrowed(reason)));
+        tracked.row = Some(self.services.journal.lock().record(row, |_| what));
     }
 
-    pub(super) fn report_stuck(&mut self, key: Key) {
-        let Some(session) = self.sessions.get_mut(key).filter(|session| !session.stuck) else {
-            return;
-        };
-        let since = session.trouble.as_ref().and_then(|trouble| trouble.indeterminate_since);
-        let row = session.row.as_deref().filter(|row| row.session.state == State::Indeterminate);
-        let Some((since, row)) = since.zip(row) else { return };
-        let left = self.settings.stuck_after.saturating_sub(since.elapsed());
-        if !left.is_zero() {
-            self.after(left, Timer::Stuck(key));
-            return;
+    pub(super) fn remember(&mut self, tracked: &mut Tracked) {
+        if let Some(View { state, reason, .. }) = tracked.row.as_ref().map(|row| &row.session) {
+            let row = self.row(tracked, *state, reason.clone());
+            tracked.row = Some(self.services.journal.lock().remember(row));
         }
-        let mut row = row.clone();
-        (row.memory.stuck, session.stuck) = (true, true);
-        let stuck = |view: &View| What::Stuck { reason: view.reason.clone(), since: view.since };
-        session.row = Some(self.shared.journal.lock().record(row, stuck));
+    }
+
+    pub(super) fn announce_finished(&mut self, tracked: &Tracked) {
+        if let Some(mut row) = tracked.row.as_deref().cloned() {
+            row.memory.finished = Some(Time::now());
+            self.services.journal.lock().remember(row);
+        }
     }
 
     pub(super) fn log_kept(
@@ -91,75 +144,46 @@ impl Worker {
         detail: Option<String>,
     ) {
         let detail = detail.unwrap_or_else(|| why.explanation());
-        let kept = What::Kept { path: ShownPath(path.clone()), kind, reason: why.into(), detail };
-        self.shared.journal.lock().note(Some(about), &kept);
+        let kept = What::Kept { path: ShownPath(path.clone()), kind, reason: why.name(), detail };
+        self.services.journal.lock().note(Some(about), &kept);
     }
 
     pub(super) fn log_removed(
-        &self,
-        about: &About,
-        path: &Arc<Path>,
-        kind: FileKind,
+        &mut self,
+        tracked: &mut Tracked,
+        part: Part,
+        origin: Origin,
         by: Option<&Actor>,
     ) {
-        let origin = if by.is_some() { Origin::Operator } else { Origin::Autonomous };
-        let removed =
-            What::Removed { path: ShownPath(path.clone()), kind, origin, by: by.cloned() };
-        self.shared.journal.lock().note(Some(about), &removed);
-    }
-
-    /// Lets go of a session that has ended and has no files left to deal with.
-    pub(super) fn retire(&mut self, session: Box<Session>) {
-        if let Some(row) = &session.row {
-            let mut row = Row::clone(row);
-            row.memory.finished = Some(Time::now());
-            self.shared.journal.lock().remember(row);
+        let Some(path) = self.path_of(tracked, part).map(ShownPath) else { return };
+        let (about, by) = (self.about(tracked), by.filter(|_| origin == Origin::Operator).cloned());
+        let mut journal = self.services.journal.lock();
+        journal.note(Some(&about), &What::Removed { path, kind: part.kind(), origin, by });
+        let Some(dying) = tracked.dying.as_mut().filter(|_| part == Part::Record) else { return };
+        dying.delay.take().into_iter().for_each(|delay| journal.observe_delay(&about, delay));
+        // The hold began before the session's first event, if it was found dead.
+        if let Some(held) = dying.hold.as_ref().and_then(|path| self.holds.get_mut(path)) {
+            held.about = about;
         }
-        // A socket that it leaves behind may be a stray from now on.
-        let is_settled = session.has(|t| t.socket_done && t.kept_socket != Some(Keep::Successor));
-        let endpoint =
-            session.claim.endpoint.as_ref().filter(|path| !is_settled && **path != session.path);
-        let left = endpoint
-            .zip(session.place.as_ref())
-            .and_then(|(path, (place, _))| self.tree.socket_path(path, *place));
-        self.forget(session);
-        left.into_iter().for_each(|path| self.queue_file(path, Role::Socket));
-    }
-
-    /// Lets go of a session that is no longer ours to watch.
-    pub(super) fn abandon(&mut self, session: Box<Session>) {
-        if let Some(row) = &session.row {
-            self.shared.journal.lock().abandon(row);
-        }
-        self.forget(session);
-    }
-
-    fn forget(&mut self, mut session: Box<Session>) {
-        self.watcher.unwatch(session.key, std::mem::take(&mut session.watches));
-        self.sweeps.forget(session.key);
-        self.sessions.forget(&mut session);
     }
 }
 
-fn death(session: &Session, reason: Reason) -> What {
-    let trouble = session.trouble.as_deref();
-    let owner = session.owner.as_ref().filter(|owner| !owner.foreign);
-    let exit =
-        trouble.filter(|_| owner.is_some() && reason != Reason::SocketClosed).and_then(|trouble| {
-            trouble
-                .exit
-                .as_deref()
-                .map(Exit::from_probe)
-                .or(trouble.wait_status.map(Exit::from_status))
-        });
-    let lifetime = clock(ClockId::Boottime).saturating_sub(session.began);
+fn obituary(tracked: &Tracked, death: Death) -> What {
+    let owner = tracked.owner.as_ref().filter(|owner| !owner.foreign);
+    let dying = tracked.dying.as_ref().filter(|_| owner.is_some() && death != Death::SocketClosed);
+    let exit = dying.and_then(|dying| {
+        dying
+            .exit
+            .as_deref()
+            .map(ExitCause::from_probe)
+            .or(dying.wait_status.map(ExitCause::from_status))
+    });
+    let lifetime = clock(ClockId::Boottime).saturating_sub(tracked.began);
     What::Dead {
-        reason: reason.name(),
-        source: trouble
-            .and_then(|trouble| trouble.wake)
-            .map_or(Source::Probe, |(source, _)| source),
+        reason: death.into(),
+        source: tracked.woken_by().map_or(Source::Probe, |(source, _)| source),
         exit,
-        lifetime_ms: (reason != Reason::FoundDead).then_some(lifetime.as_millis() as u64),
+        lifetime_ms: (death != Death::FoundDead).then_some(lifetime.as_millis() as u64),
         cgroup: owner.and_then(|owner| owner.cgroup.clone()),
     }
 }

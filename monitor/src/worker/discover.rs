@@ -1,137 +1,51 @@
-//! From changes in the directories to sessions, and the files that are none.
+//! From changes in the directories to sessions.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    os::unix::ffi::OsStrExt,
     path::Path,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use presenced_core::{Input, Kind, Session, Statement};
 use rustix::{fs::FileType, io::Errno};
 
-use super::{Job, Timer, Worker, session::Session};
+use super::{Worker, agenda::Timer, tracked::Tracked};
 use crate::{
-    config::Registry,
-    events::{About, Kind, Time},
-    reaper::{FileKind, HiddenName, Keep},
+    config::{Registry, Role},
+    events::Time,
     registry::{
-        Role,
-        record::{Claim, Flaw, RecordFile},
-        tree::{Change, Seen, under},
+        hidden::HiddenName,
+        record::{Flaw, RecordFile},
+        tree::{Change, Notice, under},
     },
-    sources::watcher::INOTIFY_OVERFLOWS,
+    sources::{Key, watcher::INOTIFY_OVERFLOWS},
     sys::{
+        self,
         dir::{Dir, DirId, file_type, is_absent},
         identity::{as_user, own_uid},
     },
 };
 
-/// A file that is being written looks flawed for a moment. It is reported if it stays so this long.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// A new socket's record usually follows within this time, which spares treating it as a stray.
 const RECORD_LAG: Duration = Duration::from_millis(50);
 /// Enough buffers to empty inotify's queue at its default length.
 const WHOLE_QUEUE: usize = 512;
 
-pub struct Flawed {
-    pub uid: u32,
-    pub flaw: Flaw,
-    role: Role,
-    since: Instant,
-    reported: bool,
-}
-
-#[derive(Default)]
-pub struct Flaws {
-    pub files: BTreeMap<Arc<Path>, Flawed>,
-    per_user: HashMap<u32, usize>,
-    /// Users who were told that they are past their limit.
-    pub refused: HashSet<u32>,
-}
-
-impl Flaws {
-    pub fn clear(&mut self, path: &Path) {
-        if let Some(flawed) = self.files.remove(path) {
-            self.per_user.entry(flawed.uid).and_modify(|count| *count -= 1);
-        }
-    }
-
-    /// Those that may become readable with no event to say so.
-    pub fn failed_reads(&self) -> Vec<(Arc<Path>, Role)> {
-        let failed =
-            self.files.iter().filter(|(_, flawed)| matches!(flawed.flaw, Flaw::Unreadable(_)));
-        failed.map(|(path, flawed)| (path.clone(), flawed.role)).collect()
-    }
-}
-
-impl From<Role> for FileKind {
-    fn from(role: Role) -> Self {
-        match role {
-            Role::Record => Self::Record,
-            Role::Socket => Self::Socket,
-        }
-    }
-}
-
 impl Worker {
-    /// Takes up the sessions of an earlier run, and makes the first scan.
-    pub(super) fn restore(&mut self) {
-        let mut rows: Vec<_> = self.shared.journal.lock().table.rows().cloned().collect();
-        rows.retain(|row| {
-            row.session.registry == self.registry.name && row.memory.finished.is_none()
-        });
-        rows.sort_by_key(|row| row.session.generation);
-        for row in rows {
-            self.sessions.add(|key| Session::restored(key, row));
-        }
-        self.adopt_configuration();
-    }
-
-    /// Drops the sessions that the globs no longer cover, and looks at all the rest afresh.
-    pub(super) fn adopt_configuration(&mut self) {
-        let changes = self.tree.scan(true);
-        for key in self.sessions.keys() {
-            let Some(mut session) = self.sessions.take(key) else { continue };
-            let kind = self.tree.role_of(&session.path).map(|role| self.kind_for(role));
-            if session.holds_path && kind != Some(session.kind) {
-                self.abandon(session);
-                continue;
-            }
-            session.parsed = None;
-            session.findings = Default::default();
-            self.rewatch(&mut session);
-            self.sessions.put_back(session);
-        }
-        for path in self.flaws.files.keys().cloned().collect::<Vec<_>>() {
-            match self.tree.role_of(&path) {
-                Some(role) => self.queue_file(path, role),
-                None => self.flaws.clear(&path),
-            }
-        }
-        self.look_at_all();
-        self.apply(changes);
-        self.publish_health();
-    }
-
     pub(super) fn scan(&mut self, relist: bool) {
         let changes = self.tree.scan(relist);
         self.apply(changes);
         self.publish_health();
     }
 
-    pub(super) fn queue_rescan(&mut self) {
-        if !std::mem::replace(&mut self.rescan_queued, true) {
-            self.jobs.push_back(Job::Rescan);
-        }
-    }
-
     pub(super) fn publish_health(&self) {
-        let errors = self.tree.troubles.iter().map(|(path, trouble)| {
-            let cause = match trouble.error {
+        let errors = self.tree.obstacles.iter().map(|(path, obstacle)| {
+            let cause = match obstacle.error {
                 Errno::NOSPC => "no inotify watch is left, so it is polled".to_owned(),
                 other => other.to_string(),
             };
-            (trouble.uid, format!("{}: {cause}", path.display()))
+            (obstacle.uid, format!("{}: {cause}", path.display()))
         });
         let refusals = self
             .flaws
@@ -144,10 +58,10 @@ impl Worker {
     }
 
     pub(super) fn read_tree(&mut self, batches: usize) {
-        let troubles = self.tree.troubles.len();
+        let obstacles = self.tree.obstacles.len();
         let changes = self.tree.read(batches);
         self.apply(changes);
-        if self.tree.troubles.len() != troubles {
+        if self.tree.obstacles.len() != obstacles {
             self.publish_health();
         }
     }
@@ -156,29 +70,37 @@ impl Worker {
         self.read_tree(WHOLE_QUEUE);
     }
 
-    fn apply(&mut self, changes: Vec<Change>) {
+    pub(super) fn apply(&mut self, changes: Vec<Change>) {
         for change in changes {
             match change {
-                Change::File { path, role, seen } => {
+                Change::File { path, role, notice } => {
                     let is_known = self.sessions.at_path(&path).is_some()
                         || self.flaws.files.contains_key(&path);
-                    match seen {
+                    match notice {
                         // Usually the echo of our own removal.
-                        Seen::Removed if !is_known => {}
-                        Seen::Changed if !is_known && self.kind_for(role) == Kind::Stray => {
-                            self.after(RECORD_LAG, Timer::File(path, role));
+                        Notice::Removed if !is_known => {}
+                        Notice::Changed if !is_known && self.kind_for(role) == Kind::Stray => {
+                            let timer = Timer::File(path, role);
+                            if self.agenda.deadline(&timer).is_none() {
+                                self.after(RECORD_LAG, timer);
+                            }
                         }
                         _ => self.queue_file(path, role),
                     }
                 }
                 Change::Places(places) => {
-                    let keys: Vec<_> =
-                        self.sessions.at_places(places).map(|session| session.key).collect();
-                    keys.into_iter().for_each(|key| self.queue_look(key));
+                    self.sessions
+                        .at_places(places)
+                        .for_each(|tracked| self.agenda.queue_look(tracked.key));
                 }
-                Change::Hidden { path, seen } => self.hidden_file_seen(path, seen == Seen::Listed),
+                Change::Hidden { path, notice } => {
+                    self.hidden_file_seen(path, notice == Notice::Listed)
+                }
                 Change::Subtree(root) => {
-                    self.sessions.under(&root).into_iter().for_each(|key| self.queue_look(key));
+                    self.sessions
+                        .under(&root)
+                        .into_iter()
+                        .for_each(|key| self.agenda.queue_look(key));
                     let flawed = under(&self.flaws.files, &root)
                         .map(|(path, flawed)| (path.clone(), flawed.role));
                     flawed
@@ -197,15 +119,12 @@ impl Worker {
 
     pub(super) fn queue_file(&mut self, path: Arc<Path>, role: Role) {
         match self.sessions.at_path(&path) {
-            Some(key) => self.queue_look(key),
-            None if self.queued_files.insert(path.clone()) => {
-                self.jobs.push_back(Job::File(path, role))
-            }
-            None => {}
+            Some(key) => self.agenda.queue_look(key),
+            None => self.agenda.queue_file(path, role),
         }
     }
 
-    fn kind_for(&self, role: Role) -> Kind {
+    pub(super) fn kind_for(&self, role: Role) -> Kind {
         match role {
             Role::Record => Kind::Record,
             Role::Socket if self.registry.records.is_empty() => Kind::Socket,
@@ -215,103 +134,84 @@ impl Worker {
 
     /// Looks at a file that may or may not be a session yet.
     pub(super) fn visit(&mut self, path: Arc<Path>, role: Role) {
+        self.admit(path, role).into_iter().for_each(|key| self.look(key));
+    }
+
+    /// The session at `path`, made now if need be. The caller gives it a look.
+    pub(super) fn admit(&mut self, path: Arc<Path>, role: Role) -> Option<Key> {
         if let Some(key) = self.sessions.at_path(&path) {
-            return self.look(key);
+            return Some(key);
         }
+        let legacy = self.sessions.take_legacy(&path);
+        let (uid, kind, statement) = match self.identify(&path, role) {
+            Ok(found) => {
+                self.flaws.clear(&path);
+                found?
+            }
+            Err((uid, flaw)) => {
+                self.note_flaw(&path, role, self.about_user(uid), flaw);
+                if self.flaws.files.contains_key(&path) {
+                    self.sessions.bequeath(path, legacy);
+                }
+                return None;
+            }
+        };
+        let policy = self.sessions.share(self.policy(&statement.id));
+        let key = self.sessions.add(Tracked::new(
+            Session::new(kind, statement, legacy, sys::now()),
+            uid,
+            path,
+        ));
+        self.drive(key, Some(Input::Configure(policy)), None);
+        Some(key)
+    }
+
+    /// Whose file it is, and what it says. `None` if it is no session.
+    fn identify(
+        &mut self,
+        path: &Arc<Path>,
+        role: Role,
+    ) -> Result<Option<(u32, Kind, Statement)>, (u32, Flaw)> {
         let kind = match (path.file_name().and_then(HiddenName::parse), role) {
             (Some(_), Role::Record) => Kind::Detached,
             (Some(_), Role::Socket) => Kind::Stray,
             // A reload may have come since it was queued.
-            (None, _) if self.tree.role_of(&path) != Some(role) => return self.flaws.clear(&path),
+            (None, _) if self.tree.role_of(path) != Some(role) => return Ok(None),
             (None, _) => self.kind_for(role),
         };
         // Only its status is read with our own rights, to learn whose rights the rest is read with.
-        let found = Dir::containing(&path)
+        let found = Dir::containing(path)
             .and_then(|(dir, name)| Ok((dir.stat_of(name)?, DirId::of(&dir.stat()?).place(name))));
         let (stat, place) = match found {
             Ok(found) => found,
-            Err(error) if is_absent(error) => return self.flaws.clear(&path),
-            Err(error) => {
-                return self.note_flaw(
-                    &path,
-                    role,
-                    self.about_user(own_uid()),
-                    Flaw::Unreadable(error),
-                );
-            }
+            Err(error) if is_absent(error) => return Ok(None),
+            Err(error) => return Err((own_uid(), Flaw::Unreadable(error))),
         };
         let uid = stat.st_uid;
-        if kind == Kind::Stray && self.sessions.is_named(place, uid) {
-            return self.flaws.clear(&path);
+        if kind == Kind::Stray && self.sessions.is_guarded(place, uid) {
+            return Ok(None);
         }
         if self.sessions.count_of(uid) >= self.settings.limits.sessions_per_user {
-            return self.refuse(&path, role, uid);
+            self.refuse(path, role, uid);
+            return Ok(None);
         }
-        let claim = match role {
+        let statement = match role {
             Role::Socket if file_type(&stat) != FileType::Socket => Err(Flaw::NotSocket),
-            Role::Socket => {
-                let id = Registry::default_id(role, &path).to_string_lossy().into();
-                Ok(Some(Claim { id, endpoint: Some(path.clone()), ..Claim::default() }))
-            }
-            Role::Record => match as_user(uid, || RecordFile::open(&path)) {
-                Ok(file) => file.parse(&self.registry, &path),
-                Err(error) if is_absent(error) => Ok(None),
-                Err(error) => Err(Flaw::Unreadable(error)),
-            },
+            Role::Socket => Ok(Some(Statement {
+                id: Registry::default_id(role, path).to_string_lossy().into(),
+                endpoint: Some(path.as_os_str().as_bytes().into()),
+                ..Statement::default()
+            })),
+            Role::Record => self.read_statement(path, uid),
         };
-        match claim {
-            Err(flaw) => self.note_flaw(&path, role, self.about_user(uid), flaw),
-            Ok(claim) => {
-                self.flaws.clear(&path);
-                if let Some(claim) = claim {
-                    let key =
-                        self.sessions.add(|key| Session::new(key, kind, uid, path, claim)).key;
-                    self.look(key);
-                }
-            }
-        }
+        Ok(statement.map_err(|flaw| (uid, flaw))?.map(|statement| (uid, kind, statement)))
     }
 
-    pub(super) fn about_user(&self, uid: u32) -> About {
-        About { registry: self.registry.name.clone(), uid, ..About::default() }
-    }
-
-    fn refuse(&mut self, path: &Arc<Path>, role: Role, uid: u32) {
-        if self.flaws.refused.insert(uid) {
-            self.log_kept(&self.about_user(uid), path, role.into(), Keep::Limit, None);
-            self.publish_health();
-        }
-    }
-
-    /// Returns whether a user who was past the limit has room again.
-    pub(super) fn lift_refusals(&mut self) -> bool {
-        let Flaws { refused, per_user, .. } = &mut self.flaws;
-        let used =
-            |uid: &u32| self.sessions.count_of(*uid).max(per_user.get(uid).copied().unwrap_or(0));
-        refused.extract_if(|uid| used(uid) < self.settings.limits.sessions_per_user).count() > 0
-    }
-
-    pub(super) fn note_flaw(&mut self, path: &Arc<Path>, role: Role, about: About, flaw: Flaw) {
-        let uid = about.uid;
-        if self.flaws.files.get(path).is_none_or(|known| known.uid != uid) {
-            self.flaws.clear(path);
-            let count = self.flaws.per_user.entry(uid).or_default();
-            if *count >= self.settings.limits.sessions_per_user {
-                return self.refuse(path, role, uid);
-            }
-            *count += 1;
-            let flawed =
-                Flawed { uid, flaw: flaw.clone(), role, since: Instant::now(), reported: false };
-            self.flaws.files.insert(path.clone(), flawed);
-            self.after(PATIENCE, Timer::File(path.clone(), role));
-        }
-        let Some(flawed) = self.flaws.files.get_mut(path) else { return };
-        let due = !flawed.reported && (self.shared.once || flawed.since.elapsed() >= PATIENCE);
-        flawed.reported |= due;
-        let detail = due.then(|| flaw.to_string());
-        flawed.flaw = flaw;
-        if due {
-            self.log_kept(&about, path, role.into(), Keep::Unreadable, detail);
+    pub(super) fn read_statement(&self, path: &Path, uid: u32) -> Result<Option<Statement>, Flaw> {
+        match as_user(uid, || RecordFile::open(path)) {
+            Ok(file) => file.parse(&self.registry, path),
+            Err(error) if is_absent(error) => Ok(None),
+            Err(error) => Err(Flaw::Unreadable(error)),
         }
     }
 }

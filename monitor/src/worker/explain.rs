@@ -2,18 +2,18 @@
 
 use std::{path::Path, sync::Arc};
 
+use presenced_core::{Endpoint, Evidence, FileKind, Keep, Kind, Liveness, Part, Verdict};
 use serde::Serialize;
 
-use super::{Handle, Stalled, Worker, session::Session};
+use super::{Handle, Stalled, Worker, tracked::Tracked};
 use crate::{
-    events::{Kind, View},
-    reaper::{FileKind, HiddenName, Keep},
+    events::{View, Words},
+    registry::hidden::HiddenName,
     sources::{Key, Source},
     sys::{
         dir::{Dir, DirId},
         identity::as_user,
     },
-    verdict::{Endpoint, Evidence, Owner, Verdict},
 };
 
 #[derive(Serialize)]
@@ -34,24 +34,33 @@ impl Handle {
         path: Arc<Path>,
         user: Option<u32>,
     ) -> Result<Vec<Explanation>, Stalled> {
-        self.ask(move |worker| worker.explain(&path, user)).await
+        let selected = path.clone();
+        let select = move |worker: &mut Worker| {
+            worker.admit_if_present(&selected, user);
+            worker.concerned(&selected, user).into_iter().map(|(key, _)| key).collect()
+        };
+        self.ask_afresh(select, move |worker| worker.explain(&path, user)).await
     }
 }
 
 impl Worker {
-    fn explain(&mut self, path: &Arc<Path>, user: Option<u32>) -> Vec<Explanation> {
-        let role = self.tree.role_of(path);
-        let exists = || {
+    fn admit_if_present(&mut self, path: &Arc<Path>, user: Option<u32>) {
+        let stat = || {
             as_user(user.unwrap_or(0), || {
                 Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name))
             })
-            .is_ok()
         };
-        if let Some(role) = role.filter(|_| self.sessions.at_path(path).is_none() && exists()) {
+        if let Some(role) = self
+            .tree
+            .role_of(path)
+            .filter(|_| self.sessions.at_path(path).is_none() && stat().is_ok())
+        {
             self.visit(path.clone(), role);
         }
-        self.concerned(path, user).into_iter().for_each(|(key, _)| self.look_afresh(key));
-        self.conclude_inquiries();
+    }
+
+    fn explain(&self, path: &Arc<Path>, user: Option<u32>) -> Vec<Explanation> {
+        let role = self.tree.role_of(path);
         let sessions = self
             .concerned(path, user)
             .into_iter()
@@ -105,7 +114,7 @@ impl Worker {
         for session in neighbours
             .into_iter()
             .filter_map(|key| self.sessions.get(key))
-            .filter(|s| s.has_record())
+            .filter(|s| s.session.kind().has_record() && s.session.holds_path())
         {
             if *session.path == *path {
                 found.push((session, FileKind::Record));
@@ -118,14 +127,16 @@ impl Worker {
         found.into_iter().map(|(session, kind)| (session.key, kind)).collect()
     }
 
-    fn explain_session(&self, session: &Session, kind: FileKind) -> Explanation {
-        let trouble = session.trouble.as_deref();
-        let kept = trouble
-            .and_then(|t| if kind == FileKind::Socket { t.kept_socket } else { t.kept_record });
-        let verdict = session.evidence.and_then(|evidence| session.life.clone().judge(&evidence));
-        let subject =
-            if session.kind == Kind::Stray { "no record names it, and it" } else { "the session" };
-        let why = match (kept, verdict, self.flaws.files.get(&session.path)) {
+    fn explain_session(&self, tracked: &Tracked, kind: FileKind) -> Explanation {
+        let session = &tracked.session;
+        let kept = session.kept(if kind == FileKind::Socket { Part::Socket } else { Part::Record });
+        let verdict = session.evidence().filter(|_| !session.has_ended()).map(Evidence::verdict);
+        let subject = if session.kind() == Kind::Stray {
+            "no record names it, and it"
+        } else {
+            "the session"
+        };
+        let why = match (kept, verdict, self.flaws.files.get(&tracked.path)) {
             (_, None, Some(flawed)) => {
                 format!("{subject} has ended, but its record is left alone: {}", flawed.flaw)
             }
@@ -139,10 +150,10 @@ impl Worker {
         Explanation {
             registry: self.registry.name.clone(),
             kind,
-            session: session.row.as_ref().map(|row| row.session.clone()),
+            session: tracked.row.as_ref().map(|row| row.session.clone()),
             evidence: session
-                .evidence
-                .map(|evidence| describe(session, evidence))
+                .evidence()
+                .map(|evidence| describe(tracked, evidence))
                 .unwrap_or_default(),
             kept: kept.map(Into::into),
             why,
@@ -150,26 +161,25 @@ impl Worker {
     }
 }
 
-fn describe(session: &Session, evidence: Evidence) -> Vec<String> {
+fn describe(tracked: &Tracked, evidence: Evidence) -> Vec<String> {
     let endpoint = match evidence.endpoint {
         Endpoint::None => "none".to_owned(),
-        Endpoint::Bound => "a socket is bound to it".to_owned(),
-        Endpoint::Unbound => "nothing is bound to it".to_owned(),
+        Endpoint::Bound | Endpoint::Doomed => "a socket is bound to it".to_owned(),
+        Endpoint::Unbound | Endpoint::Closed => "nothing is bound to it".to_owned(),
         Endpoint::Missing => "the file is missing".to_owned(),
         Endpoint::Abandoned => "the file is missing, and nothing is bound to its name".to_owned(),
         Endpoint::Unknown(reason) => reason.explanation(),
     };
-    let pid = session.owner.as_ref().map(|owner| owner.process.pid).or(session.claim.pid);
-    let process = pid.map_or("its process".to_owned(), |pid| format!("pid {pid}"));
+    let process = tracked.pid().map_or("its process".to_owned(), |pid| format!("pid {pid}"));
     let owner = match evidence.owner {
-        Owner::None => "not known".to_owned(),
-        Owner::Runs => format!("{process} is running"),
-        Owner::Leaving | Owner::Exiting { .. } => format!("{process} has begun to exit"),
-        Owner::Gone => format!("{process} is gone"),
-        Owner::Unknown(reason) => reason.explanation(),
+        None => "not known".to_owned(),
+        Some(Liveness::Runs) => format!("{process} is running"),
+        Some(Liveness::Leaving | Liveness::Exiting) => format!("{process} has begun to exit"),
+        Some(Liveness::Gone) => format!("{process} is gone"),
+        Some(Liveness::Unknown(doubt)) => doubt.explanation(),
     };
     let sources: Vec<&str> =
-        session.watches.sources().into_iter().chain([Source::Probe]).map(Into::into).collect();
+        tracked.watches.sources().into_iter().chain([Source::Probe]).map(Into::into).collect();
     vec![
         format!("endpoint: {endpoint}"),
         format!("owner: {owner}"),

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::time::ClockId;
 use tokio::sync::{oneshot, watch};
 
-use super::{Request, Shared, Worker};
+use super::{Services, Stage, Worker, agenda::Request};
 use crate::{
     config::{Registry, Settings},
     events::Time,
@@ -35,37 +35,47 @@ pub struct Health {
     pub errors: Vec<(u32, String)>,
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
-    Scanning,
-    Watching,
-    Stopped,
-}
-
-pub(super) struct Link {
-    pub mailbox: Arc<Mailbox>,
-    pub health: Mutex<Health>,
-    requests: Mutex<Vec<Request>>,
-    /// When the current step began, in milliseconds on the monotonic clock. 0 while asleep.
-    busy_since: AtomicU64,
-    phase: watch::Sender<Phase>,
-}
+/// When a thread's current step began, in milliseconds on the monotonic clock. 0 while it sleeps.
+#[derive(Default)]
+pub(super) struct Pulse(AtomicU64);
 
 fn now_ms() -> u64 {
     clock(ClockId::Monotonic).as_millis() as u64
 }
 
+impl Pulse {
+    pub fn beat(&self) {
+        self.0.store(now_ms(), Relaxed);
+    }
+
+    pub fn rest(&self) {
+        self.0.store(0, Relaxed);
+    }
+
+    fn has_stopped(&self) -> bool {
+        let since = self.0.load(Relaxed);
+        since != 0 && now_ms().saturating_sub(since) > STALL.as_millis() as u64
+    }
+}
+
+pub(super) struct Link {
+    pub mailbox: Arc<Mailbox>,
+    pub health: Mutex<Health>,
+    pub pulse: Pulse,
+    pub survey_pulse: Arc<Pulse>,
+    requests: Mutex<Vec<Request>>,
+    /// Not a request, because it must come before all the work that is queued.
+    configuration: Mutex<Option<(Arc<Registry>, Settings)>>,
+    stage: watch::Sender<Stage>,
+}
+
 impl Link {
-    pub fn set_busy(&self, busy: bool) {
-        self.busy_since.store(if busy { now_ms() } else { 0 }, Relaxed);
+    pub fn set_stage(&self, stage: Stage) {
+        self.stage.send_replace(stage);
     }
 
-    pub fn set_scanned(&self) {
-        self.phase.send_replace(Phase::Watching);
-    }
-
-    pub fn has_requests(&self) -> bool {
-        !self.requests.lock().is_empty()
+    pub fn take_configuration(&self) -> Option<(Arc<Registry>, Settings)> {
+        self.configuration.lock().take()
     }
 
     pub fn take_requests(&self) -> Vec<Request> {
@@ -80,25 +90,27 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn spawn(shared: Shared, registry: Arc<Registry>, settings: Settings) -> Result<Self> {
+    pub fn spawn(services: Services, registry: Arc<Registry>, settings: Settings) -> Result<Self> {
         let link = Arc::new(Link {
             mailbox: Arc::new(Mailbox::new()?),
             health: Mutex::default(),
             requests: Mutex::default(),
-            busy_since: AtomicU64::new(now_ms()),
-            phase: watch::Sender::new(Phase::Scanning),
+            pulse: Pulse(now_ms().into()),
+            survey_pulse: Arc::default(),
+            configuration: Mutex::default(),
+            stage: watch::Sender::new(Stage::Scanning),
         });
         let handle = Self { registry: registry.clone(), link: link.clone() };
         let (report, started) = std::sync::mpsc::channel();
         std::thread::Builder::new().name("registry".into()).spawn(move || {
-            match Worker::new(shared, link.clone(), registry, settings) {
+            match Worker::new(services, link.clone(), registry, settings) {
                 Ok(worker) => {
                     let _ = report.send(Ok(()));
                     worker.run();
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
-            link.phase.send_replace(Phase::Stopped);
+            link.stage.send_replace(Stage::Stopped);
         })?;
         started
             .recv()?
@@ -111,8 +123,14 @@ impl Handle {
     }
 
     pub fn is_stalled(&self) -> bool {
-        let since = self.link.busy_since.load(Relaxed);
-        since != 0 && now_ms().saturating_sub(since) > STALL.as_millis() as u64
+        self.link.pulse.has_stopped() || self.link.survey_pulse.has_stopped()
+    }
+
+    /// The worker takes it up before its next step, which [`Self::caught_up`] waits for.
+    pub fn reconfigure(&mut self, registry: Arc<Registry>, settings: Settings) {
+        self.registry = registry.clone();
+        *self.link.configuration.lock() = Some((registry, settings));
+        self.link.mailbox.ring();
     }
 
     /// Waits for `work` for as long as the worker is getting on.
@@ -129,18 +147,23 @@ impl Handle {
         }
     }
 
-    async fn reached(&self, phase: Phase) -> Result<(), Stalled> {
-        let mut phases = self.link.phase.subscribe();
-        self.unless_stalled(async { phases.wait_for(|now| *now >= phase).await.ok().map(drop) })
+    async fn reached(&self, stage: Stage) -> Result<(), Stalled> {
+        let mut stages = self.link.stage.subscribe();
+        self.unless_stalled(async { stages.wait_for(|now| *now >= stage).await.ok().map(drop) })
             .await
     }
 
     pub async fn scanned(&self) -> Result<(), Stalled> {
-        self.reached(Phase::Watching).await
+        self.reached(Stage::Watching).await
+    }
+
+    pub async fn caught_up(&self) -> Result<(), Stalled> {
+        self.scanned().await?;
+        self.ask(|_| ()).await
     }
 
     pub async fn stopped(&self) -> Result<(), Stalled> {
-        self.reached(Phase::Stopped).await
+        self.reached(Stage::Stopped).await
     }
 
     pub(super) fn tell(&self, request: impl FnOnce(&mut Worker) + Send + 'static) {
@@ -152,14 +175,22 @@ impl Handle {
         &self,
         question: impl FnOnce(&mut Worker) -> T + Send + 'static,
     ) -> Result<T, Stalled> {
-        if self.is_stalled() || *self.link.phase.borrow() == Phase::Stopped {
+        self.exchange(|worker, reply| drop(reply.send(question(worker)))).await
+    }
+
+    /// For a question that the worker may put aside, and answer later.
+    pub(super) async fn exchange<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Worker, oneshot::Sender<T>) + Send + 'static,
+    ) -> Result<T, Stalled> {
+        if self.is_stalled() || *self.link.stage.borrow() == Stage::Stopped {
             return Err(Stalled);
         }
         let (reply, answer) = oneshot::channel();
         self.tell(move |worker| {
             // Nothing is done for a caller that has given up.
             if !reply.is_closed() {
-                let _ = reply.send(question(worker));
+                question(worker, reply);
             }
         });
         self.unless_stalled(async { answer.await.ok() }).await

@@ -1,190 +1,218 @@
-//! Retracted files during their hold, and those that an interrupted removal left behind.
+//! Files under hidden names: those of this run, and those that an interrupted removal left behind.
 
-use std::{
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
+use std::{collections::HashSet, path::Path, sync::Arc, time::Duration};
+
+use presenced_core::{FileKind, HOLD, Hold, HoldAction, HoldInput, Input, Keep, Locks};
+use rustix::io::Errno;
+
+use super::{
+    Worker,
+    agenda::Timer,
+    surveys::LockWatcher,
+    tracked::{Tracked, as_path},
 };
-
-use super::{Job, Timer, Worker, session::Session};
 use crate::{
-    events::{About, Actor, Kind},
-    reaper::{FileKind, HOLD, Held, Keep, Outcome, Permit},
-    registry::{Role, record::RecordFile},
+    config::Role,
+    events::About,
+    reaper::{Hidden, Pinned},
+    registry::hidden::{HiddenName, unlabelled},
+    survey::locks::LockTable,
     sys::{
+        self,
         dir::{Dir, is_absent},
+        fault,
         identity::as_user,
     },
 };
 
-const RETRY: Duration = Duration::from_secs(30);
-
-pub struct Hold {
+pub struct Held {
+    machine: Hold,
+    file: Hidden,
     pub about: About,
-    file: Held,
-    companions: Vec<Held>,
-    until: Instant,
-    failed: bool,
+    /// The path of a companion's record.
+    record: Option<Arc<Path>>,
 }
 
 impl Worker {
-    pub(super) fn hold(&mut self, file: Held, about: About) {
-        let until = self.after(HOLD, Timer::Hold(file.hidden.clone()));
-        self.holds.insert(
-            file.hidden.clone(),
-            Hold { about, file, companions: Vec::new(), until, failed: false },
-        );
+    /// A file that was not `meant` to be moved is looked at at once, to be put back.
+    pub(super) fn begin_hold(&mut self, file: Hidden, tracked: &Tracked, meant: bool) {
+        let path = file.path.clone();
+        let held = Held {
+            machine: Hold::begin(file.kind, file.stamp, sys::now()),
+            record: (file.kind == FileKind::Companion).then(|| tracked.path.clone()),
+            about: self.about(tracked),
+            file,
+        };
+        self.holds.insert(path.clone(), held);
+        if meant { self.after(HOLD, Timer::Hold(path)) } else { self.look_at_hold(&path, None) }
     }
 
-    pub(super) fn retract_companions(
-        &mut self,
-        session: &Session,
-        hold: &Path,
-        permit: &Permit,
-        by: Option<&Actor>,
-    ) {
-        if session.kind != Kind::Record {
-            return;
+    pub(super) fn look_at_hold(&mut self, path: &Arc<Path>, locks: Option<Locks>) {
+        let Some(held) = self.holds.get_mut(path) else { return };
+        let (seen, pinned) = held.file.observe(held.record.as_deref(), self.registry.assume_local);
+        let action = held.machine.step(HoldInput::Observed(seen, locks), sys::now());
+        self.act_on_hold(path, action, pinned);
+    }
+
+    pub(super) fn put_back_record(&mut self, tracked: &mut Tracked) {
+        if let Some(path) = tracked.dying().hold.take() {
+            self.act_on_hold(&path, HoldAction::PutBack(Keep::Successor), None);
         }
-        let about = session.about(&self.registry.name);
-        for path in self.registry.clone().companions_of(&session.path).map(Arc::<Path>::from) {
-            let outcome = match as_user(session.uid, || RecordFile::open(&path)) {
-                Ok(file) if file.is_regular() && file.stat.st_uid == session.uid => {
-                    permit.retract(&path, &file, FileKind::Companion)
+    }
+
+    fn act_on_hold(&mut self, path: &Arc<Path>, mut action: HoldAction, pinned: Option<Pinned>) {
+        let Some(mut held) = self.holds.remove(path) else { return };
+        let due = loop {
+            let input = match (action, &pinned) {
+                (HoldAction::Unlink(proof), Some(pinned)) => {
+                    let removal = held.file.unlink(&proof, pinned);
+                    HoldInput::Unlinked(proof, removal)
                 }
-                Err(error) if !is_absent(error) => Outcome::Failed(error),
-                _ => Outcome::Vanished,
-            };
-            match outcome {
-                Outcome::Done(held) => {
-                    self.log_removed(&about, &path, FileKind::Companion, by);
-                    if let Some(hold) = self.holds.get_mut(hold) {
-                        self.held_companions.insert(held.hidden.clone());
-                        hold.companions.push(held);
+                (HoldAction::PutBack(why), _) => match self.put_back(&held, why) {
+                    Ok(()) => return self.end_hold(held),
+                    Err(error) => HoldInput::Stranded(fault(error)),
+                },
+                (HoldAction::Finish, _) => return self.end_hold(held),
+                (HoldAction::AskLocks, Some(Pinned::File(file))) => {
+                    self.surveys.ask_locks(
+                        LockWatcher::Hold(path.clone()),
+                        file.id(),
+                        &mut self.agenda,
+                    );
+                    break sys::now() + HOLD;
+                }
+                (HoldAction::Retry(fault, due), _) => {
+                    if let Some(fault) = fault {
+                        self.log_kept(
+                            &held.about,
+                            path,
+                            held.file.kind,
+                            Keep::RemoveFailed(fault),
+                            None,
+                        );
                     }
+                    break due;
                 }
-                other => self.report(&about, &path, FileKind::Companion, other),
+                (HoldAction::LookAt(due), _) => break due,
+                (HoldAction::Unlink(_) | HoldAction::AskLocks, _) => break sys::now() + HOLD,
+            };
+            action = held.machine.step(input, sys::now());
+        };
+        self.agenda.set_timer(Timer::Hold(path.clone()), due);
+        self.holds.insert(path.clone(), held);
+    }
+
+    fn put_back(&mut self, held: &Held, why: Keep) -> Result<(), Errno> {
+        let Hidden { kind, path, original, .. } = &held.file;
+        match held.file.put_back() {
+            Ok(()) => {
+                self.log_kept(&held.about, original.as_ref().unwrap_or(path), *kind, why, None);
+                let companions = self
+                    .holds
+                    .iter()
+                    .filter(|(_, other)| other.record.is_some() && other.record == *original);
+                for (path, _) in companions {
+                    self.agenda.set_timer(Timer::Hold(path.clone()), sys::now());
+                }
             }
+            // It is watched under its hidden name from now on, until it is proven dead.
+            Err(Errno::EXIST) => {
+                self.log_kept(&held.about, path, *kind, Keep::Detached, None);
+                match kind {
+                    FileKind::Record => self.agenda.queue_file(path.clone(), Role::Record),
+                    FileKind::Socket => self.agenda.queue_file(path.clone(), Role::Socket),
+                    _ => {}
+                }
+            }
+            Err(error) if is_absent(error) => {}
+            Err(error) => return Err(error),
         }
+        Ok(())
+    }
+
+    fn end_hold(&mut self, held: Held) {
+        self.agenda.clear_timer(Timer::Hold(held.file.path.clone()));
+        held.file.forget();
     }
 
     /// A file with one of our hidden names was written to, or turned up in a listing.
-    pub(super) fn hidden_file_seen(&mut self, hidden: Arc<Path>, listed: bool) {
-        if let Some(key) = self.sessions.at_path(&hidden) {
-            self.queue_look(key);
-        } else if let Some(hold) = self.holds.get(&hidden) {
-            if hold.file.is_unchanged() == Ok(false) {
-                self.undo_hold(&hidden);
-            }
-        } else if listed && !self.held_companions.contains(&hidden) {
-            self.resume(hidden);
+    pub(super) fn hidden_file_seen(&mut self, path: Arc<Path>, listed: bool) {
+        if let Some(key) = self.sessions.at_path(&path) {
+            self.agenda.queue_look(key);
+        } else if self.holds.contains_key(&path) {
+            self.look_at_hold(&path, None);
+        } else if listed {
+            self.resume(path);
         }
     }
 
-    /// Finishes or undoes a removal that a crash cut short.
-    fn resume(&mut self, hidden: Arc<Path>) {
-        let Ok(stat) = Dir::containing(&hidden).and_then(|(dir, name)| dir.stat_of(name)) else {
+    /// Takes over a removal that a crash cut short.
+    fn resume(&mut self, path: Arc<Path>) {
+        let Some(file) = Hidden::find(path.clone()) else { return };
+        let Some(machine) = Hold::resume(file.kind, file.stamp, &self.policy(""), sys::now())
+        else {
             return;
         };
-        let permit = self.policy().permit_to_finish(stat.st_uid);
-        let Some(file) = permit.ok().and_then(|permit| permit.resume(hidden.clone())) else {
-            return;
-        };
-        let (about, original) = (self.about_user(stat.st_uid), file.original());
-        // One that cannot be read is put back too, to be judged like any other file.
-        if file.is_unchanged() != Ok(true) {
-            return self.report(&about, &original.unwrap_or(hidden), file.kind, file.put_back());
-        }
-        let key = original
-            .filter(|path| path.symlink_metadata().is_err())
-            .and_then(|path| self.sessions.at_path(&path));
-        if let Some(session) =
-            key.and_then(|key| self.sessions.get_mut(key)).filter(|s| s.uid == stat.st_uid)
-        {
-            let trouble = session.trouble();
-            (trouble.retracted, trouble.hold) = (true, Some(hidden));
-        }
-        self.hold(file, about);
-    }
-
-    /// Puts a record back, with its companions.
-    pub(super) fn undo_hold(&mut self, hidden: &Path) {
-        let Some(Hold { about, file, companions, .. }) = self.holds.remove(hidden) else { return };
-        self.report(
-            &about,
-            &file.original().unwrap_or(file.hidden.clone()),
-            file.kind,
-            file.put_back(),
+        let Hidden { uid, kind, stamp, origin, .. } = file;
+        let original = file.original.clone().filter(|_| kind == FileKind::Record);
+        self.holds.insert(
+            path.clone(),
+            Held { machine, file, about: self.about_user(uid), record: None },
         );
-        self.release(&about, companions, true);
-    }
-
-    pub(super) fn end_hold(&mut self, hidden: &Arc<Path>) {
-        let Some(mut hold) = self.holds.remove(hidden) else { return };
-        let outcome = hold.file.finish();
-        let original = hold.file.original().unwrap_or(hidden.clone());
-        if let Outcome::Failed(error) = outcome {
-            if !std::mem::replace(&mut hold.failed, true) {
-                self.log_kept(&hold.about, hidden, hold.file.kind, Keep::RemoveFailed(error), None);
-            }
-            self.after(RETRY, Timer::Hold(hidden.clone()));
-            self.holds.insert(hidden.clone(), hold);
-            return;
-        }
-        // A successor that has the record's name may have written the companions just before it.
-        let has_successor = !hold.companions.is_empty() && original.symlink_metadata().is_ok();
-        self.report(&hold.about, &original, hold.file.kind, outcome);
-        self.release(&hold.about, hold.companions, has_successor);
-    }
-
-    fn release(&mut self, about: &About, companions: Vec<Held>, put_back: bool) {
-        for companion in companions {
-            self.held_companions.remove(&companion.hidden);
-            let outcome = match put_back.then(|| companion.put_back()) {
-                // The successor has written its own.
-                None | Some(Outcome::Detached(_)) => companion.finish(),
-                Some(outcome) => outcome,
-            };
-            self.report(
-                about,
-                &companion.original().unwrap_or(companion.hidden),
-                FileKind::Companion,
-                outcome,
-            );
-        }
-    }
-
-    /// Logs an outcome that left the file in being.
-    fn report<T>(&mut self, about: &About, path: &Arc<Path>, kind: FileKind, outcome: Outcome<T>) {
-        match outcome {
-            Outcome::Done(_) | Outcome::Vanished => {}
-            Outcome::Successor => self.log_kept(about, path, kind, Keep::Successor, None),
-            Outcome::Detached(hidden) => self.detach(about, hidden, kind),
-            Outcome::Failed(error) => {
-                self.log_kept(about, path, kind, Keep::RemoveFailed(error), None)
+        self.look_at_hold(&path, None);
+        let Some(original) = original.filter(|_| self.holds.contains_key(&path)) else { return };
+        let key = self.sessions.at_path(&original).filter(|_| original.symlink_metadata().is_err());
+        match key.filter(|key| self.sessions.get(*key).is_some_and(|tracked| tracked.uid == uid)) {
+            Some(key) => self.tell_in_turn(key, Input::FoundRetracted(stamp, origin)),
+            // As after an interrupted `sweep`: only the record can say where its socket was.
+            None => {
+                let statement = self.read_statement(&path, uid).ok().flatten();
+                let endpoint = statement.and_then(|statement| statement.endpoint);
+                self.resume_sockets(
+                    endpoint.iter().map(|path| (uid, as_path(path).into())).collect(),
+                );
             }
         }
     }
 
-    /// Keeps a file that cannot go back, and watches it until it is proven dead.
-    pub(super) fn detach(&mut self, about: &About, hidden: Arc<Path>, kind: FileKind) {
-        self.log_kept(about, &hidden, kind, Keep::Detached, None);
-        match kind {
-            FileKind::Record => self.jobs.push_back(Job::File(hidden, Role::Record)),
-            FileKind::Socket => self.jobs.push_back(Job::File(hidden, Role::Socket)),
-            _ => {}
+    /// Looks for hidden sockets beside these endpoints, whose directories no glob need cover.
+    pub(super) fn resume_sockets(&mut self, endpoints: HashSet<(u32, Arc<Path>)>) {
+        let dirs: HashSet<_> =
+            endpoints.iter().filter_map(|(uid, path)| Some((*uid, path.parent()?))).collect();
+        for (uid, dir) in dirs {
+            self.link.pulse.beat();
+            for name in as_user(uid, || Dir::open(dir)?.names()).unwrap_or_default() {
+                let name = unlabelled(&name);
+                let is_named = |original: &_| endpoints.contains(&(uid, dir.join(original).into()));
+                if HiddenName::parse(name)
+                    .is_some_and(|hidden| hidden.belongs_to(Role::Socket, is_named))
+                {
+                    self.hidden_file_seen(dir.join(name).into(), true);
+                }
+            }
         }
     }
 
     /// Sits out the holds, so that a clean stop leaves nothing of ours behind.
     pub(super) fn finish_holds(&mut self) {
-        let mut holds: Vec<_> =
-            self.holds.iter().map(|(hidden, hold)| (hold.until, hidden.clone())).collect();
+        let holds = self.holds.iter().filter(|(_, held)| held.machine.is_getting_on());
+        let due = |(path, _): (&Arc<Path>, _)| {
+            (self.agenda.deadline(&Timer::Hold(path.clone())), path.clone())
+        };
+        let mut holds: Vec<_> = holds.map(due).collect();
         holds.sort();
-        for (until, hidden) in holds {
-            std::thread::sleep(until.saturating_duration_since(Instant::now()));
-            self.link.set_busy(true);
-            self.end_hold(&hidden);
+        for (due, path) in holds {
+            std::thread::sleep(due.map_or(Duration::ZERO, |due| due.since(sys::now())));
+            self.link.pulse.beat();
+            self.look_at_hold(&path, None);
+            // Someone has it open. Nothing else is waiting for this thread, so it reads the locks itself.
+            if let Some((_, Some(Pinned::File(file)))) =
+                self.holds.get(&path).map(|held| held.file.observe(None, true))
+            {
+                let locks = LockTable::read().report(file.id()).locks;
+                drop(file);
+                self.look_at_hold(&path, Some(locks));
+            }
         }
     }
 }

@@ -1,61 +1,64 @@
-//! One thread for each registry, so that a hung filesystem stalls no other.
+//! One registry's thread. It observes for the sessions' machines and carries out their actions, and
+//! decides nothing.
 //!
-//! Hints from the sources are served first. All other work waits in one queue and is done in small
-//! pieces, so that a death is never long behind it.
+//! Reports from the sources are served first. All other work waits in one queue, and searches of
+//! /proc are made on other threads, so that a death is never long behind either.
 
+mod agenda;
 mod announce;
+mod claims;
 mod discover;
+mod drive;
+mod errand;
 mod explain;
-mod gather;
+mod flaws;
 mod handle;
 mod holds;
-mod inquiry;
-mod look;
-mod reclaim;
+mod remove;
 mod requests;
-mod session;
+mod restore;
+mod senses;
 mod sessions;
+mod surveys;
 mod sweep;
+mod tracked;
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, HashSet, VecDeque},
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
+pub use claims::{ClaimRequest, Claimed};
 pub use explain::Explanation;
 pub use handle::{Handle, Stalled};
-pub use requests::{ClaimRequest, Claimed, Refusal};
+use presenced_core::{Input, Keep, Policy};
+pub use requests::Refusal;
 
 use self::{
-    discover::Flaws, handle::Link, holds::Hold, inquiry::Inquiry, session::Session,
-    sessions::Sessions, sweep::Sweeps,
+    agenda::{Agenda, Job, Timer},
+    flaws::Flaws,
+    handle::Link,
+    holds::Held,
+    sessions::Sessions,
+    surveys::Surveys,
+    sweep::Sweeps,
 };
 use crate::{
     config::{Registry, Settings},
     events::Journal,
-    evidence::survey::Surveyor,
-    reaper::Policy,
-    registry::{Role, tree::Tree},
-    sources::{
-        Key, Sources,
-        watcher::{Ready, Watcher},
-    },
+    evidence::HOST,
+    registry::tree::Tree,
+    sources::{Sources, watcher::Watcher},
     sys::{self, priority},
 };
 
-/// How many hints are served before anything else gets a turn.
-const HINTS_PER_TURN: usize = 16;
+/// How many reports, or timers, are served before anything else gets a turn.
+const TURN: usize = 16;
 /// With more jobs than this, changes wait in the kernel's queue, whose overflow costs one rescan.
 const JOB_LIMIT: usize = 1 << 16;
 /// How often the first scan lets the work that it caused go ahead of its end.
-const SCAN_ROUNDS: u8 = 6;
+const SCAN_ROUNDS: u8 = 12;
 
 /// What all workers have in common.
 #[derive(Clone)]
-pub struct Shared {
+pub struct Services {
     pub journal: Arc<Journal>,
     pub sources: Arc<Sources>,
     pub dry_run: bool,
@@ -63,245 +66,197 @@ pub struct Shared {
     pub once: bool,
 }
 
-type Request = Box<dyn FnOnce(&mut Worker) + Send>;
-
-enum Job {
-    File(Arc<Path>, Role),
-    Look(Key),
-    /// A stray's turn has come, behind every record that could name it.
-    Settle(Key),
-    Survey,
-    Check(Vec<Key>),
-    Rescan,
-    Scanned(u8),
-    Request(Request),
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Look(Key),
-    Stuck(Key),
-    File(Arc<Path>, Role),
-    Hold(Arc<Path>),
-    Sweep,
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Stage {
+    Scanning,
+    Watching,
+    Stopping,
+    Stopped,
 }
 
 struct Worker {
-    shared: Shared,
+    services: Services,
     link: Arc<Link>,
     registry: Arc<Registry>,
     settings: Settings,
+    stage: Stage,
 
     tree: Tree,
     watcher: Watcher,
-    surveyor: Surveyor,
+    surveys: Surveys,
 
     sessions: Sessions,
     flaws: Flaws,
-    holds: BTreeMap<Arc<Path>, Hold>,
-    held_companions: HashSet<Arc<Path>>,
-    sweeps: Sweeps,
+    /// By hidden path.
+    holds: BTreeMap<Arc<Path>, Held>,
 
-    ready: Ready,
-    urgent: VecDeque<Key>,
-    jobs: VecDeque<Job>,
-    queued_files: HashSet<Arc<Path>>,
-    rescan_queued: bool,
-    inquiries: Vec<Inquiry>,
-    timers: BinaryHeap<Reverse<(Instant, Timer)>>,
-    replacing: bool,
-    first_scan: bool,
-    stopping: bool,
+    agenda: Agenda,
+    sweeps: Sweeps,
 }
 
 impl Worker {
     fn new(
-        shared: Shared,
+        services: Services,
         link: Arc<Link>,
         registry: Arc<Registry>,
         settings: Settings,
     ) -> std::io::Result<Self> {
         let tree = Tree::new(registry.clone(), settings.limits.sessions_per_user)?;
         Ok(Self {
-            watcher: Watcher::new(shared.sources.clone(), link.mailbox.clone(), &tree.inotify)?,
-            shared,
+            watcher: Watcher::new(services.sources.clone(), link.mailbox.clone(), &tree.inotify)?,
+            surveys: Surveys::start(&link)?,
+            services,
             link,
             registry,
             settings,
+            stage: Stage::Scanning,
             tree,
-            surveyor: Surveyor::default(),
             sessions: Sessions::default(),
             flaws: Flaws::default(),
             holds: BTreeMap::new(),
-            held_companions: HashSet::new(),
+            agenda: Agenda::default(),
             sweeps: Sweeps::new(),
-            ready: Ready::default(),
-            urgent: VecDeque::new(),
-            jobs: VecDeque::new(),
-            queued_files: HashSet::new(),
-            rescan_queued: false,
-            inquiries: Vec::new(),
-            timers: BinaryHeap::new(),
-            replacing: false,
-            first_scan: true,
-            stopping: false,
         })
     }
 
     fn run(mut self) {
-        if !self.shared.once {
+        if !self.services.once {
             priority::enable();
         }
         sys::enter_fd_dir();
         self.restore();
-        self.jobs.push_back(Job::Scanned(0));
+        self.agenda.push(Job::Scanned(0));
         self.schedule_sweep();
-        while !self.stopping {
-            self.wait(self.idle_for());
-            self.serve_hints();
-            if std::mem::take(&mut self.ready.tree) && self.jobs.len() < JOB_LIMIT {
+        while self.stage < Stage::Stopping {
+            let patience = self.agenda.patience(sys::now());
+            if !patience.is_zero() {
+                self.link.pulse.rest();
+                priority::rest();
+            }
+            let ready = self.watcher.poll(patience).expect("epoll_wait fails only when misused");
+            self.link.pulse.beat();
+            priority::charge();
+            if let Some((registry, settings)) = self.link.take_configuration() {
+                self.reconfigure(registry, settings);
+            }
+            self.serve_reports();
+            if ready.tree && self.agenda.len() < JOB_LIMIT {
                 self.read_tree(1);
             }
-            if std::mem::take(&mut self.ready.mounts) {
-                self.queue_rescan();
+            if ready.mounts {
+                self.agenda.queue_rescan();
             }
+            self.surveys.collect(&mut self.agenda);
             self.take_requests();
             self.fire_timers();
-            if let Some(job) = self.jobs.pop_front() {
+            if let Some(job) = self.agenda.pop() {
                 self.perform(job);
             }
         }
         self.finish_holds();
     }
 
-    fn idle_for(&self) -> Duration {
-        // A survey polls as it goes, so it may have taken the wake-up for a request or a mount.
-        let was_woken = self.link.has_requests() || self.ready.mounts;
-        let is_idle = self.urgent.is_empty() && self.jobs.is_empty() && !was_woken;
-        let next = self.timers.peek().filter(|_| is_idle);
-        next.map_or(Duration::ZERO, |Reverse((due, _))| {
-            due.saturating_duration_since(Instant::now())
-        })
-    }
-
-    fn wait(&mut self, timeout: Duration) {
-        if !timeout.is_zero() {
-            self.link.set_busy(false);
-            priority::rest();
-        }
-        let ready = self.watcher.poll(timeout).expect("epoll_wait fails only when misused");
-        self.ready =
-            Ready { tree: self.ready.tree | ready.tree, mounts: self.ready.mounts | ready.mounts };
-        self.link.set_busy(true);
-        priority::charge();
-    }
-
-    fn serve_hints(&mut self) {
-        self.collect_hints(None);
-        for _ in 0..HINTS_PER_TURN {
-            let Some(key) = self.urgent.pop_front() else { break };
-            self.look(key);
-        }
-    }
-
-    /// `current` is a session that is out of the table for a look.
-    fn collect_hints(&mut self, mut current: Option<&mut Session>) {
-        for hint in self.link.mailbox.take_all() {
-            let key = hint.key;
-            let session = current.as_deref_mut().filter(|session| session.key == key);
-            if let Some(session) = session.or_else(|| self.sessions.get_mut(key)) {
-                session.take_hint(hint);
-                self.urgent.push_back(key);
+    fn serve_reports(&mut self) {
+        for report in self.link.mailbox.take_all() {
+            if let Some(tracked) = self.sessions.get_mut(report.key) {
+                tracked.note(&report);
+                if self.drive(report.key, Some(Input::Hint(report.hint())), None).look {
+                    self.agenda.urgent.push_back(report.key);
+                }
             }
         }
         if self.link.mailbox.take_overflowed() {
             self.look_at_all();
         }
+        for _ in 0..TURN {
+            let Some(key) = self.agenda.urgent.pop_front() else { break };
+            self.look(key);
+        }
     }
 
     fn take_requests(&mut self) {
         let requests = self.link.take_requests();
-        if !requests.is_empty() {
-            // What the caller did to its files before asking is then ahead of it in the queue.
-            if self.jobs.len() < JOB_LIMIT {
-                self.catch_up_with_tree();
-            }
-            self.jobs.extend(requests.into_iter().map(Job::Request));
+        // What the caller did to its files before asking is then ahead of it in the queue.
+        if !requests.is_empty() && self.agenda.len() < JOB_LIMIT {
+            self.catch_up_with_tree();
         }
+        requests.into_iter().for_each(|request| self.agenda.push(Job::Request(request)));
     }
 
     fn fire_timers(&mut self) {
-        let now = Instant::now();
-        for _ in 0..HINTS_PER_TURN {
-            let next = self.timers.peek_mut().filter(|next| next.0.0 <= now);
-            let Some(Reverse((due, timer))) = next.map(std::collections::binary_heap::PeekMut::pop)
-            else {
-                break;
-            };
+        let now = sys::now();
+        for _ in 0..TURN {
+            let Some(timer) = self.agenda.pop_due(now) else { break };
             match timer {
-                Timer::Look(key) => self.look_when_due(key, due),
-                Timer::Stuck(key) => self.report_stuck(key),
+                Timer::Session(key) => {
+                    // One that a source has woken is in mid-death, and does not wait in the queue.
+                    let is_dying = self.sessions.get(key).is_some_and(|t| t.woken_by().is_some());
+                    match is_dying {
+                        true => self.tell(key, Input::Recheck),
+                        false => self.tell_in_turn(key, Input::Recheck),
+                    }
+                }
                 Timer::File(path, role) => self.queue_file(path, role),
-                Timer::Hold(hidden) => self.end_hold(&hidden),
-                Timer::Sweep => self.sweep(due),
+                Timer::Hold(hidden) => self.look_at_hold(&hidden, None),
+                Timer::Sweep => self.sweep(),
             }
         }
     }
 
     fn perform(&mut self, job: Job) {
         match job {
-            Job::File(path, role) => {
-                self.queued_files.remove(&path);
-                self.visit(path, role);
-            }
+            Job::File(path, role) => self.visit(path, role),
             Job::Look(key) => self.look(key),
-            Job::Settle(key) => {
-                self.sessions
-                    .get_mut(key)
-                    .into_iter()
-                    .for_each(|stray| stray.trouble().settled = true);
-                self.look(key);
-            }
-            Job::Survey => self.survey(),
+            Job::Tell(key, input) => self.tell(key, *input),
+            Job::HoldLocks(hidden, locks) => self.look_at_hold(&hidden, Some(locks)),
+            Job::Survey => self.surveys.send(),
             Job::Check(keys) => self.check(&keys),
-            Job::Rescan => {
-                self.rescan_queued = false;
-                self.scan(false);
-            }
-            Job::Scanned(round) if round < SCAN_ROUNDS && !self.jobs.is_empty() => {
-                self.jobs.push_back(Job::Scanned(round + 1));
+            Job::Rescan => self.scan(false),
+            Job::Scanned(round)
+                if round < SCAN_ROUNDS && (self.agenda.len() > 0 || !self.surveys.is_idle()) =>
+            {
+                self.surveys.then(Job::Scanned(round + 1), &mut self.agenda);
             }
             Job::Scanned(_) => {
-                self.first_scan = false;
-                self.queued_files.shrink_to_fit();
-                self.jobs.shrink_to_fit();
-                self.link.set_scanned();
+                self.agenda.shrink();
+                self.enter(Stage::Watching);
             }
             Job::Request(request) => request(self),
         }
     }
 
-    fn after(&mut self, delay: Duration, timer: Timer) -> Instant {
-        let due = Instant::now() + delay;
-        self.timers.push(Reverse((due, timer)));
-        due
-    }
-
-    fn queue_look(&mut self, key: Key) {
-        if self
-            .sessions
-            .get_mut(key)
-            .is_some_and(|session| !std::mem::replace(&mut session.queued, true))
-        {
-            self.jobs.push_back(Job::Look(key));
+    fn enter(&mut self, stage: Stage) {
+        if stage > self.stage {
+            self.stage = stage;
+            self.link.set_stage(stage);
         }
     }
 
-    fn look_at_all(&mut self) {
-        self.sessions.keys().into_iter().for_each(|key| self.queue_look(key));
+    fn after(&mut self, delay: Duration, timer: Timer) {
+        self.agenda.set_timer(timer, sys::now() + delay);
     }
 
-    fn policy(&self) -> Policy<'_> {
-        Policy { registry: &self.registry, dry_run: self.shared.dry_run }
+    fn look_at_all(&mut self) {
+        self.sessions.keys().into_iter().for_each(|key| self.agenda.queue_look(key));
+    }
+
+    /// What the configuration says of the session with this id.
+    fn policy(&self, id: &str) -> Policy {
+        let registry = &self.registry;
+        let bans = [
+            (!registry.reap, Keep::ObserveOnly),
+            (self.services.dry_run, Keep::DryRun),
+            (HOST.is_too_old, Keep::OldKernel),
+        ];
+        Policy {
+            ban: bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban)),
+            protected: registry.protected.contains(id),
+            grace: registry.grace.0,
+            close_grace: registry.close_grace.0,
+            stuck_after: self.settings.stuck_after,
+            owner_env: registry.owner_env.is_some(),
+            reap_missing: registry.reap_missing,
+            remove_empty_dir: registry.remove_empty_dir,
+        }
     }
 }

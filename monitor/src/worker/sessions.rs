@@ -7,9 +7,11 @@ use std::{
     sync::Arc,
 };
 
-use super::session::Session;
+use presenced_core::{Legacy, Policy};
+
+use super::tracked::Tracked;
 use crate::{
-    registry::tree::{Lease, under},
+    registry::tree::{Tether, under},
     sources::Key,
     sys::dir::Place,
     text::digest,
@@ -17,12 +19,16 @@ use crate::{
 
 #[derive(Default)]
 pub struct Sessions {
-    all: BTreeMap<Key, Box<Session>>,
+    all: BTreeMap<Key, Box<Tracked>>,
     last_key: Key,
     by_path: BTreeMap<Arc<Path>, Key>,
     by_place: BTreeSet<(Place, Key)>,
     by_id: BTreeSet<(u64, Key)>,
     per_user: HashMap<u32, usize>,
+    /// For the next session at each path.
+    legacies: HashMap<Arc<Path>, Legacy>,
+    /// The latest for protected ids and for the others, so that sessions need no copy of their own.
+    policies: [Arc<Policy>; 2],
 }
 
 fn id_digest(id: &str) -> u64 {
@@ -30,55 +36,75 @@ fn id_digest(id: &str) -> u64 {
 }
 
 impl Sessions {
-    pub fn add(&mut self, make: impl FnOnce(Key) -> Session) -> &mut Session {
+    pub fn add(&mut self, mut tracked: Tracked) -> Key {
         self.last_key += 1;
-        let session = make(self.last_key);
-        if session.holds_path
-            && let Some(earlier) = self.by_path.insert(session.path.clone(), session.key)
-            && let Some(earlier) = self.all.get_mut(&earlier)
-        {
-            earlier.holds_path = false;
+        tracked.key = self.last_key;
+        if tracked.session.holds_path() {
+            self.by_path.entry(tracked.path.clone()).or_insert(tracked.key);
         }
-        self.by_id.insert((id_digest(&session.claim.id), session.key));
-        *self.per_user.entry(session.uid).or_default() += 1;
-        self.all.entry(session.key).or_insert(Box::new(session))
+        self.by_id.insert((id_digest(tracked.id()), tracked.key));
+        *self.per_user.entry(tracked.uid).or_default() += 1;
+        self.put_back(Box::new(tracked));
+        self.last_key
     }
 
-    /// Takes a session out for a look. It is then put back or forgotten.
-    pub fn take(&mut self, key: Key) -> Option<Box<Session>> {
+    pub fn share(&mut self, policy: Policy) -> Arc<Policy> {
+        let shared = &mut self.policies[usize::from(policy.protected)];
+        if **shared != policy {
+            *shared = policy.into();
+        }
+        shared.clone()
+    }
+
+    pub fn bequeath(&mut self, path: Arc<Path>, legacy: Legacy) {
+        if legacy != Legacy::default() && !self.by_path.contains_key(&path) {
+            self.legacies.insert(path, legacy);
+        }
+    }
+
+    pub fn take_legacy(&mut self, path: &Path) -> Legacy {
+        self.legacies.remove(path).unwrap_or_default()
+    }
+
+    /// Takes a session out for a step. It is then put back or forgotten.
+    pub fn take(&mut self, key: Key) -> Option<Box<Tracked>> {
         self.all.remove(&key)
     }
 
-    pub fn put_back(&mut self, session: Box<Session>) {
-        self.all.insert(session.key, session);
+    pub fn put_back(&mut self, tracked: Box<Tracked>) {
+        self.all.insert(tracked.key, tracked);
     }
 
-    pub fn forget(&mut self, session: &mut Session) {
-        self.release_path(session);
-        self.set_place(session, None);
-        self.by_id.remove(&(id_digest(&session.claim.id), session.key));
-        self.per_user.entry(session.uid).and_modify(|count| *count -= 1);
+    pub fn forget(&mut self, tracked: &mut Tracked) {
+        self.release_path(tracked);
+        self.set_place(tracked, None);
+        self.by_id.remove(&(id_digest(tracked.id()), tracked.key));
+        self.per_user.entry(tracked.uid).and_modify(|count| *count -= 1);
     }
 
-    pub fn release_path(&mut self, session: &mut Session) {
-        if std::mem::take(&mut session.holds_path) {
-            self.by_path.remove(&session.path);
+    pub fn release_path(&mut self, tracked: &Tracked) {
+        if self.at_path(&tracked.path) == Some(tracked.key) {
+            self.by_path.remove(&tracked.path);
         }
     }
 
-    pub fn set_place(&mut self, session: &mut Session, place: Option<(Place, Lease)>) {
-        if let Some((old, _)) = std::mem::replace(&mut session.place, place) {
-            self.by_place.remove(&(old, session.key));
+    pub fn set_place(&mut self, tracked: &mut Tracked, place: Option<(Place, Tether)>) {
+        if let Some((old, _)) = std::mem::replace(&mut tracked.place, place) {
+            self.by_place.remove(&(old, tracked.key));
         }
-        self.by_place.extend(session.place.as_ref().map(|(new, _)| (*new, session.key)));
+        self.by_place.extend(tracked.place.as_ref().map(|(new, _)| (*new, tracked.key)));
     }
 
-    pub fn get(&self, key: Key) -> Option<&Session> {
+    pub fn get(&self, key: Key) -> Option<&Tracked> {
         self.all.get(&key).map(Box::as_ref)
     }
 
-    pub fn get_mut(&mut self, key: Key) -> Option<&mut Session> {
+    pub fn get_mut(&mut self, key: Key) -> Option<&mut Tracked> {
         self.all.get_mut(&key).map(Box::as_mut)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Tracked> {
+        self.all.values().map(Box::as_ref)
     }
 
     pub fn keys(&self) -> Vec<Key> {
@@ -98,23 +124,24 @@ impl Sessions {
     }
 
     /// Those whose endpoint is at one of these places.
-    pub fn at_places(&self, places: RangeInclusive<Place>) -> impl Iterator<Item = &Session> {
+    pub fn at_places(&self, places: RangeInclusive<Place>) -> impl Iterator<Item = &Tracked> {
         let range = (*places.start(), 0)..=(*places.end(), Key::MAX);
         self.by_place.range(range).filter_map(|(_, key)| self.get(*key))
     }
 
-    /// Whether a record stands between a socket of `uid` and its removal. No other user's does.
-    pub fn is_named(&self, place: Place, uid: u32) -> bool {
-        self.at_places(place..=place).any(|s| s.names_endpoint() && (s.uid == uid || s.uid == 0))
+    /// Whether a session stands between a socket of `uid` and its removal. No other user's does.
+    pub fn is_guarded(&self, place: Place, uid: u32) -> bool {
+        self.at_places(place..=place)
+            .any(|s| s.session.guards_endpoint() && (s.uid == uid || s.uid == 0))
     }
 
     /// Those with this id, of one user or of all.
     pub fn with_id(&self, id: &str, uid: Option<u32>) -> Vec<Key> {
         let range = self.by_id.range((id_digest(id), 0)..=(id_digest(id), Key::MAX));
         let sessions = range.filter_map(|(_, key)| self.get(*key));
-        let fits = |s: &&Session| {
-            *s.claim.id == *id && uid.is_none_or(|uid| uid == s.uid) && !s.is_quiet()
+        let fits = |s: &&Tracked| {
+            **s.id() == *id && uid.is_none_or(|uid| uid == s.uid) && s.session.kind().is_listed()
         };
-        sessions.filter(fits).map(|session| session.key).collect()
+        sessions.filter(fits).map(|tracked| tracked.key).collect()
     }
 }

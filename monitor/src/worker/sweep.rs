@@ -7,32 +7,38 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Job, Timer, Worker, session::Session};
+use presenced_core::{Input, Liveness, Moment};
+
+use super::{
+    Stage, Worker,
+    agenda::{Job, Timer},
+    surveys::LockWatcher,
+    tracked::Tracked,
+};
 use crate::{
     evidence::{process, socket::Prober},
     sources::Key,
     sys::{
+        self,
         dir::{Dir, DirId},
         identity::{self, as_user},
         raw,
     },
-    verdict::{Endpoint, Owner, State},
 };
 
 const COVERED: Duration = Duration::from_secs(30);
 const UNCOVERED: Duration = Duration::from_secs(1);
 /// Sessions checked between two looks at the sources.
 const BATCH: usize = 32;
-/// Doubts are surveyed again only after this many times what the last survey took.
-const SURVEY_REST: u32 = 100;
 
 pub struct Sweeps {
     /// Sessions whose end no source would report.
     uncovered: BTreeSet<Key>,
     last_full: Instant,
     last_scan: Instant,
-    next: Option<Instant>,
-    next_survey: Instant,
+    last_locks: Instant,
+    /// A session is new, and its program may lock the record only after writing it.
+    pub recheck_locks: bool,
     batches_left: usize,
 }
 
@@ -43,50 +49,32 @@ impl Sweeps {
             uncovered: BTreeSet::new(),
             last_full: now,
             last_scan: now,
-            next: None,
-            next_survey: now,
+            last_locks: now,
+            recheck_locks: false,
             batches_left: 0,
         }
     }
 
-    pub fn classify(&mut self, session: &Session) {
-        let covered = match session.evidence.map(|evidence| evidence.endpoint) {
-            _ if session.inquiring => true,
-            // Only a change to its files, which is an event, can free them.
-            Some(endpoint) if session.life.has_ended() => {
-                matches!(endpoint, Endpoint::None | Endpoint::Unbound | Endpoint::Missing)
-            }
-            _ if session.state() == Some(State::Indeterminate) => false,
-            Some(Endpoint::None) => session.watches.sees_exit(),
-            _ => session.watches.sees_close(),
-        };
-        match covered {
-            true => self.forget(session.key),
-            false => drop(self.uncovered.insert(session.key)),
+    pub fn classify(&mut self, Tracked { session, watches, key, .. }: &Tracked) {
+        match session.needs_polling(watches.sees_exit(), watches.sees_close()) {
+            true => _ = self.uncovered.insert(*key),
+            false => self.forget(*key),
         }
     }
 
     pub fn forget(&mut self, key: Key) {
         self.uncovered.remove(&key);
     }
-
-    pub fn surveyed(&mut self, took: Duration) {
-        self.next_survey = Instant::now() + (took * SURVEY_REST).min(COVERED);
-    }
 }
 
 impl Worker {
     pub(super) fn schedule_sweep(&mut self) {
-        self.sweeps.next =
-            Some(self.after(self.settings.sweep_interval.unwrap_or(UNCOVERED), Timer::Sweep));
+        self.after(self.settings.sweep_interval.unwrap_or(UNCOVERED), Timer::Sweep);
     }
 
-    pub(super) fn sweep(&mut self, due: Instant) {
-        if self.sweeps.next != Some(due) {
-            return;
-        }
+    pub(super) fn sweep(&mut self) {
         self.schedule_sweep();
-        if self.sweeps.batches_left > 0 || self.first_scan {
+        if self.sweeps.batches_left > 0 || self.stage == Stage::Scanning {
             return;
         }
         let is_full =
@@ -98,7 +86,10 @@ impl Worker {
         };
         keys.sort_by_cached_key(|key| self.sessions.get(*key).and_then(probe_order));
         self.sweeps.batches_left = keys.len().div_ceil(BATCH);
-        self.jobs.extend(keys.chunks(BATCH).map(|batch| Job::Check(batch.to_vec())));
+        keys.chunks(BATCH).for_each(|batch| self.agenda.push(Job::Check(batch.to_vec())));
+        if (is_full || self.sweeps.recheck_locks) && self.sweeps.last_locks.elapsed() >= UNCOVERED {
+            self.look_for_locks();
+        }
         self.flaws.failed_reads().into_iter().for_each(|(path, role)| self.queue_file(path, role));
 
         if self.sweeps.last_full.elapsed() >= COVERED {
@@ -113,78 +104,84 @@ impl Worker {
         }
     }
 
-    fn tidy(&mut self) {
-        identity::refresh_groups();
-        if let Some(probes) = &self.shared.sources.probes {
-            probes.check_for_drops();
-        }
-        for key in self.sweeps.uncovered.clone() {
-            if let Some(session) =
-                self.sessions.get_mut(key).filter(|s| s.life.seen_bound && s.lacks_holder())
-            {
-                session.findings.searches = 0;
-                self.queue_look(key);
+    /// Taking a lock is no event, and it can be seen only while it is held.
+    fn look_for_locks(&mut self) {
+        (self.sweeps.last_locks, self.sweeps.recheck_locks) = (Instant::now(), false);
+        for tracked in
+            self.sessions.iter().filter(|t| t.session.holds_path() && !t.session.is_lock_file())
+        {
+            if let Some(file) = tracked.file {
+                self.surveys.ask_locks(LockWatcher::Sweep(tracked.key), file, &mut self.agenda);
             }
         }
-        self.timers.shrink_to_fit();
+    }
+
+    fn tidy(&mut self) {
+        identity::refresh_groups();
+        if let Some(probes) = &self.services.sources.probes {
+            probes.check_for_drops();
+        }
+        self.agenda.shrink();
         raw::release_memory();
     }
 
     /// Confirms the living with as few calls as possible, and gives any other a full look.
     pub(super) fn check(&mut self, keys: &[Key]) {
         self.sweeps.batches_left -= 1;
-        let sessions: Vec<&Session> =
+        let sessions: Vec<&Tracked> =
             keys.iter().filter_map(|key| self.sessions.get(*key)).collect();
-        let mut confirmed = Vec::new();
+        let (mut confirmed, now) = (Vec::new(), sys::now());
         for group in sessions.chunk_by(|a, b| a.uid == b.uid && socket_dir(a) == socket_dir(b)) {
-            let living: Vec<_> = group.iter().filter(|session| owner_still_runs(session)).collect();
+            let living: Vec<_> =
+                group.iter().filter(|tracked| owner_still_runs(tracked, now)).collect();
             let Some(dir) = socket_dir(group[0]) else {
-                confirmed.extend(living.iter().map(|session| session.key));
+                confirmed.extend(living.iter().map(|tracked| tracked.key));
                 continue;
             };
             let _ = as_user(group[0].uid, || {
                 let (dir, prober) = (Dir::open(Path::new(dir))?, Prober::new()?);
-                let is_bound = |session: &Session| {
-                    let name = session.claim.endpoint.as_ref().and_then(|path| path.file_name());
-                    name.zip(session.socket)
+                let is_bound = |tracked: &Tracked| {
+                    let name = tracked.endpoint().and_then(Path::file_name);
+                    name.zip(tracked.session.socket())
                         .is_some_and(|(name, id)| prober.confirms(&dir, name, id))
                 };
                 confirmed.extend(
-                    living.iter().filter(|session| is_bound(session)).map(|session| session.key),
+                    living.iter().filter(|tracked| is_bound(tracked)).map(|tracked| tracked.key),
                 );
                 Ok(())
             });
         }
-        let may_survey = Instant::now() >= self.sweeps.next_survey;
+        // A doubt is searched anew only after many times what the last search took.
+        let may_survey = self.surveys.has_rested();
         for &key in keys.iter().filter(|key| !confirmed.contains(key)) {
-            if let Some(session) = self.sessions.get_mut(key).filter(|_| may_survey) {
-                session.doubt_findings();
+            if may_survey {
+                self.tell_in_turn(key, Input::Recheck)
+            } else {
+                self.agenda.queue_look(key)
             }
-            self.queue_look(key);
         }
     }
 }
 
 /// The kernel finds a socket by walking one of 256 lists, picked by its file's inode number.
 /// Probing one list's sockets together keeps that list in the cache.
-fn probe_order(session: &Session) -> Option<(DirId, u8)> {
-    Some((session.place.as_ref()?.0.dir(), session.socket?.inode as u8))
+fn probe_order(tracked: &Tracked) -> Option<(DirId, u8)> {
+    Some((tracked.place.as_ref()?.0.dir(), tracked.session.socket()?.inode as u8))
 }
 
-fn socket_dir(session: &Session) -> Option<&OsStr> {
-    session.claim.endpoint.as_ref()?.parent().map(Path::as_os_str)
+fn socket_dir(tracked: &Tracked) -> Option<&OsStr> {
+    tracked.endpoint()?.parent().map(Path::as_os_str)
 }
 
-fn owner_still_runs(session: &Session) -> bool {
-    let was_alive =
-        session.trouble.is_none() && (session.is_quiet() || session.state() == Some(State::Alive));
-    was_alive
-        && match session.process() {
-            None => session.claim.endpoint.is_some(),
-            Some(owner) if !session.watches.sees_exit() => owner.check().0 == Owner::Runs,
-            // Its pid cannot be reused without the watch firing, so no start time need be read.
-            Some(owner) => {
-                session.claim.endpoint.is_some() || process::is_over(owner.pid) == Ok(false)
+fn owner_still_runs(tracked: &Tracked, now: Moment) -> bool {
+    let has_socket = tracked.endpoint().is_some();
+    tracked.session.is_at_ease(now)
+        && match tracked.session.owner() {
+            None => has_socket,
+            Some(owner) if !tracked.watches.sees_exit() => {
+                process::check(owner).0 == Liveness::Runs
             }
+            // Its pid cannot be reused without the watch firing, so no start time need be read.
+            Some(owner) => has_socket || process::is_over(owner.pid) == Ok(false),
         }
 }

@@ -10,11 +10,13 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    census, netns,
-    process::{self, Process, Stat, Status},
+use presenced_core::{Descriptor, Holder};
+
+use super::{Inquiry, census, netns};
+use crate::{
+    evidence::process::{self, Pids, Stat, socket_at},
+    sys::diag::{Bound, Diag},
 };
-use crate::sys::diag::{Bound, Diag};
 
 /// A new session's holder is usually a new process, and its socket one of that process's last
 /// descriptors. Trying those first spares a scan of every process and socket.
@@ -32,54 +34,26 @@ pub struct Wanted {
     pub suspect: Option<u32>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Holder {
-    /// The inode of the socket itself, not of its file.
-    pub socket: u32,
-    /// The kernel gave the file's device and whole inode number. Any other match may be wrong.
-    pub exact: bool,
-    pub descriptor: Option<Descriptor>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Descriptor {
-    pub process: Process,
-    /// The main thread, unless that has exited.
-    thread: u32,
-    pub fd: u32,
-}
-
-impl Descriptor {
-    pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", self.thread, self.fd)
-    }
-
-    /// The socket that is at this descriptor now.
-    pub fn socket(&self) -> Option<u32> {
-        socket_at(self.thread, self.fd)
-    }
-}
-
-fn socket_at(thread: u32, fd: u32) -> Option<u32> {
-    let link = std::fs::read_link(format!("/proc/{thread}/fd/{fd}")).ok()?;
-    link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
-}
-
 /// A thread that has the process's descriptor table, and the sockets among its `last` descriptors.
-fn sockets_of(pid: u32, last: usize, pause: &mut dyn FnMut()) -> (u32, Vec<(u32, u32)>) {
+fn sockets_of(pid: u32, last: usize, pulse: &mut dyn FnMut()) -> (u32, Vec<(u32, u32)>) {
     let list = |thread| process::numbers_in(&format!("/proc/{thread}/fd")).unwrap_or_default();
     let (mut thread, mut fds) = (pid, list(pid));
     if fds.is_empty()
         && let Ok(stat) = Stat::read(pid)
-        && let Some(other) = stat.exiting.then(|| stat.process.running_thread()).flatten()
+        && let Some(other) = stat.exiting.then(|| process::running_thread(pid)).flatten()
     {
         (thread, fds) = (other, list(other));
     }
-    let fds = fds.into_iter().rev().take(last).inspect(|_| pause());
+    let fds = fds.into_iter().rev().take(last).inspect(|_| pulse());
     (thread, fds.filter_map(|fd| Some((fd, socket_at(thread, fd)?))).collect())
 }
 
 impl Wanted {
+    pub fn of(inquiry: &Inquiry) -> Self {
+        let Inquiry { uid, socket_file: (device, inode), suspect, .. } = *inquiry;
+        Self { uid, path: inquiry.endpoint.clone(), device, inode, suspect }
+    }
+
     fn name(&self) -> &[u8] {
         self.path.file_name().unwrap_or_default().as_bytes()
     }
@@ -101,7 +75,7 @@ impl Wanted {
     fn owner(&self, socket: u32, pid: u32, mut thread: u32, fd: u32) -> Option<Descriptor> {
         let is_suspect = |pid| {
             self.suspect
-                .is_some_and(|n| n == pid || Status::read(pid).is_ok_and(|s| s.pids.contains(&n)))
+                .is_some_and(|n| n == pid || Pids::read(pid).is_ok_and(|s| s.pids.contains(&n)))
         };
         let mut stat = Stat::read(pid).ok()?;
         while socket_at(stat.parent, fd) == Some(socket)
@@ -113,7 +87,7 @@ impl Wanted {
         }
         // Checked again now that the start time is read, in case the pid was reused in between.
         let descriptor = Descriptor { process: stat.process, thread, fd };
-        (descriptor.socket() == Some(socket)).then_some(descriptor)
+        (socket_at(thread, fd) == Some(socket)).then_some(descriptor)
     }
 }
 
@@ -128,8 +102,8 @@ pub struct Finder {
 }
 
 impl Finder {
-    pub fn find(&mut self, wanted: &[&Wanted], pause: &mut dyn FnMut()) -> Vec<Option<Holder>> {
-        let mut search = Search { wanted, found: vec![None; wanted.len()], pause };
+    pub fn find(&mut self, wanted: &[Wanted], pulse: &mut dyn FnMut()) -> Vec<Option<Holder>> {
+        let mut hunt = Hunt { wanted, found: vec![None; wanted.len()], pulse };
         let mut suspects: Vec<u32> = wanted.iter().filter_map(|w| w.suspect).collect();
         suspects.sort_unstable();
         suspects.dedup();
@@ -144,29 +118,29 @@ impl Finder {
                 .rev();
             let mut recent = recent.map(|(pid, _)| pid);
             let likely = suspects.iter().copied().chain(recent.next()).chain(self.last_holder);
-            search.guess(diag, likely.chain(recent));
+            hunt.guess(diag, likely.chain(recent));
         }
-        if search.found.iter().any(|holder| holder.is_none_or(|h| h.descriptor.is_none())) {
-            let dumped = diag.is_some_and(|diag| search.dump(&diag));
-            search.scan(&suspects, dumped);
+        if hunt.found.iter().any(|holder| holder.is_none_or(|h| h.descriptor.is_none())) {
+            let dumped = diag.is_some_and(|diag| hunt.dump(&diag));
+            hunt.scan(&suspects, dumped);
         }
-        let last = search.found.iter().rev().find_map(|holder| holder.as_ref()?.descriptor);
+        let last = hunt.found.iter().rev().find_map(|holder| holder.as_ref()?.descriptor);
         self.last_holder = last.map(|descriptor| descriptor.process.pid).or(self.last_holder);
-        search.found
+        hunt.found
     }
 }
 
-struct Search<'a> {
-    wanted: &'a [&'a Wanted],
+struct Hunt<'a> {
+    wanted: &'a [Wanted],
     found: Vec<Option<Holder>>,
-    pause: &'a mut dyn FnMut(),
+    pulse: &'a mut dyn FnMut(),
 }
 
-impl Search<'_> {
+impl Hunt<'_> {
     fn guess(&mut self, diag: &Diag, pids: impl Iterator<Item = u32>) {
         let mut guesses = GUESSES;
         for pid in pids.take(GUESSES).filter(|pid| *pid != std::process::id()) {
-            let (thread, sockets) = sockets_of(pid, LAST_DESCRIPTORS, self.pause);
+            let (thread, sockets) = sockets_of(pid, LAST_DESCRIPTORS, self.pulse);
             for (fd, socket) in sockets.into_iter().take(GUESSES / 4) {
                 let _ = diag.query(Some(socket), |bound| {
                     for (wanted, found) in self.wanted.iter().zip(&mut self.found) {
@@ -189,7 +163,7 @@ impl Search<'_> {
     fn dump(&mut self, diag: &Diag) -> bool {
         let by_inode = self.index(|index| Some(self.wanted[index].inode as u32));
         let dumped = diag.query(None, |bound| {
-            (self.pause)();
+            (self.pulse)();
             for &index in by_inode.get(&bound.file_inode).into_iter().flatten() {
                 if let Some(holder) = self.wanted[index].matching(&bound)
                     && self.found[index].is_none_or(|earlier| holder.exact && !earlier.exact)
@@ -219,7 +193,7 @@ impl Search<'_> {
             .copied()
             .chain(others.filter(|pid| suspects.binary_search(pid).is_err()))
         {
-            (self.pause)();
+            (self.pulse)();
             if unheld.is_empty() && unmatched.is_empty() {
                 return;
             }
@@ -247,7 +221,7 @@ impl Search<'_> {
             if unheld.is_empty() {
                 continue;
             }
-            let (thread, sockets) = sockets_of(pid, usize::MAX, self.pause);
+            let (thread, sockets) = sockets_of(pid, usize::MAX, self.pulse);
             for (fd, socket) in sockets {
                 let Some(waiting) = unheld.get_mut(&socket) else { continue };
                 waiting.retain(|&index| {

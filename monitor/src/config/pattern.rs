@@ -3,7 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     fmt,
-    path::{Component, Path, PathBuf},
+    path::{self, Path, PathBuf},
     sync::Arc,
 };
 
@@ -12,13 +12,13 @@ use globset::{Glob, GlobMatcher, GlobSet};
 use serde::Deserialize;
 
 #[derive(Clone)]
-pub enum Step {
+pub enum Component {
     Literal(OsString),
     /// Shared, because a copy would have to warm up a cache of its own.
     Glob(Arc<GlobMatcher>),
 }
 
-impl Step {
+impl Component {
     fn parse(text: &str) -> Result<Self> {
         ensure!(text != "**", "`**` is not supported: write one `*` for each level");
         Ok(match text.contains(['*', '?', '[', '{', '\\']) {
@@ -44,7 +44,7 @@ impl Step {
 pub struct Pattern {
     text: String,
     in_home: bool,
-    steps: Vec<Step>,
+    steps: Vec<Component>,
 }
 
 impl TryFrom<String> for Pattern {
@@ -54,7 +54,7 @@ impl TryFrom<String> for Pattern {
         let Some(rest) = text.strip_prefix("~/").or(text.strip_prefix('/')) else {
             bail!("`{text}` must start with `/` or `~/`");
         };
-        let steps = rest.split('/').filter(|step| !matches!(*step, "" | ".")).map(Step::parse);
+        let steps = rest.split('/').filter(|step| !matches!(*step, "" | ".")).map(Component::parse);
         let steps: Vec<_> = steps.collect::<Result<_>>()?;
         ensure!(!steps.is_empty() && !rest.ends_with('/'), "`{text}` must name files");
         Ok(Self { in_home: text.starts_with('~'), steps, text })
@@ -70,7 +70,7 @@ impl fmt::Display for Pattern {
 impl Pattern {
     /// Takes `dir` literally, whatever characters it has.
     pub fn in_directory(dir: &Path, glob: &str) -> Result<Self> {
-        let steps = literal(dir).chain([Step::parse(glob)?]).collect();
+        let steps = literal(dir).chain([Component::parse(glob)?]).collect();
         Ok(Self { text: dir.join(glob).display().to_string(), in_home: false, steps })
     }
 
@@ -79,7 +79,7 @@ impl Pattern {
     }
 
     /// The steps from `/`, once for each home if it starts at `~`.
-    pub fn expand(&self, homes: &[PathBuf]) -> Vec<Vec<Step>> {
+    pub fn expand(&self, homes: &[PathBuf]) -> Vec<Vec<Component>> {
         match self.in_home {
             true => homes.iter().map(|h| literal(h).chain(self.steps.clone()).collect()).collect(),
             false => vec![self.steps.clone()],
@@ -87,18 +87,18 @@ impl Pattern {
     }
 }
 
-fn literal(path: &Path) -> impl Iterator<Item = Step> {
-    let names = path.components().filter(|component| *component != Component::RootDir);
-    names.map(|name| Step::Literal(name.as_os_str().to_owned()))
+fn literal(path: &Path) -> impl Iterator<Item = Component> {
+    let names = path.components().filter(|component| *component != path::Component::RootDir);
+    names.map(|name| Component::Literal(name.as_os_str().to_owned()))
 }
 
 /// Whether `steps` lead from `/` to `path`.
-pub fn leads_to(steps: &[Step], path: &Path) -> bool {
+pub fn leads_to(steps: &[Component], path: &Path) -> bool {
     path.iter().count() == steps.len() + 1
         && steps.iter().zip(path.iter().skip(1)).all(|(step, name)| step.matches(name))
 }
 
-/// Globs for plain names: ids, and file names.
+/// Globs for plain names: ids, and the names of files and processes.
 #[derive(Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Names(GlobSet);
@@ -113,6 +113,10 @@ impl TryFrom<Vec<String>> for Names {
 }
 
 impl Names {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn contains(&self, name: impl AsRef<OsStr>) -> bool {
         self.0.is_match(name.as_ref())
     }

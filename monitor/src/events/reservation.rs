@@ -19,20 +19,20 @@ const BLOCK: u64 = 100_000;
 const SIZE: usize = 127;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct Reserved {
     v: u32,
     pub reserved: u64,
     /// Events were lost, and the log does not say so yet.
     pub gap: bool,
 }
 
-pub struct Lease {
+pub struct Reservation {
     file: Option<File>,
     path: Box<Path>,
-    pub terms: Terms,
+    pub stored: Reserved,
 }
 
-impl Lease {
+impl Reservation {
     pub fn open(dir: &Path) -> Result<Self> {
         let path = dir.join("sequence.json");
         let mut content = Vec::new();
@@ -41,35 +41,35 @@ impl Lease {
             read.with_context(|| format!("cannot read {}", path.display()))?;
         }
         files::check_format(&content, &path)?;
-        let terms = match content.is_empty() {
-            true => Terms::default(),
+        let stored = match content.is_empty() {
+            true => Reserved::default(),
             false => serde_json::from_slice(&content)
                 .with_context(|| format!("{} is damaged", path.display()))?,
         };
-        Ok(Self { file: None, path: path.into(), terms })
+        Ok(Self { file: None, path: path.into(), stored })
     }
 
     /// Makes sure that a good many numbers after `seq` are reserved.
     pub fn renew(&mut self, seq: u64, gap: bool) -> io::Result<()> {
-        let enough = self.terms.reserved >= seq + BLOCK / 2;
-        self.write(if enough { self.terms.reserved } else { seq + BLOCK }, gap)
+        let enough = self.stored.reserved >= seq + BLOCK / 2;
+        self.write(if enough { self.stored.reserved } else { seq + BLOCK }, gap)
     }
 
     pub fn write(&mut self, reserved: u64, gap: bool) -> io::Result<()> {
-        let terms = Terms { v: FORMAT, reserved, gap };
-        if terms == self.terms {
+        let stored = Reserved { v: FORMAT, reserved, gap };
+        if stored == self.stored {
             return Ok(());
         }
         let (file, is_new) = match self.file.take() {
             Some(file) => (file, false),
             None => (files::open(&self.path)?, true),
         };
-        file.write_all_at(format!("{:SIZE$}\n", serde_json::to_string(&terms)?).as_bytes(), 0)?;
+        file.write_all_at(format!("{:SIZE$}\n", serde_json::to_string(&stored)?).as_bytes(), 0)?;
         file.sync_data()?;
         if let Some(dir) = self.path.parent().filter(|_| is_new) {
             File::open(dir)?.sync_all()?;
         }
-        (self.file, self.terms) = (Some(file), terms);
+        (self.file, self.stored) = (Some(file), stored);
         Ok(())
     }
 }

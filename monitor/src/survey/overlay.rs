@@ -3,21 +3,15 @@
 
 use std::{
     collections::HashSet,
-    ffi::OsString,
-    os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
 
 use rustix::io::Result;
 
-use super::process;
-
-struct Mount {
-    device: Vec<u8>,
-    root: PathBuf,
-    point: PathBuf,
-    upper: Option<PathBuf>,
-}
+use crate::{
+    evidence::process,
+    sys::mounts::{Mount, parse},
+};
 
 /// The upper directories of the overlays in every mount namespace that we can see.
 pub struct Uppers {
@@ -28,13 +22,13 @@ pub struct Uppers {
 }
 
 impl Uppers {
-    pub fn find(pause: &mut dyn FnMut()) -> Result<Self> {
+    pub fn find(pulse: &mut dyn FnMut()) -> Result<Self> {
         let ours = parse(&process::read("self", "mountinfo")?);
         let mut uppers: Vec<_> = ours.iter().filter_map(|m| Some((0, m.upper.clone()?))).collect();
         let namespace = |who: &str| std::fs::read_link(format!("/proc/{who}/ns/mnt")).ok();
         let (own, mut visited) = (namespace("self"), HashSet::new());
         for pid in process::numbers_in("/proc")? {
-            pause();
+            pulse();
             if let Some(theirs) = namespace(&pid.to_string()).filter(|n| Some(n) != own.as_ref())
                 && let Some(uid) = process::uid_of(pid)
                 && visited.insert((theirs, uid))
@@ -64,35 +58,9 @@ impl Uppers {
     }
 
     /// The filesystem and the path within it, which are the same through any bind mount.
-    fn locate(&self, path: &Path) -> Option<(&[u8], PathBuf)> {
+    fn locate(&self, path: &Path) -> Option<(u64, PathBuf)> {
         let above = self.ours.iter().filter(|mount| path.starts_with(&mount.point));
         let mount = above.max_by_key(|mount| mount.point.as_os_str().len())?;
-        Some((&mount.device, mount.root.join(path.strip_prefix(&mount.point).ok()?)))
+        Some((mount.filesystem.device, mount.root.join(path.strip_prefix(&mount.point).ok()?)))
     }
-}
-
-fn parse(mountinfo: &[u8]) -> Vec<Mount> {
-    let mount = |line: &[u8]| {
-        let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-        let mut options = fields.last()?.split(|byte| *byte == b',');
-        Some(Mount {
-            device: fields.get(2)?.to_vec(),
-            root: unescape(fields.get(3)?),
-            point: unescape(fields.get(4)?),
-            upper: options.find_map(|option| option.strip_prefix(b"upperdir=")).map(unescape),
-        })
-    };
-    mountinfo.split(|byte| *byte == b'\n').filter_map(mount).collect()
-}
-
-/// mountinfo writes a space as `\040`, and so on.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|byte| *byte == b'\\');
-    let mut bytes = parts.next().unwrap_or_default().to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at(part.len().min(3));
-        bytes.extend(u8::from_str_radix(&String::from_utf8_lossy(digits), 8));
-        bytes.extend(rest);
-    }
-    OsString::from_vec(bytes).into()
 }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use rustix::io::{Errno, Result};
 
-use super::process;
+use crate::evidence::process;
 
-pub struct Entry {
+pub struct NamedSocket {
     pub socket: u32,
     pub connected: bool,
     pub name: Vec<u8>,
@@ -18,27 +18,26 @@ pub fn identify(pid: u32) -> Option<u64> {
 }
 
 /// The named sockets in the namespace of `pid`.
-pub fn entries(pid: u32) -> Result<Vec<Entry>> {
+pub fn entries(pid: u32) -> Result<Vec<NamedSocket>> {
     let parse = |line: &[u8]| {
         // Num RefCount Protocol Flags Type St Inode Path, with the inode padded by spaces.
         let fields: Vec<_> = line.splitn(7, |byte| *byte == b' ').collect();
         let mut rest = fields.get(6)?.trim_ascii_start().splitn(2, |byte| *byte == b' ');
         let socket = str::from_utf8(rest.next()?).ok()?.parse().ok()?;
         let connected = fields[5] == b"03" && fields[4] != b"0002";
-        Some(Entry { socket, connected, name: rest.next()?.to_vec() })
+        Some(NamedSocket { socket, connected, name: rest.next()?.to_vec() })
     };
     Ok(process::read(pid, "net/unix")?.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
 /// Every name that is bound in a namespace that has a process in it.
-pub fn bound_names(pause: &mut dyn FnMut()) -> Result<HashSet<Vec<u8>>> {
+pub fn bound_names(pulse: &mut dyn FnMut()) -> Result<HashSet<Vec<u8>>> {
     let (mut names, mut visited) = (HashSet::new(), HashSet::new());
     for pid in process::numbers_in("/proc")? {
-        pause();
-        let process = process::Process { pid, start: 0 };
+        pulse();
         // A main thread that has exited is in no namespace, but its other threads are.
         let member = identify(pid).map(|id| (id, pid)).or_else(|| {
-            process.running_thread().and_then(|thread| Some((identify(thread)?, thread)))
+            process::running_thread(pid).and_then(|thread| Some((identify(thread)?, thread)))
         });
         let Some((id, member)) = member.filter(|(id, _)| !visited.contains(id)) else { continue };
         // Read twice, because a socket that closes in mid-listing can make it skip another.

@@ -10,7 +10,7 @@ use rustix::{
     io::{Errno, Result},
 };
 
-use super::process::{self, Stat, Status};
+use crate::evidence::process::{self, Pids, Stat};
 
 /// A fork that is under way has its pid, and is not yet in /proc. Listings overlap by this much.
 const OVERLAP: u32 = 64;
@@ -73,7 +73,7 @@ pub fn list(pids: RangeInclusive<u32>) -> Result<Vec<(u32, u64)>> {
 
 impl Census {
     /// Takes in the processes started since the last refresh, or with `thorough` checks them all.
-    pub fn refresh(&mut self, thorough: bool, pause: &mut dyn FnMut()) -> Result<()> {
+    pub fn refresh(&mut self, thorough: bool, pulse: &mut dyn FnMut()) -> Result<()> {
         let mark = Mark::read();
         let new_pids = match (self.mark.take(), mark) {
             (Some(old), Some(new)) if !thorough && new.follows(old) => {
@@ -84,13 +84,13 @@ impl Census {
         let listed = list(new_pids.clone().unwrap_or(0..=u32::MAX))?;
         for &(pid, inode) in &listed {
             if self.seen.get(&pid) != Some(&inode) {
-                match Status::read(pid) {
-                    Ok(status) => self.nested.extend(status.pids.iter().skip(1).map(|n| (*n, pid))),
-                    Err(Errno::SRCH | Errno::PERM) => continue,
+                match process::unless_over(pid, || Pids::read(pid)) {
+                    Ok(Some(all)) => self.nested.extend(all.pids.iter().skip(1).map(|n| (*n, pid))),
+                    Ok(None) | Err(Errno::SRCH | Errno::PERM) => continue,
                     Err(error) => return Err(error),
                 }
                 self.seen.insert(pid, inode);
-                pause();
+                pulse();
             }
         }
         if new_pids.is_none() {
@@ -109,17 +109,30 @@ impl Census {
         let nested = self.nested.range((number, 0)..=(number, u32::MAX)).map(|(_, pid)| *pid);
         let mut found = Vec::new();
         for pid in nested.filter(|pid| *pid != number).chain([number]) {
-            let read = Status::read(pid).and_then(|status| Ok((status.pids, Stat::read(pid)?)));
-            match read {
+            let read = || Ok((Pids::read(pid)?.pids, Stat::read(pid)?));
+            match process::unless_over(pid, read)? {
+                None => {}
                 // A thread's directory answers too, with its process's pids.
-                Ok((pids, _)) if pids.first() != Some(&pid) || !pids.contains(&number) => {}
-                Ok((_, stat))
+                Some((pids, _)) if pids.first() != Some(&pid) || !pids.contains(&number) => {}
+                Some((_, stat))
                     if stat.is_kernel_thread || (stat.exiting && process::is_over(pid)?) => {}
-                Ok((_, stat)) => found.push(stat),
-                Err(Errno::SRCH) if pid != number || process::is_over(pid)? => {}
-                Err(error) => return Err(error),
+                Some((_, stat)) => found.push(stat),
             }
         }
         Ok(found)
+    }
+
+    /// The process that has `pid` in the namespace of `caller`.
+    pub fn translate(&mut self, pid: u32, caller: u32) -> Result<Option<u32>> {
+        if Pids::read(caller)?.pids.len() == 1 {
+            return Ok(Some(pid));
+        }
+        self.refresh(true, &mut || ())?;
+        let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        let is_it = |other: &u32| {
+            Pids::read(other).is_ok_and(|all| all.pids.last() == Some(&pid))
+                && namespace(*other).is_some_and(|theirs| Some(theirs) == namespace(caller))
+        };
+        Ok(self.candidates(pid)?.iter().map(|stat| stat.process.pid).find(is_it))
     }
 }

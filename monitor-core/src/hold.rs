@@ -1,0 +1,117 @@
+//! A file under its hidden name, until it is unlinked or put back.
+//!
+//! A successor may have opened a record to rewrite it in place, just before it was moved aside. So
+//! it is held for a while, and goes back at once if it changes.
+
+use core::time::Duration;
+
+use crate::{Fault, FileKind, Keep, Locks, Moment, Policy, Proof, Removal, SocketId, Stamp};
+
+pub const HOLD: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_secs(30);
+
+/// What is at the hidden name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HiddenFile {
+    Missing,
+    Failed(Fault),
+    File {
+        stamp: Stamp,
+        /// For a companion: a record has the name of its own again, and has no such companion.
+        is_missed: bool,
+    },
+    /// Nothing is bound to it, by a probe that can be trusted there.
+    DeadSocket(SocketId),
+    /// Anything else, a bound socket included.
+    Other,
+}
+
+#[derive(Debug)]
+pub enum HoldInput {
+    /// A look, with the report on locks from just before it if there is one.
+    Observed(HiddenFile, Option<Locks>),
+    /// What became of an `Unlink`.
+    Unlinked(Proof, Removal),
+    /// A `PutBack` failed. After any other result, the hold is over.
+    Stranded(Fault),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum HoldAction {
+    LookAt(Moment),
+    /// Log the failure, unless that was done before, and look again then.
+    Retry(Option<Fault>, Moment),
+    AskLocks,
+    Unlink(Proof),
+    PutBack(Keep),
+    Finish,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hold {
+    kind: FileKind,
+    /// The version that was judged dead.
+    judged: Stamp,
+    until: Moment,
+    /// This run of the monitor moved it, and has not merely found it.
+    ours: bool,
+    has_failed: bool,
+}
+
+impl Hold {
+    /// For a file that was just moved aside. Nobody can write to a socket file, so it need not wait.
+    pub fn begin(kind: FileKind, judged: Stamp, now: Moment) -> Self {
+        let until = if kind == FileKind::Socket { now } else { now + HOLD };
+        Self { kind, judged, until, ours: true, has_failed: false }
+    }
+
+    /// For a removal that a crash cut short. `None` if nothing may be touched.
+    pub fn resume(kind: FileKind, judged: Stamp, policy: &Policy, now: Moment) -> Option<Self> {
+        policy.ban.is_none().then(|| Self { ours: false, ..Self::begin(kind, judged, now) })
+    }
+
+    /// Whether a clean stop should wait for it.
+    pub fn is_getting_on(&self) -> bool {
+        !self.has_failed
+    }
+
+    pub fn step(&mut self, input: HoldInput, now: Moment) -> HoldAction {
+        match input {
+            HoldInput::Observed(seen, locks) => self.judge(seen, locks, now),
+            HoldInput::Unlinked(_, Removal::Done | Removal::Vanished) => HoldAction::Finish,
+            HoldInput::Unlinked(_, Removal::Changed) => HoldAction::PutBack(Keep::Successor),
+            HoldInput::Unlinked(proof, Removal::InUse) if proof.follows_lock_report() => {
+                HoldAction::PutBack(Keep::LockFile)
+            }
+            HoldInput::Unlinked(_, Removal::InUse) => HoldAction::AskLocks,
+            HoldInput::Unlinked(_, Removal::Failed(fault)) | HoldInput::Stranded(fault) => {
+                self.retry(fault, now)
+            }
+        }
+    }
+
+    fn judge(&mut self, seen: HiddenFile, locks: Option<Locks>, now: Moment) -> HoldAction {
+        let proof = match seen {
+            HiddenFile::Missing => return HoldAction::Finish,
+            HiddenFile::Failed(_) if self.ours && now < self.until => {
+                return HoldAction::LookAt(self.until);
+            }
+            HiddenFile::Failed(fault) if self.ours && self.kind != FileKind::Socket => {
+                return self.retry(fault, now);
+            }
+            // A successor may have written its companions just before its record.
+            HiddenFile::File { is_missed: true, .. } => Err(Keep::Successor),
+            _ => Proof::for_hidden(seen, self.kind, self.judged, locks),
+        };
+        match proof {
+            Err(why) => HoldAction::PutBack(why),
+            Ok(_) if now < self.until => HoldAction::LookAt(self.until),
+            Ok(proof) => HoldAction::Unlink(proof),
+        }
+    }
+
+    fn retry(&mut self, fault: Fault, now: Moment) -> HoldAction {
+        let is_news = !core::mem::replace(&mut self.has_failed, true);
+        HoldAction::Retry(is_news.then_some(fault), now + RETRY)
+    }
+}

@@ -1,0 +1,50 @@
+//! Every decision that presenced makes: who lives, who owns, who succeeded whom, and what may be
+//! removed. Without `std`, it can reach no file, process or clock.
+//!
+//! [`Session::step`] takes an [`Input`] and returns [`Action`]s for the caller to carry out. A
+//! [`Hold`] does the same for a file that has been moved to a hidden name.
+//!
+//! # Why no live file is removed
+//!
+//! 1. A file is removed only with a [`Proof`]. `proof.rs` has every way to make one, and each takes
+//!    the observation of that very step. Nothing that an earlier step concluded is enough.
+//! 2. A proof names one version of one file. The reaper moves the file aside, and puts it back
+//!    unless it is that version.
+//! 3. A record's proof needs the verdict `Dead` from the table in `verdict.rs`, or an operator's
+//!    order for a session in doubt. A socket's needs a probe that found nothing bound to it.
+//! 4. The table is given positive findings only. A check that failed or a search that may have
+//!    missed someone arrives as a [`Doubt`] (`owner.rs`, `session/inquiry.rs`).
+//! 5. A finding holds for the version of the file that it was made for. When the file changes, the
+//!    finding is made again (`session/learning.rs`), or the file is left to a successor
+//!    (`session/succession.rs`).
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod hold;
+mod messages;
+mod model;
+mod observation;
+mod owner;
+mod proof;
+mod reason;
+mod session;
+mod survey;
+mod time;
+mod verdict;
+
+pub use hold::{HOLD, HiddenFile, Hold, HoldAction, HoldInput};
+pub use messages::{Action, Ending, Hint, Input, Legacy, Objection, Removal};
+pub use model::{FileKind, Kind, Origin, Part, Policy, Process, SocketId, Stamp, Statement};
+pub use observation::{
+    Content, Liveness, LockReport, Locks, Observation, Openers, Probe, Reading, Senses,
+};
+pub use owner::{Candidate, Carrier, OwnerSearch, Search};
+pub use proof::{Proof, Target};
+pub use reason::{Death, Doubt, Fault, Keep, Withdrawal};
+pub use session::{Contest, Remembered, Session, Standing};
+pub use survey::{Answer, Descriptor, Holder, HolderSearch, NameSearch, Naming, Question, Subject};
+pub use time::Moment;
+pub use verdict::{Endpoint, Evidence, Verdict};

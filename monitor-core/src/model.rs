@@ -1,0 +1,136 @@
+//! What a session is made of.
+
+use alloc::sync::Arc;
+use core::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Keep;
+
+/// A pid in the monitor's namespace, with the start time that tells it from others that had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    /// In clock ticks since boot.
+    pub start: u64,
+}
+
+/// One version of a file: a digest of its inode, modification time and content. A rename keeps it.
+pub type Stamp = u64;
+
+/// Tells a socket file from a later one that was given the same inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SocketId {
+    pub inode: u64,
+    pub birth: u64,
+    /// `birth` is a file handle. Otherwise it is a time, which two files can share.
+    pub unique: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Record,
+    /// A socket in a registry that has no records.
+    Socket,
+    Claim,
+    /// A socket that no record names.
+    Stray,
+    /// A record that was moved aside by mistake, and could not be put back.
+    Detached,
+}
+
+impl Kind {
+    pub fn has_record(self) -> bool {
+        matches!(self, Self::Record | Self::Detached)
+    }
+
+    pub fn is_socket(self) -> bool {
+        matches!(self, Self::Socket | Self::Stray)
+    }
+
+    /// A stray or a detached record is reclaimed like a session, but is never listed as one.
+    pub fn is_listed(self) -> bool {
+        !matches!(self, Self::Stray | Self::Detached)
+    }
+}
+
+/// What a record, a socket or a claim says about its session.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Statement {
+    pub id: Arc<str>,
+    /// In the writer's own pid namespace.
+    pub pid: Option<u32>,
+    pub start_time: Option<u64>,
+    /// The path of a socket file.
+    pub endpoint: Option<Arc<[u8]>>,
+    /// The owner may not have been started yet.
+    pub starting: bool,
+}
+
+/// What the configuration says of one session.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    /// Why nothing at all may be removed, even by an operator.
+    pub ban: Option<Keep>,
+    pub protected: bool,
+    pub grace: Duration,
+    pub close_grace: Duration,
+    pub stuck_after: Duration,
+    /// A record with no pid belongs to the process that has its id in its environment.
+    pub owner_env: bool,
+    pub reap_missing: bool,
+    pub remove_empty_dir: bool,
+}
+
+impl Policy {
+    pub(crate) fn allows(&self, origin: Origin, dead_for: Duration) -> Result<(), Keep> {
+        match (self.ban, origin) {
+            (Some(ban), _) => Err(ban),
+            (None, Origin::Autonomous) if self.protected => Err(Keep::Protected),
+            (None, Origin::Autonomous) if dead_for < self.grace => Err(Keep::Grace),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum FileKind {
+    Record,
+    Socket,
+    Companion,
+    Directory,
+}
+
+/// One of a session's files.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Record,
+    /// By its place among the registry's `companions`.
+    Companion(usize),
+    Socket,
+    /// The socket's.
+    Directory,
+}
+
+impl Part {
+    pub fn kind(self) -> FileKind {
+        match self {
+            Self::Record => FileKind::Record,
+            Self::Companion(_) => FileKind::Companion,
+            Self::Socket => FileKind::Socket,
+            Self::Directory => FileKind::Directory,
+        }
+    }
+}
+
+/// On whose authority a file is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Origin {
+    Autonomous,
+    Operator,
+}

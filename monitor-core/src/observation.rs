@@ -1,0 +1,170 @@
+//! One look at one session: its record, its owner and its endpoint.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use crate::{Descriptor, Doubt, Fault, Process, SocketId, Stamp, Statement};
+
+/// What is at a record's path.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reading {
+    Missing,
+    /// Another user's file, or not a regular one.
+    Foreign,
+    Failed(Fault),
+    File {
+        stamp: Stamp,
+        inode: u64,
+        /// Since it was last written, by the wall clock.
+        age: Duration,
+        content: Content,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    /// It is the version that was parsed last.
+    Unchanged,
+    Says(Statement),
+    /// It fails the registry's `require` or `match`.
+    NoSession,
+    /// It cannot be parsed, as in the middle of a rewrite.
+    Flawed,
+}
+
+/// What is at an endpoint's path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Probe {
+    Missing,
+    /// Not a socket; or, where the socket itself is the session, another user's.
+    Foreign,
+    Failed(Doubt),
+    Socket {
+        id: SocketId,
+        bound: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Liveness {
+    Runs,
+    /// /proc suggests that it is exiting. A race between its threads can fake that.
+    Leaving,
+    /// The kernel has reported the exit of its last thread.
+    Exiting,
+    Gone,
+    Unknown(Doubt),
+}
+
+impl Liveness {
+    /// Proof that it will never run again.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Exiting | Self::Gone)
+    }
+
+    /// Enough to name the cause of a death, but not to prove one.
+    pub fn is_ending(self) -> bool {
+        self.has_ended() || self == Self::Leaving
+    }
+}
+
+/// Whether any process holds a lock on a file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Locks {
+    Held,
+    Free,
+    /// None was found, in a list that may lack some.
+    NoneSeen,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LockReport {
+    pub inode: u64,
+    pub locks: Locks,
+}
+
+/// Who else has a file open, least worrying first. A file that nobody has open has no lock.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Openers {
+    Nobody,
+    /// This filesystem cannot say.
+    Untold,
+    Readers,
+    Writers,
+}
+
+/// The monitor's means of looking. Each call is one moment, and the world moves between calls.
+pub trait Senses {
+    /// `parsed` is the version that needs no parsing again.
+    fn record(&mut self, parsed: Option<Stamp>) -> Reading;
+    /// Never `Exiting`, which only a [`Hint`](crate::Hint) can tell.
+    fn process(&mut self, process: Process) -> Liveness;
+    /// `was_bound` is a file whose `bind` is known to have finished.
+    fn endpoint(&mut self, path: &[u8], was_bound: Option<SocketId>) -> Probe;
+    /// The socket that is at this descriptor now.
+    fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32>;
+    /// For each name of a companion, the version of the regular file of the session's user there.
+    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>>;
+    /// Whether a file that this look has met is on a filesystem that another kernel may write to.
+    fn is_remote(&self) -> bool;
+    /// Whether another session [guards](crate::Session::guards_endpoint) the probed file.
+    fn is_guarded(&self) -> bool;
+    /// Clock ticks since boot.
+    fn tick(&self) -> u64;
+}
+
+/// All that one look saw. Only [`Session::observe`](crate::Session::observe) makes one, because the
+/// order of its checks matters.
+#[derive(Debug)]
+pub struct Observation {
+    pub(crate) record: Option<Reading>,
+    /// `None` where the socket's holder would be the owner, and none is known.
+    pub(crate) owner: Option<Liveness>,
+    pub(crate) probe: Option<Probe>,
+    /// The holder's descriptor is no longer the socket.
+    pub(crate) holder_let_go: bool,
+    pub(crate) companions: Vec<Result<Option<Stamp>, Fault>>,
+    pub(crate) remote: bool,
+    pub(crate) guarded: bool,
+    pub(crate) tick: u64,
+}
+
+impl Observation {
+    /// The record's version, if it could be parsed.
+    pub(crate) fn stamp(&self) -> Option<Stamp> {
+        match self.record {
+            Some(Reading::File { content: Content::Flawed, .. }) => None,
+            Some(Reading::File { stamp, .. }) => Some(stamp),
+            _ => None,
+        }
+    }
+
+    /// The socket file, and whether anything is bound to it.
+    pub(crate) fn socket(&self) -> Option<(SocketId, bool)> {
+        match self.probe {
+            Some(Probe::Socket { id, bound }) => Some((id, bound)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_bound(&self) -> bool {
+        matches!(self.socket(), Some((_, true)))
+    }
+
+    pub(crate) fn owner_has_ended(&self) -> bool {
+        self.owner.is_some_and(Liveness::has_ended)
+    }
+
+    pub fn owner_is_ending(&self) -> bool {
+        self.owner.is_some_and(Liveness::is_ending)
+    }
+
+    /// Why none of this can be trusted.
+    pub(crate) fn distrust(&self) -> Option<Doubt> {
+        match self.record {
+            Some(Reading::Failed(fault)) => Some(Doubt::CheckFailed(fault)),
+            _ => self.remote.then_some(Doubt::NetworkFilesystem),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Leave to remove one version of one file. Every way to get it is in this file.
+
+use crate::{
+    Endpoint, Evidence, FileKind, HiddenFile, Keep, Locks, Observation, Openers, Origin, Part,
+    SocketId, Stamp, Verdict,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Record(Stamp),
+    Companion(usize, Stamp),
+    Socket(SocketId),
+    /// That of a socket that was just removed. The kernel refuses unless it is empty.
+    Directory,
+}
+
+impl Target {
+    pub fn part(self) -> Part {
+        match self {
+            Self::Record(_) => Part::Record,
+            Self::Companion(index, _) => Part::Companion(index),
+            Self::Socket(_) => Part::Socket,
+            Self::Directory => Part::Directory,
+        }
+    }
+}
+
+/// It cannot be copied or built outside this crate, and goes back to the machine with the result.
+#[derive(Debug, PartialEq)]
+pub struct Proof {
+    target: Target,
+    origin: Origin,
+    /// `None` until the locks on it have been looked for: then nobody else may have it open.
+    tolerates: Option<Openers>,
+}
+
+/// Who may have a record open as it is removed. Removing a file that is locked, or that someone is
+/// waiting to lock, would give that lock two holders.
+fn tolerance(locks: Option<Locks>, if_free: Openers) -> Result<Option<Openers>, Keep> {
+    let tolerated = |locks| match locks {
+        Locks::Failed => Ok(Openers::Nobody),
+        Locks::NoneSeen => Ok(Openers::Untold),
+        Locks::Free => Ok(if_free),
+        Locks::Held => Err(Keep::LockFile),
+    };
+    locks.map(tolerated).transpose()
+}
+
+impl Proof {
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// Whether the file may go in spite of those who have it open. They are asked for only if it matters.
+    pub fn tolerates(&self, openers: impl FnOnce() -> Openers) -> bool {
+        let most = self.tolerates.unwrap_or(Openers::Nobody);
+        most == Openers::Writers || openers() <= most
+    }
+
+    pub(crate) fn follows_lock_report(&self) -> bool {
+        self.tolerates.is_some()
+    }
+
+    fn new(target: Target, origin: Origin) -> Self {
+        Self { target, origin, tolerates: Some(Openers::Writers) }
+    }
+
+    /// `locks` is a report from just before this look, if there is one.
+    pub(crate) fn for_record(
+        seen: &Observation,
+        evidence: Evidence,
+        origin: Origin,
+        locks: Option<Locks>,
+        if_free: Openers,
+    ) -> Result<Self, Keep> {
+        let stamp = seen.stamp().ok_or(Keep::Unreadable)?;
+        match (evidence.verdict(), origin) {
+            (Verdict::Dead, _) | (Verdict::Indeterminate(_), Origin::Operator) => Ok(Self {
+                target: Target::Record(stamp),
+                origin,
+                tolerates: tolerance(locks, if_free)?,
+            }),
+            _ => Err(Keep::Unverifiable),
+        }
+    }
+
+    /// In the look that follows the retraction of their record.
+    pub(crate) fn for_companions(seen: &Observation, origin: Origin) -> impl Iterator<Item = Self> {
+        let present = seen.companions.iter().enumerate();
+        present.filter_map(move |(index, found)| {
+            Some(Self::new(Target::Companion(index, found.ok()??), origin))
+        })
+    }
+
+    /// Not even an operator can remove a socket that is bound, or that might be.
+    pub(crate) fn for_socket(
+        seen: &Observation,
+        evidence: Evidence,
+        origin: Origin,
+    ) -> Result<Self, Keep> {
+        match (seen.socket(), evidence.endpoint, evidence.distrust) {
+            (Some((_, true)), ..) => Err(Keep::Bound),
+            (Some((id, false)), Endpoint::Unbound | Endpoint::Closed, None) => {
+                Ok(Self::new(Target::Socket(id), origin))
+            }
+            _ => Err(Keep::Unverifiable),
+        }
+    }
+
+    pub(crate) fn for_directory(socket: &Self) -> Self {
+        Self::new(Target::Directory, socket.origin)
+    }
+
+    /// For a file under a hidden name: a socket that is unbound, or the very version that an earlier
+    /// proof had moved there.
+    pub(crate) fn for_hidden(
+        seen: HiddenFile,
+        kind: FileKind,
+        judged: Stamp,
+        locks: Option<Locks>,
+    ) -> Result<Self, Keep> {
+        let proof = |target| Self::new(target, Origin::Autonomous);
+        match (seen, kind) {
+            (HiddenFile::DeadSocket(id), FileKind::Socket) => Ok(proof(Target::Socket(id))),
+            (HiddenFile::File { stamp, .. }, FileKind::Companion) if stamp == judged => {
+                Ok(proof(Target::Companion(0, stamp)))
+            }
+            (HiddenFile::File { stamp, .. }, FileKind::Record) if stamp == judged => Ok(Self {
+                tolerates: tolerance(locks, Openers::Writers)?,
+                ..proof(Target::Record(stamp))
+            }),
+            _ => Err(Keep::Successor),
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! Turning a look into evidence, and asking for whatever that lacks.
+
+use core::time::Duration;
+
+use super::{
+    Session, Step,
+    state::{Lock, Owner, Phase, Socket, SocketFate},
+};
+use crate::{
+    Action, Answer, Doubt, Ending, Endpoint, Evidence, HolderSearch, Kind, Liveness, LockReport,
+    Locks, Moment, NameSearch, Naming, Observation, OwnerSearch, Probe, Process, Question, Reading,
+    Subject, owner::Finding,
+};
+
+/// How long an `owner_env` record may be ahead of the process that it announces.
+const SPAWN_LAG: Duration = Duration::from_secs(3);
+/// A holder can slip through one search by forking at the right moment, so a second follows soon.
+const SECOND_SEARCH: Duration = Duration::from_millis(50);
+const LATER_SEARCHES: Duration = Duration::from_secs(30);
+
+impl Socket {
+    pub(super) fn is_due_a_search(&self, now: Moment) -> bool {
+        self.holder_process().is_none() && now >= self.search_at
+    }
+}
+
+impl Session {
+    /// `None` if there can be no verdict before an answer comes.
+    pub(super) fn inquire(&mut self, seen: &Observation, step: &mut Step) -> Option<Evidence> {
+        let mut evidence = Evidence {
+            endpoint: self.endpoint(seen),
+            owner: seen.owner,
+            named: self.is_named(),
+            distrust: seen.distrust(),
+        };
+        if evidence.distrust.is_some() {
+            return Some(evidence);
+        }
+        if self.record.as_ref().is_some_and(|r| r.lock == Lock::Unchecked) && !self.has_ended() {
+            self.ask_locks(step);
+        }
+        let overlay = self.socket.as_ref().filter(|s| !s.was_bound && seen.socket().is_some());
+        let overlay = overlay.map(|socket| socket.overlay);
+        let needs = Question {
+            subject: self.subject(seen, step.now),
+            owner: self.naming(seen).filter(|_| self.lacks_owner(seen)),
+            holder: self.lacks_holder(seen, step.now),
+            overlay: overlay == Some(None),
+            name: evidence.endpoint == Endpoint::Missing
+                && self.may_be_abandoned(seen)
+                && self.waits.name.is_none(),
+        };
+        let must_wait = needs.owner.is_some() || needs.holder || needs.overlay || needs.name;
+        let owner = self.naming(seen).filter(|_| self.could_learn_of_owner(seen, needs.holder));
+        let question = Question { owner: needs.owner.or(owner), ..needs };
+        if (must_wait || question.owner.is_some()) && !self.waits.survey {
+            self.waits.survey = true;
+            step.push(Action::Ask(question));
+        }
+        // A claim is granted in one step, so that no rival can come in between.
+        let is_new_claim = self.kind == Kind::Claim && matches!(self.phase, Phase::Resolving);
+        if must_wait && !(is_new_claim && seen.owner == Some(Liveness::Runs)) {
+            return None;
+        }
+        evidence.distrust = match overlay.flatten() {
+            Some(Ok(is_upper)) => is_upper.then_some(Doubt::OverlayUpper),
+            Some(Err(doubt)) => Some(doubt),
+            None => None,
+        };
+        Some(evidence)
+    }
+
+    fn endpoint(&self, seen: &Observation) -> Endpoint {
+        let Some(probe) = seen.probe else { return Endpoint::None };
+        let socket = |flag: fn(&Socket) -> bool| self.socket.as_ref().is_some_and(flag);
+        // A death that was proven stays so when the dead socket is removed or replaced.
+        let death = self.ended().filter(|ended| matches!(ended.ending, Ending::Dead(_)));
+        let is_taken = death.is_some_and(|ended| ended.socket == SocketFate::Taken);
+        match probe {
+            Probe::Failed(doubt) => Endpoint::Unknown(doubt),
+            Probe::Socket { bound: true, .. } if is_taken && self.is_named() => Endpoint::Closed,
+            Probe::Socket { bound: true, .. } => {
+                let is_doomed = seen.owner == Some(Liveness::Exiting) && socket(|s| s.doomed);
+                if is_doomed { Endpoint::Doomed } else { Endpoint::Bound }
+            }
+            _ if death.is_some() => Endpoint::Closed,
+            Probe::Socket { .. } if socket(|s| s.was_own) => Endpoint::Closed,
+            Probe::Socket { .. } => Endpoint::Unbound,
+            Probe::Foreign => Endpoint::Unknown(Doubt::EndpointNotSocket),
+            Probe::Missing => match self.waits.name.filter(|_| self.may_be_abandoned(seen)) {
+                Some(NameSearch::Free) => Endpoint::Abandoned,
+                // The proof is then the holder's exit: the search could only have spoken against it.
+                Some(NameSearch::NoneSeen) if seen.owner_has_ended() => Endpoint::Abandoned,
+                Some(NameSearch::Failed(doubt)) => Endpoint::Unknown(doubt),
+                _ => Endpoint::Missing,
+            },
+        }
+    }
+
+    /// With no file to probe, a socket may still be bound, and held by a process that we never met.
+    fn may_be_abandoned(&self, seen: &Observation) -> bool {
+        let applies = match seen.owner {
+            Some(Liveness::Gone) => true,
+            Some(Liveness::Runs) => self.policy.reap_missing && seen.holder_let_go,
+            None => self.policy.reap_missing,
+            _ => false,
+        };
+        applies && !self.is_named() && !self.has_ended()
+    }
+
+    /// Nothing is said of a record before its owner is sought. One that was rewritten as its owner
+    /// ended may be a successor's, with the same pid.
+    fn lacks_owner(&self, seen: &Observation) -> bool {
+        self.owner == Owner::Unsought || (seen.owner_has_ended() && self.is_unattributed(seen))
+    }
+
+    /// Whether a search is worth making, though the verdict need not wait for it.
+    fn could_learn_of_owner(&self, seen: &Observation, seeks_holder: bool) -> bool {
+        let is_new = self.is_unattributed(seen)
+            && self.record.as_ref().is_some_and(|record| Some(record.searched) != seen.stamp());
+        is_new || matches!(self.owner, Owner::Unsure { stale, .. } if stale || seeks_holder)
+    }
+
+    fn lacks_holder(&self, seen: &Observation, now: Moment) -> bool {
+        // An exit is about to settle it, and must not wait for a search.
+        let is_moot = matches!(seen.owner, Some(Liveness::Exiting | Liveness::Leaving));
+        let is_due = self.socket.as_ref().is_some_and(|socket| socket.is_due_a_search(now));
+        seen.is_bound() && is_due && !is_moot && !self.has_ended()
+    }
+
+    fn naming(&self, seen: &Observation) -> Option<Naming> {
+        (self.record.is_some() && self.is_named()).then(|| match self.statement.pid {
+            Some(pid) => Naming::Pid {
+                pid,
+                start_time: self.statement.start_time,
+                holder: self.holder().filter(|_| seen.is_bound()),
+                except: self.owner().filter(|_| seen.owner_has_ended()),
+            },
+            None => Naming::Environment { id: self.statement.id.clone() },
+        })
+    }
+
+    fn holder(&self) -> Option<Process> {
+        self.socket.as_ref()?.holder_process()
+    }
+
+    fn subject(&self, seen: &Observation, now: Moment) -> Subject {
+        let is_fresh = matches!(seen.record, Some(Reading::File { age, .. }) if age <= SPAWN_LAG);
+        let had_owner = matches!(self.owner, Owner::Known { .. } | Owner::EarlierBoot);
+        let vacant = seen.owner_has_ended() && (had_owner || self.has_ended());
+        let last_alive = self.ended().map_or(0, |ended| ended.tick.saturating_sub(1));
+        Subject {
+            stamp: seen.stamp(),
+            socket: self.socket(),
+            bound: seen.is_bound(),
+            early: self.statement.starting || (is_fresh && now < self.met + SPAWN_LAG),
+            vacant,
+            after: self.owner().filter(|_| vacant).map(|owner| owner.start.max(last_alive)),
+        }
+    }
+
+    pub(super) fn take_answer(&mut self, answer: &Answer, step: &mut Step) {
+        let Answer { subject, .. } = *answer;
+        self.waits.survey = false;
+        self.waits.name = answer.name;
+        let before = (self.owner(), self.socket.as_ref().and_then(|socket| socket.holder));
+        let is_same_socket = self.socket() == subject.socket;
+        let search = answer.holder.as_ref().filter(|_| is_same_socket);
+        if let Some(socket) = self.socket.as_mut().filter(|_| is_same_socket) {
+            socket.overlay = answer.overlay.or(socket.overlay);
+        }
+        if let Some(owners) = &answer.owner {
+            let holder = search.map_or(self.holder(), |search| search.found?.process());
+            let holder = holder.filter(|_| is_same_socket && subject.bound);
+            self.settle_owner(owners, subject, holder, step);
+        }
+        match search {
+            Some(search) => self.settle_holder(search, step),
+            // Whether the holder is the owner's is to be asked again of a new owner.
+            None if self.owner() != before.0 => {
+                self.socket.iter_mut().for_each(|socket| socket.forget_holder(step.now));
+            }
+            None => {}
+        }
+        if before != (self.owner(), self.socket.as_ref().and_then(|socket| socket.holder)) {
+            self.watch(step);
+        }
+        step.look = true;
+    }
+
+    fn settle_owner(
+        &mut self,
+        search: &OwnerSearch,
+        subject: Subject,
+        holder: Option<Process>,
+        step: &mut Step,
+    ) {
+        let (known, has_ended) = (self.owner(), self.has_ended());
+        let Some(record) = &mut self.record else { return };
+        let stamp = subject.stamp.unwrap_or(record.attributed);
+        let contested = record.contested && stamp == record.attributed;
+        let finding = search.conclude(subject, holder, contested);
+        record.searched = stamp;
+        if subject.vacant || known.is_some() || has_ended {
+            // The session keeps its owner. The question was whether the new version is that one's.
+            match finding {
+                Finding::Owner(process) if Some(process) == known => record.attributed = stamp,
+                Finding::Nobody => record.attributed = stamp,
+                _ => record.superseded |= subject.vacant,
+            }
+            return step.actions.extend(has_ended.then_some(Action::Remember));
+        }
+        record.attributed = stamp;
+        record.contested = contested || finding == Finding::Unsure(Doubt::PidAmbiguous);
+        match finding {
+            Finding::Owner(process) => self.adopt(Some(process), step),
+            Finding::Nobody => self.owner = Owner::Nobody,
+            Finding::Unsure(doubt) => self.owner = Owner::Unsure { doubt, stale: false },
+        }
+    }
+
+    fn settle_holder(&mut self, search: &HolderSearch, step: &mut Step) {
+        let (named, owner, has_ended) = (self.is_named(), self.owner(), self.has_ended());
+        let Some(socket) = &mut self.socket else { return };
+        let process = search.found.and_then(|holder| holder.process());
+        (socket.holder, socket.doomed) = (search.found, false);
+        if process.is_none() {
+            let rest = if socket.misses == 0 { SECOND_SEARCH } else { LATER_SEARCHES };
+            (socket.misses, socket.search_at) = (socket.misses.saturating_add(1), step.now + rest);
+        }
+        if named {
+            // A holder that was not found is not the owner's.
+            socket.held_by_owner = owner
+                .is_some_and(|owner| process == Some(owner) || search.ancestors.contains(&owner));
+            socket.was_own &= socket.held_by_owner;
+        } else if process.is_some() && process != owner && !has_ended {
+            match self.record.as_mut().filter(|_| owner.is_some() && socket.is_replacement) {
+                Some(record) => record.superseded = true,
+                None => self.adopt(process, step),
+            }
+        }
+    }
+
+    pub(super) fn adopt(&mut self, owner: Option<Process>, step: &mut Step) {
+        self.owner = owner.map_or(Owner::Unsought, Owner::known);
+        step.push(Action::Adopt(owner));
+    }
+
+    pub(super) fn ask_locks(&mut self, step: &mut Step) {
+        if !core::mem::replace(&mut self.waits.locks, true) {
+            step.push(Action::AskLocks);
+        }
+    }
+
+    pub(super) fn take_lock_report(&mut self, report: LockReport, step: &mut Step) {
+        self.waits.locks = false;
+        // The survey's answer brings a look soon, by which time this report would be out of date.
+        let is_resolving = self.waits.survey && matches!(self.phase, Phase::Resolving);
+        step.look = report.locks == Locks::Held || !is_resolving;
+        let has_ended = self.has_ended();
+        if let Some(record) = &mut self.record {
+            record.lock_report = step.look.then_some(report);
+            if record.lock == Lock::Unchecked && !has_ended {
+                record.lock = Lock::NeverSeen;
+            }
+        }
+    }
+
+    pub(super) fn caught_up(&mut self, step: &mut Step) {
+        self.waits.records = false;
+        self.socket.iter_mut().for_each(|socket| socket.records_read = true);
+        step.look = true;
+    }
+
+    /// Forgets the answers that left a doubt, since time may have changed them.
+    pub(super) fn recheck(&mut self, step: &mut Step) {
+        if let Owner::Unsure { stale, .. } = &mut self.owner {
+            *stale = true;
+        }
+        if let Some(socket) = &mut self.socket {
+            socket.overlay = socket.overlay.filter(|answer| *answer == Ok(false));
+        }
+        self.waits.name = None;
+        step.look = true;
+    }
+}

@@ -1,0 +1,158 @@
+//! Acting on the verdict for a session that has not ended.
+
+use super::{
+    Session, Step,
+    state::{Lock, Phase},
+};
+use crate::{
+    Action, Death, Doubt, Ending, Evidence, Keep, Kind, Liveness, Locks, Objection, Observation,
+    Origin, Part, Verdict, Withdrawal, time::Backoff,
+};
+
+impl Session {
+    pub(super) fn judge(
+        &mut self,
+        seen: &Observation,
+        evidence: Evidence,
+        locks: Option<Locks>,
+        step: &mut Step,
+    ) {
+        // A claim is its owner's alone, whatever has become of the endpoint.
+        let is_lapsed_claim = self.kind == Kind::Claim && seen.owner_has_ended();
+        let doubt = match if is_lapsed_claim { Verdict::Dead } else { evidence.verdict() } {
+            Verdict::Dead => return self.die(seen, evidence, locks, step),
+            Verdict::Indeterminate(_) if step.origin == Origin::Operator => {
+                return self.overrule(seen, evidence, locks, step);
+            }
+            Verdict::Indeterminate(doubt) => Some(Some(doubt)),
+            Verdict::Alive => Some(None),
+            Verdict::LookAgain => None,
+        };
+        step.refuse(Objection::Alive);
+        self.seen_living |= matches!(seen.owner, Some(Liveness::Runs | Liveness::Leaving));
+        match doubt {
+            _ if self.awaits_unbind(seen, step) => {}
+            None => _ = self.look_again(Backoff::TEARDOWN, step),
+            // A lock can be seen only while its holder lives, so that comes before any announcement.
+            Some(_) if self.waits.locks && self.lock_is_unchecked() => {}
+            Some(None) => self.live(seen, step),
+            Some(Some(doubt)) => self.stay_in_doubt(doubt, step),
+        }
+    }
+
+    fn lock_is_unchecked(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.lock == Lock::Unchecked)
+    }
+
+    pub(super) fn cause_of_death(&self, seen: &Observation) -> Death {
+        match (self.seen_living, seen.owner_is_ending()) {
+            (false, _) => Death::FoundDead,
+            (true, true) => Death::ProcessExit,
+            (true, false) => Death::SocketClosed,
+        }
+    }
+
+    fn die(
+        &mut self,
+        seen: &Observation,
+        evidence: Evidence,
+        locks: Option<Locks>,
+        step: &mut Step,
+    ) {
+        if self.kind == Kind::Stray && self.socket.as_ref().is_some_and(|s| !s.records_read) {
+            // Its owner may have written a record just before it died.
+            let is_news = !core::mem::replace(&mut self.waits.records, true);
+            return step.actions.extend(is_news.then_some(Action::CatchUp));
+        }
+        let is_stored = !matches!(self.phase, Phase::Resolving);
+        let first = step.actions.len();
+        self.end(Ending::Dead(self.cause_of_death(seen)), seen.tick, step);
+        self.reclaim(seen, evidence, locks, step);
+        // A stored session's record goes before anything is written, for speed. After a crash, its
+        // hidden name tells of the ending. Any other removal must come after the ending is stored.
+        if is_stored && self.record.is_some() {
+            let actions = &mut step.actions[first..];
+            if let [Action::End(_), Action::Remove(proof)] = actions
+                && proof.target().part() == Part::Record
+            {
+                actions.swap(0, 1);
+            }
+        }
+    }
+
+    /// An operator's word stands in for the proof that a doubt lacks. The session ends only once its
+    /// record has gone, so that a reap that fails changes nothing.
+    fn overrule(
+        &mut self,
+        seen: &Observation,
+        evidence: Evidence,
+        locks: Option<Locks>,
+        step: &mut Step,
+    ) {
+        let outcome = match self.kind {
+            Kind::Claim => self.policy.allows(step.origin, Default::default()).map(|()| {
+                self.end(Ending::Withdrawn(Withdrawal::Reaped), seen.tick, step);
+                step.look = true;
+            }),
+            _ if self.kind.is_socket() => Err(self.policy.ban.unwrap_or(Keep::Unverifiable)),
+            _ => {
+                self.record_proof(seen, evidence, locks, step).map(|p| step.push(Action::Remove(p)))
+            }
+        };
+        if let Err(keep) = outcome {
+            step.refuse(Objection::Kept(keep));
+        }
+    }
+
+    /// A source can report a close just before the unbind. If none follows, it was another socket's.
+    fn awaits_unbind(&mut self, seen: &Observation, step: &mut Step) -> bool {
+        if !seen.is_bound() || !self.socket.as_ref().is_some_and(|socket| socket.close_reported) {
+            return false;
+        }
+        if !self.look_again(Backoff::UNBIND, step) {
+            if let Some(socket) = &mut self.socket {
+                socket.close_reported = false;
+                socket.forget_holder(step.now);
+            }
+            self.watch(step);
+        }
+        true
+    }
+
+    fn live(&mut self, seen: &Observation, step: &mut Step) {
+        if seen.owner == Some(Liveness::Gone) {
+            self.adopt(None, step);
+            self.watch(step);
+        }
+        (self.phase, self.waits.since) = (Phase::Live, None);
+        if let Some(socket) = self.socket.as_mut().filter(|_| seen.is_bound()) {
+            socket.is_replacement = false;
+            if socket.holder_process().is_none() && socket.misses == 1 {
+                step.wake_at(socket.search_at);
+            }
+        }
+        step.actions.extend(self.kind.is_listed().then_some(Action::Announce(None)));
+    }
+
+    fn stay_in_doubt(&mut self, doubt: Doubt, step: &mut Step) {
+        let (since, was_stuck) = match self.phase {
+            Phase::Doubt { since, stuck } => (since, stuck),
+            _ => (step.now, false),
+        };
+        let due = since + self.policy.stuck_after;
+        let stuck = was_stuck || step.now >= due;
+        self.phase = Phase::Doubt { since, stuck };
+        if self.kind.is_listed() {
+            step.push(Action::Announce(Some(doubt)));
+            match (was_stuck, stuck) {
+                (false, true) => step.push(Action::Stuck),
+                (false, false) => step.wake_at(due),
+                (true, _) => {}
+            }
+        }
+        // Only a change to the files, which is an event, can lift these two.
+        if !matches!(doubt, Doubt::NetworkFilesystem | Doubt::EndpointNotSocket) {
+            self.look_again(Backoff::DOUBT, step);
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The life of one session.
+//!
+//! A look goes through the other files here in this order: `succession` (is the file still this
+//! session's?), `learning` (what has changed?), `inquiry` (what must be found out first?),
+//! `judgement` (does it live?) and, once it has ended, `reclaim` (what may go?).
+
+mod inquiry;
+mod judgement;
+mod learning;
+mod memory;
+mod observing;
+mod reclaim;
+mod state;
+mod succession;
+
+use alloc::{sync::Arc, vec::Vec};
+
+pub use self::memory::{Remembered, Standing};
+use self::state::{Ended, Lock, Owner, Phase, Record, Socket, SocketFate, Waits};
+use crate::{
+    Action, Ending, Evidence, Input, Keep, Kind, Legacy, Moment, Objection, Observation, Origin,
+    Part, Policy, Process, SocketId, Statement, time::Backoff,
+};
+
+#[derive(Clone, Debug)]
+pub struct Session {
+    kind: Kind,
+    statement: Statement,
+    policy: Arc<Policy>,
+    phase: Phase,
+    owner: Owner,
+    /// While it has one.
+    record: Option<Record>,
+    /// The file that was last seen at the endpoint.
+    socket: Option<Socket>,
+    waits: Waits,
+    /// When this run of the monitor first met it.
+    met: Moment,
+    /// Whether it has shown a sign of life since.
+    seen_living: bool,
+    /// As of the last look that got as far as a verdict.
+    evidence: Option<Evidence>,
+}
+
+/// How a claim stands to a process that asks for it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Contest {
+    Free,
+    AlreadyHeld,
+    HeldByAnother,
+}
+
+/// One step in the making.
+struct Step {
+    now: Moment,
+    origin: Origin,
+    actions: Vec<Action>,
+    /// These two come last, and once.
+    deadline: Option<Moment>,
+    look: bool,
+}
+
+impl Step {
+    fn push(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    fn wake_at(&mut self, moment: Moment) {
+        self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
+    }
+
+    fn refuse(&mut self, objection: Objection) {
+        if self.origin == Origin::Operator {
+            self.push(Action::Refuse(objection));
+        }
+    }
+}
+
+impl Session {
+    /// For a file that has just been found. `legacy` is from the last session at its path.
+    pub fn new(kind: Kind, statement: Statement, legacy: Legacy, now: Moment) -> Self {
+        let inherited = legacy.socket.filter(|_| kind == Kind::Stray);
+        let lock = legacy.lock_file.map_or(Lock::Unchecked, Lock::Inherited);
+        Self {
+            kind,
+            statement,
+            policy: Arc::new(Policy { ban: Some(Keep::ObserveOnly), ..Policy::default() }),
+            phase: Phase::Resolving,
+            owner: inherited.and_then(|(_, owner)| owner).map_or(Owner::Unsought, Owner::known),
+            record: kind.has_record().then(|| Record::new(lock)),
+            socket: inherited.map(|(id, _)| Socket::new(id, true, now)),
+            waits: Waits::default(),
+            met: now,
+            seen_living: inherited.is_some(),
+            evidence: None,
+        }
+    }
+
+    /// For a claim, whose owner the kernel has named.
+    pub fn claim(statement: Statement, owner: Process, now: Moment) -> Self {
+        Self {
+            owner: Owner::known(owner),
+            ..Self::new(Kind::Claim, statement, Legacy::default(), now)
+        }
+    }
+
+    pub fn step(&mut self, input: Input, now: Moment) -> Vec<Action> {
+        let origin = match &input {
+            Input::Reap(_) => Origin::Operator,
+            Input::Removed(proof, _) => proof.origin(),
+            _ => Origin::Autonomous,
+        };
+        let step = &mut Step { now, origin, actions: Vec::new(), deadline: None, look: false };
+        match input {
+            Input::Removed(proof, removal) => self.after_removal(&proof, removal, step),
+            _ if matches!(self.phase, Phase::Finished) => {}
+            Input::Observed(seen) | Input::Reap(seen) => self.examine(&seen, step),
+            Input::Hint(hint) => self.take_hint(&hint, step),
+            Input::Recheck => self.recheck(step),
+            Input::Answered(answer) => self.take_answer(&answer, step),
+            Input::Locks(report) => self.take_lock_report(report, step),
+            Input::CaughtUp => self.caught_up(step),
+            Input::FoundRetracted(stamp, origin) => self.found_retracted(stamp, origin, step),
+            Input::Configure(policy) => {
+                self.policy = policy;
+                self.record.iter_mut().for_each(|record| record.parsed = None);
+                self.watch(step);
+                self.recheck(step);
+            }
+            Input::Redirect(endpoint) => {
+                if self.statement.endpoint.as_ref() != Some(&endpoint) {
+                    (self.statement.endpoint, self.socket) = (Some(endpoint), None);
+                    self.watch(step);
+                }
+            }
+            Input::Withdraw(withdrawal) => {
+                self.end_if_announced(Ending::Withdrawn(withdrawal), 0, step);
+                self.finish(false, step);
+            }
+        }
+        let mut actions = core::mem::take(&mut step.actions);
+        if !matches!(self.phase, Phase::Finished) {
+            actions.extend(step.deadline.map(Action::WakeAt));
+            actions.extend(step.look.then_some(Action::Look));
+        }
+        actions
+    }
+
+    fn examine(&mut self, seen: &Observation, step: &mut Step) {
+        if self.kind == Kind::Stray && seen.guarded {
+            return self.finish(false, step);
+        }
+        if let Some(loss) = self.loss(seen) {
+            return self.lose(seen, loss, step);
+        }
+        let locks = self.learn(seen, step);
+        let Some(evidence) = self.inquire(seen, step) else {
+            return step.refuse(Objection::Kept(Keep::Unverifiable));
+        };
+        self.evidence = Some(evidence);
+        match self.phase {
+            Phase::Ended(_) => self.reclaim(seen, evidence, locks, step),
+            _ => self.judge(seen, evidence, locks, step),
+        }
+    }
+
+    /// The one way into `Phase::Ended`.
+    fn end(&mut self, ending: Ending, tick: u64, step: &mut Step) {
+        if self.ended().is_none() {
+            self.phase = Phase::Ended(Ended::new(ending, step.now, tick).into());
+            step.actions.extend(self.kind.is_listed().then_some(Action::End(ending)));
+        }
+    }
+
+    /// A session that was never announced ends as it began, unseen.
+    fn end_if_announced(&mut self, ending: Ending, tick: u64, step: &mut Step) {
+        if !matches!(self.phase, Phase::Resolving) {
+            self.end(ending, tick, step);
+        }
+    }
+
+    fn finish(&mut self, leaves_socket: bool, step: &mut Step) {
+        let socket = self.socket.as_ref().filter(|socket| socket.was_bound);
+        let socket = socket.map(|socket| (socket.id, self.owner()));
+        step.push(Action::Finish(leaves_socket.then_some(Legacy { lock_file: None, socket })));
+        self.phase = Phase::Finished;
+    }
+
+    fn watch(&self, step: &mut Step) {
+        step.push(Action::Watch(self.owner(), self.socket.as_ref().and_then(|s| s.holder)));
+        step.look = true;
+    }
+
+    /// Sets a deadline unless the wait has outlasted `backoff`, and says whether it did.
+    fn look_again(&mut self, backoff: Backoff, step: &mut Step) -> bool {
+        let waited = step.now.since(*self.waits.since.get_or_insert(step.now));
+        backoff.delay(waited).map(|delay| step.wake_at(step.now + delay)).is_some()
+    }
+
+    /// Whether the record names its owner. Otherwise the owner is whoever holds the socket.
+    pub fn is_named(&self) -> bool {
+        self.statement.pid.is_some() || (self.policy.owner_env && self.kind.has_record())
+    }
+
+    fn ended(&self) -> Option<&Ended> {
+        if let Phase::Ended(ended) = &self.phase { Some(ended) } else { None }
+    }
+
+    fn ended_mut(&mut self) -> Option<&mut Ended> {
+        if let Phase::Ended(ended) = &mut self.phase { Some(ended) } else { None }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub fn statement(&self) -> &Statement {
+        &self.statement
+    }
+
+    /// The owner, if one of this boot is known.
+    pub fn owner(&self) -> Option<Process> {
+        if let Owner::Known { process, .. } = self.owner { Some(process) } else { None }
+    }
+
+    pub fn socket(&self) -> Option<SocketId> {
+        self.socket.as_ref().map(|socket| socket.id)
+    }
+
+    pub fn evidence(&self) -> Option<Evidence> {
+        self.evidence
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_) | Phase::Finished)
+    }
+
+    /// Whether it has asked for something, and will say more when that comes.
+    pub fn is_waiting(&self) -> bool {
+        self.waits.survey || self.waits.locks || self.waits.records
+    }
+
+    /// Why this file was last left in place.
+    pub fn kept(&self, file: Part) -> Option<Keep> {
+        let ended = self.ended()?;
+        if file == Part::Socket { ended.socket_kept } else { ended.record_kept }
+    }
+
+    /// Whether its record or socket is still the file at its path, as far as it knows.
+    pub fn holds_path(&self) -> bool {
+        self.record.is_some() || self.kind.is_socket()
+    }
+
+    /// Whether the socket file at its endpoint is its business, so that others must leave it.
+    pub fn guards_endpoint(&self) -> bool {
+        let is_pending = self.ended().is_none_or(|ended| ended.socket == SocketFate::Pending);
+        match self.kind {
+            Kind::Record => is_pending || self.record.is_some(),
+            Kind::Claim => is_pending,
+            _ => false,
+        }
+    }
+
+    /// Ask just after a look.
+    pub fn contest(&self, claimant: Process) -> Contest {
+        match self.phase {
+            Phase::Ended(_) | Phase::Finished => Contest::Free,
+            _ if self.owner() == Some(claimant) => Contest::AlreadyHeld,
+            _ => Contest::HeldByAnother,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! How a session is looked at, and how often.
+
+use alloc::vec::Vec;
+
+use super::{
+    Session,
+    state::{Owner, Phase},
+};
+use crate::{Doubt, Endpoint, Keep, Liveness, Moment, Observation, Probe, Senses};
+
+impl Session {
+    /// The record, the owner and the endpoint, in that order. An owner that runs after the record was
+    /// read was there when it was written, and one that is gone before the probe cannot bind behind it.
+    pub fn observe(&self, senses: &mut impl Senses) -> Observation {
+        let record = self.record.as_ref().map(|record| senses.record(record.parsed));
+        let mut owner = self.check_owner(senses);
+        let mut probe = self.probe(senses);
+        // A socket that went between the two checks may have gone with its owner.
+        if owner == Some(Liveness::Runs)
+            && matches!(probe, Some(Probe::Missing | Probe::Socket { bound: false, .. }))
+        {
+            owner = self.check_owner(senses);
+            if owner != Some(Liveness::Runs) {
+                probe = self.probe(senses);
+            }
+        }
+        let holder = self.socket.as_ref().and_then(|socket| socket.holder);
+        let holder_let_go = probe == Some(Probe::Missing)
+            && holder.is_some_and(|holder| {
+                holder.descriptor.is_some_and(|at| senses.socket_at(at) != Some(holder.socket))
+            });
+        let was_retracted = self.ended().is_some_and(|ended| ended.retraction.is_some());
+        Observation {
+            record,
+            owner,
+            probe,
+            holder_let_go,
+            companions: if was_retracted { senses.companions() } else { Vec::new() },
+            remote: senses.is_remote(),
+            guarded: senses.is_guarded(),
+            tick: senses.tick(),
+        }
+    }
+
+    fn check_owner(&self, senses: &mut impl Senses) -> Option<Liveness> {
+        Some(match self.owner {
+            Owner::Known { process, exited: false } => senses.process(process),
+            // The first look after the kernel's report is the one that a retraction waits for.
+            Owner::Known { .. } if self.waits.since.is_none() => Liveness::Exiting,
+            Owner::Known { process, .. } => match senses.process(process) {
+                Liveness::Gone => Liveness::Gone,
+                _ => Liveness::Exiting,
+            },
+            Owner::EarlierBoot | Owner::Nobody => Liveness::Gone,
+            Owner::Unsure { doubt, .. } => Liveness::Unknown(doubt),
+            Owner::Unsought if self.is_named() => Liveness::Unknown(Doubt::OwnerUnknown),
+            Owner::Unsought => return None,
+        })
+    }
+
+    fn probe(&self, senses: &mut impl Senses) -> Option<Probe> {
+        let was_bound = self.socket.as_ref().filter(|socket| socket.was_bound);
+        Some(senses.endpoint(self.statement.endpoint.as_ref()?, was_bound.map(|socket| socket.id)))
+    }
+
+    /// Whether it could change with no event to say so, given what its watches see.
+    pub fn needs_polling(&self, sees_exit: bool, sees_close: bool) -> bool {
+        let Some(evidence) = self.evidence.filter(|_| !self.is_waiting()) else { return false };
+        match (self.ended(), evidence.endpoint) {
+            (Some(_), Endpoint::Bound | Endpoint::Doomed | Endpoint::Unknown(_)) => true,
+            (Some(ended), _) => [ended.record_kept, ended.socket_kept].iter().any(|kept| {
+                matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
+                    || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
+            }),
+            _ if !matches!(self.phase, Phase::Live) => true,
+            (None, Endpoint::None) => !sees_exit,
+            (None, _) => !sees_close,
+        }
+    }
+
+    /// Whether a quick check that its owner runs and its socket is bound may stand in for a look.
+    pub fn is_at_ease(&self, now: Moment) -> bool {
+        let seeks_holder = self.socket.as_ref().is_some_and(|socket| socket.is_due_a_search(now));
+        matches!(self.phase, Phase::Live) && self.waits.since.is_none() && !seeks_holder
+    }
+}

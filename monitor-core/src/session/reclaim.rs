@@ -1,0 +1,231 @@
+//! The files of a session that has ended: the record, then its companions, then the socket.
+
+use super::{
+    Session, Step,
+    state::{Lock, Retraction, SocketFate},
+};
+use crate::{
+    Action, Death, Ending, Evidence, Keep, Kind, Liveness, Locks, Objection, Observation, Openers,
+    Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal, time::Backoff,
+};
+
+impl Session {
+    pub(super) fn reclaim(
+        &mut self,
+        seen: &Observation,
+        evidence: Evidence,
+        locks: Option<Locks>,
+        step: &mut Step,
+    ) {
+        if self.record.is_some() {
+            // Where two socket files can have one identity, this is how a successor shows.
+            if evidence.verdict() == Verdict::Alive {
+                return self.lose(seen, Withdrawal::Replaced, step);
+            }
+            match self.record_proof(seen, evidence, locks, step) {
+                Ok(proof) => return step.push(Action::Remove(proof)),
+                Err(keep) if step.origin == Origin::Operator => {
+                    return step.refuse(Objection::Kept(keep));
+                }
+                // A record that cannot be parsed is reported as such, if it stays so.
+                Err(Keep::Unreadable) if seen.distrust().is_none() => {}
+                Err(Keep::Unreadable) => self.keep_record(Keep::Unverifiable, step),
+                Err(keep) => self.keep_record(keep, step),
+            }
+        }
+        self.follow_retraction(seen, step);
+        if self.ended().is_some_and(|ended| ended.socket == SocketFate::Pending) {
+            self.reclaim_socket(seen, evidence, step);
+        }
+        self.finish_if_done(step);
+    }
+
+    pub(super) fn record_proof(
+        &mut self,
+        seen: &Observation,
+        evidence: Evidence,
+        locks: Option<Locks>,
+        step: &mut Step,
+    ) -> Result<Proof, Keep> {
+        self.permission(step)?;
+        let is_autonomous = step.origin == Origin::Autonomous;
+        if is_autonomous && self.is_lock_file() {
+            return Err(Keep::LockFile);
+        }
+        // A writer may be waiting for a lock that was released before we could see it.
+        let was_watched = self.record.as_ref().is_some_and(|record| record.lock == Lock::NeverSeen)
+            && self.ended().is_some_and(|ended| ended.ending != Ending::Dead(Death::FoundDead));
+        let if_free =
+            if was_watched || !is_autonomous { Openers::Writers } else { Openers::Readers };
+        Proof::for_record(seen, evidence, step.origin, locks, if_free)
+    }
+
+    fn permission(&self, step: &mut Step) -> Result<(), Keep> {
+        let since = self.ended().map_or(step.now, |ended| ended.since);
+        let permission = self.policy.allows(step.origin, step.now.since(since));
+        if permission == Err(Keep::Grace) {
+            step.wake_at(since + self.policy.grace);
+        }
+        permission
+    }
+
+    fn follow_retraction(&mut self, seen: &Observation, step: &mut Step) {
+        let (named, kind) = (self.is_named(), self.kind);
+        let Some(ended) = self.ended_mut() else { return };
+        match ended.retraction.take() {
+            // With no pid in it, the record is as true of the successor as it was of the dead.
+            Some(Retraction::JustNow(Origin::Autonomous))
+                if !named && ended.socket == SocketFate::Taken =>
+            {
+                step.push(Action::PutBack);
+            }
+            Some(Retraction::JustNow(origin) | Retraction::BeforeRestart(origin))
+                if kind == Kind::Record =>
+            {
+                step.actions.extend(Proof::for_companions(seen, origin).map(Action::Remove));
+                let failures = seen.companions.iter().enumerate().filter_map(|(index, found)| {
+                    Some(Action::Kept(Part::Companion(index), Keep::RemoveFailed(found.err()?)))
+                });
+                step.actions.extend(failures);
+            }
+            _ => {}
+        }
+    }
+
+    fn reclaim_socket(&mut self, seen: &Observation, evidence: Evidence, step: &mut Step) {
+        if self.kind == Kind::Detached
+            || matches!(seen.probe, None | Some(Probe::Missing | Probe::Foreign))
+        {
+            return self.settle_socket(SocketFate::Gone, step);
+        }
+        let proof =
+            self.permission(step).and_then(|()| Proof::for_socket(seen, evidence, step.origin));
+        let close_reported = self.socket.as_ref().is_some_and(|socket| socket.close_reported);
+        let is_autonomous = step.origin == Origin::Autonomous;
+        match proof {
+            Err(Keep::Bound) if close_reported && self.look_again(Backoff::UNBIND, step) => {}
+            Err(Keep::Bound) if seen.owner == Some(Liveness::Exiting) => {
+                self.look_again(Backoff::TEARDOWN, step);
+            }
+            Err(keep) => self.keep_socket(keep, step),
+            // The record stays for now, and must not be left to look like a missing endpoint's.
+            Ok(_) if self.record.is_some() && seen.stamp().is_none() => {
+                self.keep_socket(Keep::Unreadable, step);
+            }
+            Ok(_) if seen.guarded => self.keep_socket(Keep::Successor, step),
+            Ok(_) if is_autonomous && self.owner_may_unlink(seen, step) => {}
+            Ok(proof) => step.push(Action::Remove(proof)),
+        }
+    }
+
+    /// A program that closes its socket is often about to unlink it, and complains if it is gone.
+    fn owner_may_unlink(&mut self, seen: &Observation, step: &mut Step) -> bool {
+        let until = self.ended().map_or(step.now, |ended| ended.since) + self.policy.close_grace;
+        let may_run = match seen.owner {
+            Some(owner) => !owner.has_ended(),
+            // Its holder was never found, which does not show that it is gone.
+            None => self.seen_living,
+        };
+        let waits = may_run && step.now < until;
+        if waits {
+            step.wake_at(until);
+            if seen.owner_is_ending() {
+                self.look_again(Backoff::TEARDOWN, step);
+            }
+        }
+        waits
+    }
+
+    pub(super) fn after_removal(&mut self, proof: &Proof, removal: Removal, step: &mut Step) {
+        let file = proof.target().part();
+        if removal == Removal::Done {
+            // Only an operator removes the record of a session that has not ended.
+            if !self.has_ended() {
+                self.end(Ending::Withdrawn(Withdrawal::Reaped), 0, step);
+            }
+            step.push(Action::Removed(file, step.origin));
+        }
+        match (proof.target(), removal) {
+            (Target::Record(_), _) => self.after_retraction(proof, removal, step),
+            (Target::Socket(_), Removal::Failed(fault)) => {
+                self.keep_socket(Keep::RemoveFailed(fault), step);
+            }
+            (Target::Socket(_), Removal::Done | Removal::Vanished) => {
+                if removal == Removal::Done && self.policy.remove_empty_dir {
+                    step.push(Action::Remove(Proof::for_directory(proof)));
+                }
+                self.settle_socket(SocketFate::Gone, step);
+                self.finish_if_done(step);
+            }
+            (Target::Socket(_), _) => step.look = true,
+            (Target::Companion(..), Removal::Failed(fault)) => {
+                step.push(Action::Kept(file, Keep::RemoveFailed(fault)));
+            }
+            _ => {}
+        }
+    }
+
+    fn after_retraction(&mut self, proof: &Proof, removal: Removal, step: &mut Step) {
+        let keep = match removal {
+            Removal::Done => {
+                return self.part_with_record(Some(Retraction::JustNow(step.origin)), step);
+            }
+            // The next look tells a successor's record from a last rewrite by the dead.
+            Removal::Vanished | Removal::Changed => return step.look = true,
+            Removal::InUse if !proof.follows_lock_report() && step.origin == Origin::Autonomous => {
+                return self.ask_locks(step);
+            }
+            Removal::InUse => Keep::LockFile,
+            Removal::Failed(fault) => Keep::RemoveFailed(fault),
+        };
+        match step.origin {
+            Origin::Operator => step.refuse(Objection::Kept(keep)),
+            Origin::Autonomous => self.keep_record(keep, step),
+        }
+    }
+
+    fn keep_record(&mut self, why: Keep, step: &mut Step) {
+        if self.ended_mut().is_some_and(|ended| ended.record_kept.replace(why) != Some(why)) {
+            step.push(Action::Kept(Part::Record, why));
+        }
+        if why != Keep::LockFile || !self.is_lock_file() {
+            self.retry_if_passing(why, step);
+        }
+    }
+
+    pub(super) fn keep_socket(&mut self, why: Keep, step: &mut Step) {
+        if self.kind.is_socket() {
+            step.refuse(Objection::Kept(why));
+        }
+        if self.ended_mut().is_some_and(|ended| ended.socket_kept.replace(why) != Some(why)) {
+            step.push(Action::Kept(Part::Socket, why));
+        }
+        if why == Keep::Successor {
+            self.settle_socket(SocketFate::Taken, step);
+        }
+        self.retry_if_passing(why, step);
+    }
+
+    fn retry_if_passing(&mut self, why: Keep, step: &mut Step) {
+        if matches!(why, Keep::Unverifiable | Keep::RemoveFailed(_) | Keep::LockFile) {
+            self.look_again(Backoff::DOUBT, step);
+        }
+    }
+
+    fn settle_socket(&mut self, fate: SocketFate, step: &mut Step) {
+        self.ended_mut().into_iter().for_each(|ended| ended.socket = fate);
+        // A record that is kept may stay for long, and has no more use for its watches.
+        step.actions.extend(self.record.is_some().then_some(Action::Watch(None, None)));
+    }
+
+    fn finish_if_done(&mut self, step: &mut Step) {
+        match self.ended().map(|ended| ended.socket).filter(|_| self.record.is_none()) {
+            Some(SocketFate::Gone) => self.finish(false, step),
+            Some(SocketFate::Taken) => {
+                self.socket = None;
+                self.finish(!self.kind.is_socket(), step);
+            }
+            _ => {}
+        }
+    }
+}

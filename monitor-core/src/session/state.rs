@@ -1,0 +1,190 @@
+//! What a session knows.
+
+use alloc::boxed::Box;
+
+use crate::{
+    Doubt, Ending, Holder, Keep, LockReport, Moment, NameSearch, Origin, Process, SocketId, Stamp,
+};
+
+/// It only moves forward, except between `Live` and `Doubt`.
+#[derive(Clone, Debug)]
+pub enum Phase {
+    /// Nothing has been said of it yet.
+    Resolving,
+    Live,
+    Doubt {
+        since: Moment,
+        stuck: bool,
+    },
+    /// Its files may remain.
+    Ended(Box<Ended>),
+    Finished,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ended {
+    pub ending: Ending,
+    pub since: Moment,
+    /// The same, in the ticks that processes' start times have.
+    pub tick: u64,
+    /// From the record's retraction until the next look, which deals with its companions.
+    pub retraction: Option<Retraction>,
+    pub socket: SocketFate,
+    pub record_kept: Option<Keep>,
+    pub socket_kept: Option<Keep>,
+}
+
+impl Ended {
+    pub fn new(ending: Ending, since: Moment, tick: u64) -> Self {
+        let socket = SocketFate::Pending;
+        Self { ending, since, tick, retraction: None, socket, record_kept: None, socket_kept: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Retraction {
+    JustNow(Origin),
+    BeforeRestart(Origin),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SocketFate {
+    Pending,
+    Gone,
+    /// The file at the endpoint is another session's.
+    Taken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Owner {
+    /// Not yet searched for; or, if the record names none, no holder has been found.
+    Unsought,
+    Known {
+        process: Process,
+        /// The kernel has reported the exit of its last thread.
+        exited: bool,
+    },
+    /// It was known before the host last booted.
+    EarlierBoot,
+    Nobody,
+    Unsure {
+        doubt: Doubt,
+        /// Time may have changed the answer, so it is to be asked again.
+        stale: bool,
+    },
+}
+
+impl Owner {
+    pub fn known(process: Process) -> Self {
+        Self::Known { process, exited: false }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    /// The version that the statement was last read from.
+    pub parsed: Option<Stamp>,
+    /// The version that what we know of the owner holds for. A later one may be a successor's.
+    pub attributed: Stamp,
+    /// The version that the last search for the owner was for.
+    pub searched: Stamp,
+    /// Several processes had the pid of the `attributed` version.
+    pub contested: bool,
+    /// The file has been found to be another session's.
+    pub superseded: bool,
+    pub lock: Lock,
+    /// It serves the next look only.
+    pub lock_report: Option<LockReport>,
+}
+
+impl Record {
+    pub fn new(lock: Lock) -> Self {
+        Self {
+            parsed: None,
+            attributed: 0,
+            searched: 0,
+            contested: false,
+            superseded: false,
+            lock,
+            lock_report: None,
+        }
+    }
+}
+
+/// Whether the record is also a lock.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lock {
+    Unchecked,
+    /// The last session at this path found the file with this inode locked.
+    Inherited(u64),
+    NeverSeen,
+    /// The file with this inode was locked during the session.
+    Seen(u64),
+}
+
+/// All of this holds for one socket file, and is forgotten with it.
+#[derive(Clone, Debug)]
+pub struct Socket {
+    pub id: SocketId,
+    /// The probe has found something bound to it, which shows that the probe works there.
+    pub was_bound: bool,
+    /// It was bound by the session itself, under this version of the record. Only then does its
+    /// close say anything of an owner that the record names.
+    pub was_own: bool,
+    /// It took the place of an earlier file, and its holder is yet to be compared with the owner.
+    pub is_replacement: bool,
+
+    pub holder: Option<Holder>,
+    /// The holder is the owner that the record names, or a descendant of it.
+    pub held_by_owner: bool,
+    /// How often the holder was sought in vain, and when to try next.
+    pub misses: u8,
+    pub search_at: Moment,
+
+    /// The kernel has shown that the holder's socket goes with the exiting owner.
+    pub doomed: bool,
+    pub close_reported: bool,
+    pub overlay: Option<Result<bool, Doubt>>,
+    /// Since it was found unbound, every record that could name it has been read.
+    pub records_read: bool,
+}
+
+impl Socket {
+    pub fn new(id: SocketId, was_own: bool, now: Moment) -> Self {
+        Self {
+            id,
+            was_bound: was_own,
+            was_own,
+            is_replacement: false,
+            holder: None,
+            held_by_owner: false,
+            misses: 0,
+            search_at: now,
+            doomed: false,
+            close_reported: false,
+            overlay: None,
+            records_read: false,
+        }
+    }
+
+    pub fn holder_process(&self) -> Option<Process> {
+        self.holder.and_then(Holder::process)
+    }
+
+    pub fn forget_holder(&mut self, now: Moment) {
+        (self.holder, self.held_by_owner, self.doomed) = (None, false, false);
+        (self.misses, self.search_at) = (0, now);
+    }
+}
+
+/// What the session is waiting for.
+#[derive(Clone, Debug, Default)]
+pub struct Waits {
+    pub survey: bool,
+    pub locks: bool,
+    pub records: bool,
+    /// When it began to look again and again. A hint starts that anew.
+    pub since: Option<Moment>,
+    /// The answer about a missing endpoint. It lasts until the next hint or recheck.
+    pub name: Option<NameSearch>,
+}

@@ -1,0 +1,131 @@
+//! Whether a session's file is still its own, and how the session ends if it is not.
+
+use super::{
+    Session, Step,
+    state::{Lock, Retraction},
+};
+use crate::{
+    Action, Content, Death, Ending, Keep, Legacy, Observation, Origin, Part, Probe, Reading, Stamp,
+    Statement, Withdrawal,
+};
+
+impl Session {
+    pub(super) fn loss(&self, seen: &Observation) -> Option<Withdrawal> {
+        if self.kind.is_socket() {
+            return match seen.probe? {
+                Probe::Missing => Some(Withdrawal::RecordRemoved),
+                Probe::Foreign => Some(Withdrawal::Replaced),
+                Probe::Socket { id, .. } if self.socket().is_some_and(|known| known != id) => {
+                    Some(Withdrawal::Replaced)
+                }
+                _ => None,
+            };
+        }
+        let record = self.record.as_ref()?;
+        let is_replaced = match seen.record.as_ref()? {
+            Reading::Missing => return Some(Withdrawal::RecordRemoved),
+            Reading::File { content: Content::NoSession, .. } => {
+                return Some(Withdrawal::StoppedMatching);
+            }
+            Reading::Foreign => true,
+            Reading::File { content: Content::Says(new), stamp, .. } => {
+                !self.is_continued_by(new, *stamp == record.attributed)
+            }
+            _ => false,
+        };
+        (is_replaced || record.superseded || self.is_taken_over(seen))
+            .then_some(Withdrawal::Replaced)
+    }
+
+    fn is_continued_by(&self, new: &Statement, is_same_version: bool) -> bool {
+        let old = &self.statement;
+        let started_apart = new.start_time.zip(old.start_time).is_some_and(|(a, b)| a != b);
+        // An earlier release may have stored the session without reading this form of endpoint.
+        let is_read_better = is_same_version && old.endpoint.is_none();
+        (&new.id, new.pid) == (&old.id, old.pid)
+            && (new.endpoint == old.endpoint || is_read_better)
+            && !started_apart
+    }
+
+    /// Whether the record, though it reads the same, now stands for another session.
+    fn is_taken_over(&self, seen: &Observation) -> bool {
+        let rebound = seen.socket().is_some_and(|(id, bound)| bound && self.socket() != Some(id));
+        let rewritten = self.is_unattributed(seen);
+        match (self.has_ended(), self.is_named()) {
+            (false, true) => false,
+            (false, false) => rebound && seen.owner_is_ending(),
+            // If the owner has ended, a search says whether another has the same name.
+            (true, true) => (rebound || rewritten) && !seen.owner_has_ended(),
+            (true, false) => rebound || (rewritten && seen.socket().is_none()),
+        }
+    }
+
+    /// Whether the record was rewritten, by someone not yet known to be the owner.
+    pub(super) fn is_unattributed(&self, seen: &Observation) -> bool {
+        let versions = seen.stamp().zip(self.record.as_ref());
+        versions.is_some_and(|(stamp, record)| stamp != record.attributed)
+    }
+
+    pub(super) fn lose(&mut self, seen: &Observation, loss: Withdrawal, step: &mut Step) {
+        let ending = match self.has_died(seen, loss) {
+            true => Ending::Dead(self.cause_of_death(seen)),
+            false => Ending::Withdrawn(loss),
+        };
+        self.end_if_announced(ending, seen.tick, step);
+        let is_dead = self.ended().is_some_and(|ended| matches!(ended.ending, Ending::Dead(_)));
+        let has_successor = loss == Withdrawal::Replaced;
+        if is_dead && has_successor && self.kind.is_listed() {
+            let file = if self.kind.is_socket() { Part::Socket } else { Part::Record };
+            step.push(Action::Kept(file, Keep::Successor));
+        }
+        let lock_file = match self.record.take().map(|record| record.lock) {
+            Some(Lock::Seen(inode) | Lock::Inherited(inode)) => Some(inode),
+            _ => None,
+        };
+        step.push(Action::Vacate(has_successor.then_some(Legacy { lock_file, socket: None })));
+        match self.kind.is_socket() {
+            // Its socket's turn comes after the successor has been read, which may name it too.
+            false if is_dead => step.look = true,
+            is_socket => self.finish(!is_socket, step),
+        }
+    }
+
+    /// A session that loses its file is only withdrawn, unless there is proof that it died first.
+    fn has_died(&self, seen: &Observation, loss: Withdrawal) -> bool {
+        let may_be_bound = match seen.probe {
+            Some(Probe::Socket { id, bound }) => bound && self.socket() == Some(id),
+            Some(Probe::Failed(_)) => true,
+            _ => false,
+        };
+        let was_closed = self.socket.as_ref().is_some_and(|socket| {
+            socket.was_own && (socket.close_reported || seen.socket() == Some((socket.id, false)))
+        });
+        let exited = seen.owner_has_ended() && (self.is_named() || !may_be_bound);
+        seen.distrust().is_none()
+            && match loss {
+                Withdrawal::StoppedMatching => false,
+                Withdrawal::Replaced => exited || (was_closed && !may_be_bound),
+                _ => exited,
+            }
+    }
+
+    /// A record is retracted before its session's ending is stored, so a crash can fall in between.
+    pub(super) fn found_retracted(&mut self, stamp: Stamp, origin: Origin, step: &mut Step) {
+        if self.record.as_ref().is_none_or(|record| record.attributed != stamp) {
+            return;
+        }
+        let ending = match origin {
+            Origin::Autonomous => Ending::Dead(Death::FoundDead),
+            Origin::Operator => Ending::Withdrawn(Withdrawal::Reaped),
+        };
+        self.end(ending, 0, step);
+        self.part_with_record(Some(Retraction::BeforeRestart(origin)), step);
+    }
+
+    pub(super) fn part_with_record(&mut self, retraction: Option<Retraction>, step: &mut Step) {
+        self.record = None;
+        self.ended_mut().into_iter().for_each(|ended| ended.retraction = retraction);
+        step.push(Action::Vacate(None));
+        step.look = true;
+    }
+}

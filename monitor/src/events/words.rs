@@ -1,0 +1,82 @@
+//! Reasons, as the log names them and as a person is told them.
+
+use presenced_core::{Doubt, Fault, Keep};
+use rustix::io::Errno;
+
+pub trait Words: Copy {
+    fn name(self) -> &'static str;
+    fn explanation(self) -> String;
+}
+
+fn errno(fault: Fault) -> Errno {
+    Errno::from_raw_os_error(fault.0)
+}
+
+impl Words for Doubt {
+    fn name(self) -> &'static str {
+        let Self::CheckFailed(fault) = self else { return self.into() };
+        match errno(fault) {
+            Errno::ACCESS | Errno::PERM => "permission-denied",
+            Errno::MFILE | Errno::NFILE => "too-many-open-files",
+            Errno::NOMEM | Errno::NOBUFS => "out-of-memory",
+            _ => self.into(),
+        }
+    }
+
+    fn explanation(self) -> String {
+        let text = match self {
+            Self::SocketOutlivedOwner => {
+                "the record's process is gone, but another holds the socket"
+            }
+            Self::EndpointUnbound => "the record's process runs, and may be about to bind",
+            Self::EndpointMissing => "the socket file is missing, and its owner may still run",
+            Self::EndpointNotSocket => "the endpoint is not a socket",
+            Self::PidAmbiguous => "the record's pid could mean processes in several pid namespaces",
+            Self::PidInvisible => "the owner may be a process that the monitor cannot see",
+            Self::PidReused => {
+                "the process with the record's pid started long after it was written"
+            }
+            Self::OwnerAmbiguous => "several processes have the record's id in their environment",
+            Self::OwnerUnknown => "no process can be named as the owner",
+            Self::NetworkFilesystem => {
+                "the files may be shared, so the owner may be on another host"
+            }
+            Self::OverlayUpper => "live sockets probe as dead in an overlay's upper directory",
+            Self::OldKernel => "before Linux 5.14, a socket in the middle of `bind` probes as dead",
+            Self::RegistryStalled => "the registry's filesystem is not answering",
+            Self::CheckFailed(fault) => return format!("the check failed: {}", errno(fault)),
+        };
+        text.to_owned()
+    }
+}
+
+impl Words for Keep {
+    fn name(self) -> &'static str {
+        self.into()
+    }
+
+    fn explanation(self) -> String {
+        let text = match self {
+            Self::ObserveOnly => "the registry has `reap = false`",
+            Self::DryRun => "the monitor runs with --dry-run",
+            Self::OldKernel => "a safe removal needs Linux 5.14 or later",
+            Self::Protected => "the id matches `protected`; `presenced reap` overrides that",
+            Self::Grace => "it has not yet been dead for the registry's `grace`",
+            Self::LockFile => {
+                "it is locked, was seen locked, or is open for writing, and removing a lock file gives the lock two holders"
+            }
+            Self::Successor => "another session has taken the file over",
+            Self::Detached => {
+                "its name was taken while it was set aside; it stays until proven dead"
+            }
+            Self::Bound => "a socket is still bound to it",
+            Self::Unverifiable => "the probe failed or cannot be trusted here",
+            Self::Unreadable => "it cannot be read as a session",
+            Self::Limit => {
+                "its owner is past `limits.sessions_per_user`, so further files are ignored"
+            }
+            Self::RemoveFailed(fault) => return format!("the removal failed: {}", errno(fault)),
+        };
+        text.to_owned()
+    }
+}

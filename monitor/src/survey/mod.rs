@@ -1,0 +1,116 @@
+//! The questions that take a search of /proc, answered for many sessions in one pass.
+//!
+//! A survey reports what it found, and why it may have missed something. It concludes nothing.
+
+mod census;
+mod environ;
+mod holder;
+pub mod locks;
+mod netns;
+mod overlay;
+mod pids;
+
+use std::{
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use presenced_core::{
+    Answer, Doubt, HolderSearch, NameSearch, Naming, OwnerSearch, Question, Search,
+};
+use rustix::io::Result;
+
+pub use self::census::Census;
+use self::{
+    environ::Carriers,
+    holder::{Finder, Wanted},
+    overlay::Uppers,
+    pids::PidSearch,
+};
+use crate::{config::Registry, evidence::HOST, sys::doubt};
+
+/// A session's question, with the particulars of its files.
+pub struct Inquiry {
+    pub question: Question,
+    pub registry: Arc<Registry>,
+    pub uid: u32,
+    /// When the record was last written, in nanoseconds since boot.
+    pub written: i128,
+    pub endpoint: Arc<Path>,
+    /// The device and inode of the file there.
+    pub socket_file: (u64, u64),
+    /// Its directory, by a path with no links in it.
+    pub socket_dir: Result<PathBuf>,
+    /// The owner that we know, or the pid that the record names.
+    pub suspect: Option<u32>,
+    /// The record names its owner, so the holder's ancestors matter.
+    pub named: bool,
+}
+
+#[derive(Default)]
+pub struct Surveyor {
+    census: Census,
+    finder: Finder,
+}
+
+impl Surveyor {
+    /// Calls `pulse` between small steps, to show that it is not stuck in a filesystem.
+    pub fn answer(&mut self, inquiries: &[Inquiry], pulse: &mut dyn FnMut()) -> Vec<Answer> {
+        let wanted: Vec<_> =
+            inquiries.iter().filter(|i| i.question.holder).map(Wanted::of).collect();
+        let mut holders = self.finder.find(&wanted, pulse).into_iter();
+        let (mut uppers, mut names, mut carriers) = (None, None, Carriers::default());
+        let mut pids = PidSearch::new(&mut self.census);
+
+        let answer = |inquiry: &Inquiry| {
+            pulse();
+            let Inquiry { question, registry, .. } = inquiry;
+            // The writer may be in a pid namespace that is out of sight.
+            let is_blind = HOST.in_container() && !registry.assume_local;
+            let holder = question.holder.then(|| {
+                let found = holders.next().flatten();
+                let process = found.and_then(|holder| holder.process());
+                let stranger = process.filter(|p| inquiry.named && Some(p.pid) != inquiry.suspect);
+                HolderSearch {
+                    found,
+                    ancestors: stranger
+                        .map(crate::evidence::process::ancestors)
+                        .unwrap_or_default(),
+                }
+            });
+            let gap = is_blind.then_some(Doubt::PidInvisible);
+            let owner = question.owner.as_ref().map(|naming| match naming {
+                &Naming::Pid { pid, start_time, holder: known, except } => {
+                    let holder = holder.as_ref().map_or(known, |search| search.found?.process());
+                    let number = pids::Number { pid, start_time, holder, except };
+                    OwnerSearch::Pid(with_gap(pids.candidates(&number, inquiry, pulse), gap))
+                }
+                Naming::Environment { id } => {
+                    OwnerSearch::Environment(with_gap(carriers.of(id, inquiry, pulse), gap))
+                }
+            });
+            let overlay = question.overlay.then(|| {
+                let uppers = uppers.get_or_insert_with(|| Uppers::find(pulse)).as_ref();
+                let dir = inquiry.socket_dir.as_ref().map_err(|error| doubt(*error))?;
+                Ok(uppers.map_err(|error| doubt(*error))?.contain(dir, inquiry.uid))
+            });
+            let name = question.name.then(|| {
+                let name = inquiry.endpoint.as_os_str().as_bytes();
+                match names.get_or_insert_with(|| netns::bound_names(pulse)) {
+                    Err(error) => NameSearch::Failed(doubt(*error)),
+                    Ok(names) if names.contains(name) => NameSearch::Bound,
+                    // /proc cannot list a name that has a newline in it.
+                    Ok(_) if is_blind || name.contains(&b'\n') => NameSearch::NoneSeen,
+                    Ok(_) => NameSearch::Free,
+                }
+            });
+            Answer { subject: question.subject, owner, holder, overlay, name }
+        };
+        inquiries.iter().map(answer).collect()
+    }
+}
+
+fn with_gap<T>(search: Search<T>, gap: Option<Doubt>) -> Search<T> {
+    Search { gap: search.gap.or(gap), ..search }
+}

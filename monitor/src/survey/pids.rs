@@ -1,0 +1,94 @@
+//! The processes that a record's pid could mean.
+
+use std::time::Duration;
+
+use presenced_core::{Candidate, Doubt, Process, Search};
+use rustix::io::{Errno, Result};
+
+use super::{Inquiry, census::Census};
+use crate::{
+    evidence::{
+        HOST,
+        process::{self, Pids, Stat},
+    },
+    sys::doubt,
+};
+
+pub struct Number {
+    pub pid: u32,
+    pub start_time: Option<u64>,
+    pub holder: Option<Process>,
+    pub except: Option<Process>,
+}
+
+/// Lasts for one survey.
+pub struct PidSearch<'a> {
+    census: &'a mut Census,
+    /// Whether the census has been refreshed, and if so, thoroughly.
+    refreshed: Option<bool>,
+}
+
+impl<'a> PidSearch<'a> {
+    pub fn new(census: &'a mut Census) -> Self {
+        Self { census, refreshed: None }
+    }
+
+    pub fn candidates(
+        &mut self,
+        number: &Number,
+        inquiry: &Inquiry,
+        pulse: &mut dyn FnMut(),
+    ) -> Search<Candidate> {
+        // A holder that has the number is the owner whoever else has it, which spares the census.
+        if let Some(holder) = holder(number, inquiry) {
+            return Search { found: vec![holder], gap: Some(Doubt::OwnerUnknown) };
+        }
+        match self.list(number, inquiry, pulse) {
+            Ok(found) => Search { found, gap: None },
+            Err(Errno::SRCH) => Search { found: Vec::new(), gap: Some(Doubt::PidInvisible) },
+            Err(error) => Search { found: Vec::new(), gap: Some(doubt(error)) },
+        }
+    }
+
+    fn list(
+        &mut self,
+        number: &Number,
+        inquiry: &Inquiry,
+        pulse: &mut dyn FnMut(),
+    ) -> Result<Vec<Candidate>> {
+        let mut found = Vec::new();
+        // Finding nobody leads to a removal, so it rests on a listing of every process.
+        for thorough in [false, true] {
+            if self.refreshed < Some(thorough) {
+                self.census.refresh(thorough, pulse)?;
+                self.refreshed = Some(thorough);
+            }
+            let all = self.census.candidates(number.pid)?;
+            found = all.iter().filter_map(|stat| describe(stat, number, inquiry)).collect();
+            if found.iter().any(Candidate::may_be_owner) {
+                break;
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn holder(number: &Number, inquiry: &Inquiry) -> Option<Candidate> {
+    let holder = number.holder?;
+    let has_number = Pids::read(holder.pid).ok()?.pids.contains(&number.pid);
+    let stat = Stat::read(holder.pid).ok().filter(|stat| has_number && stat.process == holder)?;
+    describe(&stat, number, inquiry).filter(|candidate| candidate.start_matches != Some(false))
+}
+
+fn describe(stat: &Stat, number: &Number, inquiry: &Inquiry) -> Option<Candidate> {
+    let process = stat.process;
+    let lateness = process::started(process).as_nanos() as i128 - inquiry.written;
+    let comm = inquiry.registry.comm.as_ref();
+    (Some(process) != number.except).then(|| Candidate {
+        process,
+        start_matches: number.start_time.map(|start| process::started_at(process, start)),
+        lateness: Duration::from_nanos(lateness.clamp(0, u64::MAX.into()) as u64),
+        name_matches: comm.is_none_or(|names| names.contains(&stat.comm)),
+        is_host_init: process.pid == 1 && !HOST.in_container(),
+    })
+}

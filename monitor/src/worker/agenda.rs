@@ -1,0 +1,123 @@
+//! What a worker has yet to do: at once, in turn, and later.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use presenced_core::{Input, Locks, Moment};
+
+use super::Worker;
+use crate::{config::Role, sources::Key};
+
+pub type Request = Box<dyn FnOnce(&mut Worker) + Send>;
+
+pub enum Job {
+    File(Arc<Path>, Role),
+    Look(Key),
+    Tell(Key, Box<Input>),
+    HoldLocks(Arc<Path>, Locks),
+    /// Send off the questions that have gathered.
+    Survey,
+    Check(Vec<Key>),
+    Rescan,
+    Scanned(u8),
+    Request(Request),
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Session(Key),
+    File(Arc<Path>, Role),
+    Hold(Arc<Path>),
+    Sweep,
+}
+
+#[derive(Default)]
+pub struct Agenda {
+    /// Sessions that a source has reported on.
+    pub urgent: VecDeque<Key>,
+    jobs: VecDeque<Job>,
+    /// These three keep a job from being in the queue twice.
+    looks: HashSet<Key>,
+    files: HashSet<Arc<Path>>,
+    rescan: bool,
+    deadlines: BTreeMap<Timer, Moment>,
+    timers: BTreeSet<(Moment, Timer)>,
+}
+
+impl Agenda {
+    pub fn len(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn push(&mut self, job: Job) {
+        self.jobs.push_back(job);
+    }
+
+    pub fn queue_look(&mut self, key: Key) {
+        if self.looks.insert(key) {
+            self.push(Job::Look(key));
+        }
+    }
+
+    pub fn queue_file(&mut self, path: Arc<Path>, role: Role) {
+        if self.files.insert(path.clone()) {
+            self.push(Job::File(path, role));
+        }
+    }
+
+    pub fn queue_rescan(&mut self) {
+        if !std::mem::replace(&mut self.rescan, true) {
+            self.push(Job::Rescan);
+        }
+    }
+
+    pub fn pop(&mut self) -> Option<Job> {
+        let job = self.jobs.pop_front()?;
+        match &job {
+            Job::Look(key) => _ = self.looks.remove(key),
+            Job::File(path, _) => _ = self.files.remove(path),
+            Job::Rescan => self.rescan = false,
+            _ => {}
+        }
+        Some(job)
+    }
+
+    /// Replaces any earlier deadline of the same timer.
+    pub fn set_timer(&mut self, timer: Timer, due: Moment) {
+        self.clear_timer(timer.clone());
+        self.deadlines.insert(timer.clone(), due);
+        self.timers.insert((due, timer));
+    }
+
+    pub fn clear_timer(&mut self, timer: Timer) {
+        if let Some(due) = self.deadlines.remove(&timer) {
+            self.timers.remove(&(due, timer));
+        }
+    }
+
+    pub fn deadline(&self, timer: &Timer) -> Option<Moment> {
+        self.deadlines.get(timer).copied()
+    }
+
+    pub fn pop_due(&mut self, now: Moment) -> Option<Timer> {
+        let (_, timer) = self.timers.first().filter(|(due, _)| *due <= now)?.clone();
+        self.clear_timer(timer.clone());
+        Some(timer)
+    }
+
+    /// How long the worker may sleep.
+    pub fn patience(&self, now: Moment) -> Duration {
+        let is_idle = self.urgent.is_empty() && self.jobs.is_empty();
+        self.timers.first().filter(|_| is_idle).map_or(Duration::ZERO, |(due, _)| due.since(now))
+    }
+
+    pub fn shrink(&mut self) {
+        self.jobs.shrink_to_fit();
+        self.looks.shrink_to_fit();
+        self.files.shrink_to_fit();
+    }
+}

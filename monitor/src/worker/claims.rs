@@ -1,0 +1,141 @@
+//! Taking and releasing claims.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use presenced_core::{Contest, Input, Liveness, Process, Session, Statement, Withdrawal};
+use rustix::io::Errno;
+
+use super::{Handle, Refusal, Worker, agenda::Timer, requests::Granted, tracked::Tracked};
+use crate::{
+    events::{Meta, View},
+    evidence::process::{self, Stat},
+    sources::Key,
+    sys,
+};
+
+/// `presenced claim` becomes its command right after the reply, which changes the owner's name.
+const EXEC_LAG: Duration = Duration::from_millis(100);
+
+pub struct ClaimRequest {
+    pub id: Arc<str>,
+    pub uid: u32,
+    pub caller: u32,
+    /// In the caller's pid namespace.
+    pub pid: Option<u32>,
+    pub endpoint: Option<Arc<[u8]>>,
+    pub meta: Option<Meta>,
+}
+
+pub enum Claimed {
+    New(View),
+    Already(View),
+}
+
+impl Handle {
+    pub async fn claim(&self, request: ClaimRequest) -> Granted<Claimed> {
+        let (id, uid) = (request.id.clone(), request.uid);
+        let claim = self.ask_afresh(named(id.clone(), uid), |worker| worker.claim(request)).await?;
+        let (key, is_new) = match claim {
+            Ok(claim) => claim,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        // Who holds its endpoint takes a survey, and a close right after the reply must count.
+        self.ask_afresh(
+            move |_| vec![key],
+            move |worker| {
+                let view = worker.view(key).ok_or(Refusal::NoSuchProcess)?;
+                worker.after(EXEC_LAG, Timer::Session(key));
+                Ok(if is_new { Claimed::New(view) } else { Claimed::Already(view) })
+            },
+        )
+        .await
+    }
+
+    pub async fn release(&self, id: Arc<str>, uid: u32, generation: u64) -> Granted<()> {
+        self.ask_afresh(named(id.clone(), uid), move |worker| {
+            let is_held =
+                |key: &Key| worker.sessions.get(*key).is_some_and(|t| !t.session.has_ended());
+            let key = worker.sessions.with_id(&id, Some(uid)).into_iter().find(is_held);
+            let (key, holder) =
+                key.and_then(|key| Some((key, worker.view(key)?))).ok_or(Refusal::NotFound)?;
+            if holder.generation != generation {
+                return Err(Refusal::Held(holder.into()));
+            }
+            worker.tell(key, Input::Withdraw(Withdrawal::Released));
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn named(id: Arc<str>, uid: u32) -> impl Fn(&mut Worker) -> Vec<Key> {
+    move |worker| worker.sessions.with_id(&id, Some(uid))
+}
+
+impl Worker {
+    fn view(&self, key: Key) -> Option<View> {
+        Some(self.sessions.get(key)?.row.as_ref()?.session.clone())
+    }
+
+    /// Returns the claim, and whether it is new.
+    fn claim(&mut self, request: ClaimRequest) -> Result<(Key, bool), Refusal> {
+        let owner = self.claimant(&request)?;
+        let ClaimRequest { id, uid, endpoint, meta, .. } = request;
+        for key in self.sessions.with_id(&id, Some(uid)) {
+            let Some(tracked) = self.sessions.get_mut(key) else { continue };
+            match tracked.session.contest(owner) {
+                Contest::Free => {}
+                Contest::HeldByAnother => {
+                    return Err(self
+                        .view(key)
+                        .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
+                }
+                Contest::AlreadyHeld => {
+                    tracked.meta = meta.or(tracked.meta.take());
+                    self.advance(key, endpoint.map(Input::Redirect), None);
+                    return Ok((key, false));
+                }
+            }
+        }
+        let limit = self.settings.limits.sessions_per_user;
+        if self.sessions.count_of(uid) >= limit {
+            return Err(Refusal::TooMany(limit));
+        }
+        if !self.services.journal.lock().can_fence() {
+            return Err(Refusal::NoFence);
+        }
+        let policy = self.sessions.share(self.policy(&id));
+        let statement = Statement { id, pid: Some(owner.pid), endpoint, ..Statement::default() };
+        let mut tracked =
+            Tracked::new(Session::claim(statement, owner, sys::now()), uid, Path::new("").into());
+        tracked.meta = meta;
+        tracked.set_owner(Some(owner));
+        let key = self.sessions.add(tracked);
+        self.tell(key, Input::Configure(policy));
+        if self.view(key).is_none() {
+            // Its owner began to exit in the meantime. It must not come to life behind a new holder.
+            self.tell(key, Input::Withdraw(Withdrawal::Released));
+            return Err(Refusal::NoSuchProcess);
+        }
+        Ok((key, true))
+    }
+
+    fn claimant(&mut self, request: &ClaimRequest) -> Result<Process, Refusal> {
+        let failed = |error| match error {
+            Errno::SRCH => Refusal::NoSuchProcess,
+            other => Refusal::Failed(other),
+        };
+        let pid = match request.pid {
+            Some(pid) => self.surveys.census.translate(pid, request.caller).map_err(failed)?,
+            None => Some(request.caller),
+        };
+        let process = Stat::read(pid.ok_or(Refusal::NoSuchProcess)?).map_err(failed)?.process;
+        let uid = process::uid_of(process.pid);
+        if process::is_over(process.pid).map_err(failed)?
+            || process::check(process).0 != Liveness::Runs
+        {
+            return Err(Refusal::NoSuchProcess);
+        }
+        if uid == Some(request.uid) { Ok(process) } else { Err(Refusal::OtherUsersProcess) }
+    }
+}

@@ -1,0 +1,186 @@
+//! Giving a session's machine its input, and carrying out the actions that it returns.
+
+use std::{collections::VecDeque, path::Path, sync::Arc};
+
+use presenced_core::{Action, Input, Legacy, Objection};
+
+use super::{
+    Stage, Worker,
+    agenda::{Job, Timer},
+    senses::Pins,
+    surveys::LockWatcher,
+    tracked::Tracked,
+};
+use crate::{config::Role, events::Actor, evidence::process, sources::Key, sys};
+
+/// How many looks may follow from one input before the rest wait their turn. A record that never
+/// stops changing has no end of successors.
+const CHAIN: usize = 8;
+
+/// What is left to do once the session is back in the table.
+#[derive(Default)]
+pub struct Sequel {
+    pub look: bool,
+    pub objection: Option<Objection>,
+    successor: Option<(Arc<Path>, Role)>,
+    finish: Option<Option<Legacy>>,
+}
+
+impl Worker {
+    pub(super) fn look(&mut self, key: Key) {
+        self.advance(key, None, None);
+    }
+
+    pub(super) fn tell(&mut self, key: Key, input: Input) {
+        self.advance(key, Some(input), None);
+    }
+
+    /// For an input that leads to nothing but a look, which can wait.
+    pub(super) fn tell_in_turn(&mut self, key: Key, input: Input) {
+        if self.drive(key, Some(input), None).look {
+            self.agenda.queue_look(key);
+        }
+    }
+
+    /// Gives the input, or with `None` takes a look, and then the looks that follow from it. With an
+    /// `operator`, each look at this session carries the order to reap it.
+    pub(super) fn advance(
+        &mut self,
+        key: Key,
+        input: Option<Input>,
+        operator: Option<&Actor>,
+    ) -> Option<Objection> {
+        let (mut chain, mut objection) = (VecDeque::from([(key, input)]), None);
+        for _ in 0..CHAIN {
+            let Some((next, input)) = chain.pop_front() else { break };
+            let operator = operator.filter(|_| next == key && objection.is_none());
+            let sequel = self.drive(next, input, operator);
+            objection = objection.or(sequel.objection);
+            // At once, so that its endpoint is seen to be taken.
+            chain.extend(
+                sequel
+                    .successor
+                    .and_then(|(path, role)| self.admit(path, role))
+                    .map(|new| (new, None)),
+            );
+            chain.extend(sequel.look.then_some((next, None)));
+        }
+        chain.into_iter().for_each(|(key, _)| self.agenda.queue_look(key));
+        objection
+    }
+
+    /// One input, and the results of the removals that it leads to.
+    pub(super) fn drive(
+        &mut self,
+        key: Key,
+        input: Option<Input>,
+        operator: Option<&Actor>,
+    ) -> Sequel {
+        let mut sequel = Sequel::default();
+        let Some(mut tracked) = self.sessions.take(key) else { return sequel };
+        let (input, pins) = match input {
+            Some(input) => (input, Pins::default()),
+            None => {
+                let (seen, pins) = self.observe(&mut tracked);
+                (if operator.is_some() { Input::Reap(seen) } else { Input::Observed(seen) }, pins)
+            }
+        };
+        let mut inputs = VecDeque::from([input]);
+        while let Some(input) = inputs.pop_front() {
+            for action in tracked.session.step(input, sys::now()) {
+                inputs.extend(self.carry_out(action, &mut tracked, &pins, operator, &mut sequel));
+            }
+        }
+        match sequel.finish {
+            Some(legacy) => self.retire(tracked, legacy),
+            None => {
+                self.sweeps.classify(&tracked);
+                self.sessions.put_back(tracked);
+            }
+        }
+        sequel
+    }
+
+    fn carry_out(
+        &mut self,
+        action: Action,
+        tracked: &mut Tracked,
+        pins: &Pins,
+        operator: Option<&Actor>,
+        sequel: &mut Sequel,
+    ) -> Option<Input> {
+        let key = tracked.key;
+        match action {
+            Action::Look => sequel.look = true,
+            Action::WakeAt(due) => self.agenda.set_timer(Timer::Session(key), due),
+            Action::Ask(question) => self.ask(tracked, question, pins),
+            Action::AskLocks => {
+                let file = tracked.file.unwrap_or_default();
+                self.surveys.ask_locks(LockWatcher::Session(key), file, &mut self.agenda);
+                self.sweeps.recheck_locks = true;
+            }
+            Action::CatchUp => {
+                self.catch_up_with_tree();
+                self.agenda.push(Job::Tell(key, Input::CaughtUp.into()));
+            }
+            Action::Adopt(owner) => {
+                tracked.set_owner(owner);
+                // What was there before the monitor is as old as its owner, as far as anyone can tell.
+                if let Some(owner) =
+                    owner.filter(|_| self.stage == Stage::Scanning && tracked.row.is_none())
+                {
+                    tracked.began = process::started(owner);
+                }
+            }
+            Action::Watch(owner, holder) => {
+                self.watcher.unwatch(key, std::mem::take(&mut tracked.watches));
+                tracked.watches = self.watcher.watch(key, owner, holder);
+            }
+
+            Action::Announce(doubt) => self.announce(tracked, doubt),
+            Action::Stuck => self.announce_stuck(tracked),
+            Action::End(ending) => self.announce_ending(tracked, ending, operator),
+            Action::Remember => self.remember(tracked),
+
+            Action::Remove(proof) => {
+                let removal = self.remove(&proof, tracked, pins);
+                return Some(Input::Removed(proof, removal));
+            }
+            Action::Removed(file, origin) => self.log_removed(tracked, file, origin, operator),
+            Action::Kept(file, why) => {
+                if let Some(path) = self.path_of(tracked, file) {
+                    self.log_kept(&self.about(tracked), &path, file.kind(), why, None);
+                }
+            }
+            Action::PutBack => self.put_back_record(tracked),
+            Action::Refuse(objection) => sequel.objection = Some(objection),
+
+            Action::Vacate(legacy) => {
+                self.sessions.release_path(tracked);
+                self.flaws.clear(&tracked.path);
+                let role =
+                    if tracked.session.kind().is_socket() { Role::Socket } else { Role::Record };
+                sequel.successor = legacy.map(|legacy| {
+                    self.sessions.bequeath(tracked.path.clone(), legacy);
+                    (tracked.path.clone(), role)
+                });
+            }
+            Action::Finish(legacy) => sequel.finish = Some(legacy),
+        }
+        None
+    }
+
+    fn retire(&mut self, mut tracked: Box<Tracked>, legacy: Option<Legacy>) {
+        self.announce_finished(&tracked);
+        let place = tracked.place.as_ref().map(|(place, _)| *place);
+        let stray = legacy.and_then(|_| self.tree.socket_path(tracked.endpoint()?, place?));
+        self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
+        self.sweeps.forget(tracked.key);
+        self.agenda.clear_timer(Timer::Session(tracked.key));
+        self.sessions.forget(&mut tracked);
+        if let Some((path, legacy)) = stray.zip(legacy) {
+            self.sessions.bequeath(path.clone(), legacy);
+            self.queue_file(path, Role::Socket);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Taking a proof and the files that it is about to the reaper.
+
+use std::{path::Path, sync::Arc};
+
+use presenced_core::{Part, Proof, Removal, Target};
+use rustix::time::ClockId;
+
+use super::{Worker, senses::Pins, tracked::Tracked};
+use crate::{reaper, sys::clock};
+
+impl Worker {
+    pub(super) fn path_of(&self, tracked: &Tracked, part: Part) -> Option<Arc<Path>> {
+        match part {
+            Part::Record => Some(tracked.path.clone()),
+            Part::Companion(index) => {
+                self.registry.companions_of(&tracked.path).nth(index).map(Arc::from)
+            }
+            Part::Socket => tracked.endpoint().map(Arc::from),
+            Part::Directory => tracked.endpoint()?.parent().map(Arc::from),
+        }
+    }
+
+    /// `pins` are from the look that the proof was made from.
+    pub(super) fn remove(&mut self, proof: &Proof, tracked: &mut Tracked, pins: &Pins) -> Removal {
+        let (uid, part) = (tracked.uid, proof.target().part());
+        let attempt = self.path_of(tracked, part).and_then(|path| {
+            let socket = pins.socket.as_ref();
+            Some(match proof.target() {
+                Target::Record(_) => reaper::retract(proof, uid, &path, pins.record.as_ref()?),
+                Target::Companion(index, _) => {
+                    reaper::retract(proof, uid, &path, pins.companions.get(index)?.as_ref()?)
+                }
+                Target::Socket(_) => {
+                    reaper::unlink_socket(proof, uid, &socket?.0, &path, &socket?.1)
+                }
+                Target::Directory => reaper::remove_directory(proof, uid, &socket?.0, &path),
+            })
+        });
+        let (removal, hidden) = attempt.unwrap_or((Removal::Changed, None));
+        if part == Part::Record && removal == Removal::Done {
+            let dying = tracked.dying();
+            dying.hold = hidden.as_ref().map(|hidden| hidden.path.clone());
+            dying.delay = dying.woken.map(|(_, at)| clock(ClockId::Monotonic).saturating_sub(at));
+        }
+        if let Some(hidden) = hidden {
+            self.begin_hold(hidden, tracked, removal == Removal::Done);
+        }
+        removal
+    }
+}

@@ -1,0 +1,218 @@
+//! The real files and processes, as a session's machine looks at them.
+
+use std::{path::Path, time::Duration};
+
+use presenced_core::{
+    Content, Descriptor, Doubt, Fault, Liveness, Observation, Probe, Process, Reading, Senses,
+    SocketId, Stamp,
+};
+use rustix::{io::Errno, time::ClockId};
+
+use super::{
+    Worker,
+    tracked::{Tracked, as_path},
+};
+use crate::{
+    config::Role,
+    evidence::{
+        HOST,
+        process::{self, Stat},
+        socket::{self, SocketFile},
+    },
+    registry::{
+        record::{Flaw, RecordFile},
+        tree::Tether,
+    },
+    sys::{
+        clock,
+        dir::{Dir, DirId, Place, is_absent},
+        doubt, fault,
+        identity::as_user,
+    },
+};
+
+/// The files of one look. They stay pinned, so that no other file can take their identity.
+#[derive(Default)]
+pub struct Pins {
+    pub record: Option<RecordFile>,
+    pub socket: Option<(Dir, SocketFile)>,
+    pub companions: Vec<Option<RecordFile>>,
+}
+
+struct Look<'a> {
+    worker: &'a mut Worker,
+    tracked: &'a Tracked,
+    pins: Pins,
+    remote: bool,
+    /// What was seen on the way, and is no business of the machine's.
+    parsed: Option<Result<(), Flaw>>,
+    place: Option<(Place, Tether)>,
+    stat: Option<Stat>,
+}
+
+impl Worker {
+    pub(super) fn observe(&mut self, tracked: &mut Tracked) -> (Observation, Pins) {
+        let pins = Pins::default();
+        let mut look = Look {
+            worker: self,
+            tracked,
+            pins,
+            remote: false,
+            parsed: None,
+            place: None,
+            stat: None,
+        };
+        let seen = look.tracked.session.observe(&mut look);
+        let Look { pins, parsed, place, stat, .. } = look;
+        tracked.file = pins.record.as_ref().map(RecordFile::id).or(tracked.file);
+        match parsed {
+            Some(Ok(())) => self.flaws.clear(&tracked.path),
+            Some(Err(flaw)) => {
+                self.note_flaw(&tracked.path, Role::Record, self.about(tracked), flaw)
+            }
+            None => {}
+        }
+        if let Some((place, tether)) = place {
+            self.move_to(tracked, place, tether);
+        }
+        stat.iter().for_each(|stat| tracked.see_comm(&stat.comm));
+        if let Some(owner) = tracked.session.owner().filter(|_| seen.owner_is_ending()) {
+            self.learn_cause(tracked, owner, stat);
+        }
+        (seen, pins)
+    }
+
+    fn learn_cause(&mut self, tracked: &mut Tracked, owner: Process, stat: Option<Stat>) {
+        if tracked.dying().exit.is_some() {
+            return;
+        }
+        let status =
+            stat.and_then(|stat| stat.wait_status()).or_else(|| self.watcher.exit_status(owner));
+        tracked.dying().wait_status = status.or(tracked.dying().wait_status);
+        // The exit probe's report has the details, and may have come in only now.
+        self.watcher.drain_probes();
+        self.link.mailbox.peek(tracked.key, |report| tracked.note(report));
+    }
+
+    fn move_to(&mut self, tracked: &mut Tracked, place: Place, tether: Tether) {
+        if let Some(current) = tracked.place.as_mut().filter(|(current, _)| *current == place) {
+            return current.1 = tether;
+        }
+        self.sessions.set_place(tracked, Some((place, tether)));
+        // A stray that is there may be this session's socket.
+        let strays = self
+            .sessions
+            .at_places(place..=place)
+            .filter(|other| !other.session.kind().is_listed());
+        strays.for_each(|stray| self.agenda.queue_look(stray.key));
+    }
+}
+
+impl Look<'_> {
+    /// Asked with our own rights, when the user's do not reach the file.
+    fn is_another_users(&self, path: &Path) -> bool {
+        let stat = Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name));
+        stat.is_ok_and(|stat| stat.st_uid != self.tracked.uid)
+    }
+}
+
+impl Senses for Look<'_> {
+    fn record(&mut self, parsed: Option<Stamp>) -> Reading {
+        let Tracked { uid, path, .. } = self.tracked;
+        let file = match as_user(*uid, || RecordFile::open(path)) {
+            Ok(file) if file.stat.st_uid == *uid && file.is_regular() => file,
+            Ok(_) => return Reading::Foreign,
+            Err(error) if is_absent(error) => return Reading::Missing,
+            Err(_) if self.is_another_users(path) => return Reading::Foreign,
+            Err(error) => return Reading::Failed(fault(error)),
+        };
+        self.remote |= !file.filesystem.is_local;
+        let statement =
+            (parsed != Some(file.stamp)).then(|| file.parse(&self.worker.registry, path));
+        self.parsed = Some(Ok(()));
+        let content = match statement {
+            None => Content::Unchanged,
+            Some(Ok(statement)) => statement.map_or(Content::NoSession, Content::Says),
+            Some(Err(flaw)) => {
+                self.parsed = Some(Err(flaw));
+                Content::Flawed
+            }
+        };
+        let written = Duration::from_secs(file.stat.st_mtime.max(0) as u64);
+        let age = clock(ClockId::Realtime).saturating_sub(written);
+        let reading = Reading::File { stamp: file.stamp, inode: file.stat.st_ino, age, content };
+        self.pins.record = Some(file);
+        reading
+    }
+
+    fn process(&mut self, process: Process) -> Liveness {
+        let (liveness, stat) = process::check(process);
+        self.stat = stat.or(self.stat.take());
+        liveness
+    }
+
+    fn endpoint(&mut self, path: &[u8], was_bound: Option<SocketId>) -> Probe {
+        let (path, uid) = (as_path(path), self.tracked.uid);
+        self.pins.socket = None;
+        let probed = as_user(uid, || {
+            let (dir, name) = Dir::containing(path)?;
+            let id = DirId::of(&dir.stat()?);
+            // Watched before it is probed, so that no change falls in between.
+            let tether = self.worker.tree.follow(path.parent().unwrap_or(path), &dir, id)?;
+            self.place = Some((id.place(name), tether));
+            self.remote |= dir.is_remote()?;
+            socket::probe(&dir, name, was_bound).map(|file| (dir, file))
+        });
+        let is_the_session = self.tracked.session.kind().is_socket();
+        match probed {
+            Ok((_, file)) if is_the_session && file.stat.st_uid != uid => Probe::Foreign,
+            Ok((_, file)) if HOST.is_too_old && !file.bound && was_bound != Some(file.id) => {
+                Probe::Failed(Doubt::OldKernel)
+            }
+            Ok(pinned) => {
+                let (_, file) = self.pins.socket.insert(pinned);
+                Probe::Socket { id: file.id, bound: file.bound }
+            }
+            Err(error) if is_absent(error) => Probe::Missing,
+            Err(Errno::NOTSOCK) => Probe::Foreign,
+            Err(_) if is_the_session && self.is_another_users(path) => Probe::Foreign,
+            Err(error) => Probe::Failed(doubt(error)),
+        }
+    }
+
+    fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32> {
+        process::socket_at(descriptor.thread, descriptor.fd)
+    }
+
+    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>> {
+        let Tracked { uid, path, .. } = self.tracked;
+        let open = |path: std::path::PathBuf| match as_user(*uid, || RecordFile::open(&path)) {
+            Ok(file) => Ok(Some(file).filter(|file| file.is_regular() && file.stat.st_uid == *uid)),
+            Err(error) if is_absent(error) => Ok(None),
+            Err(error) => Err(fault(error)),
+        };
+        let files: Vec<_> = self.worker.registry.companions_of(path).map(open).collect();
+        let stamp = |file: &Result<Option<RecordFile>, Fault>| match file {
+            Ok(file) => Ok(file.as_ref().map(|file| file.stamp)),
+            Err(fault) => Err(*fault),
+        };
+        let stamps = files.iter().map(stamp).collect();
+        self.pins.companions = files.into_iter().map(|file| file.ok().flatten()).collect();
+        stamps
+    }
+
+    fn is_remote(&self) -> bool {
+        self.remote && !self.worker.registry.assume_local
+    }
+
+    fn is_guarded(&self) -> bool {
+        let file = self.place.as_ref().zip(self.pins.socket.as_ref());
+        file.is_some_and(|((place, _), (_, file))| {
+            self.worker.sessions.is_guarded(*place, file.stat.st_uid)
+        })
+    }
+
+    fn tick(&self) -> u64 {
+        clock(ClockId::Boottime).as_nanos() as u64 / process::tick_ns() as u64
+    }
+}

@@ -1,0 +1,137 @@
+//! The questions that a worker has out, and the work that waits for their answers.
+
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use presenced_core::{Input, Locks, Question};
+use rustix::{io::Errno, time::ClockId};
+
+use super::{
+    Worker,
+    agenda::{Agenda, Job},
+    errand::Errand,
+    handle::Link,
+    senses::Pins,
+    tracked::Tracked,
+};
+use crate::{
+    registry::record::FileId,
+    sources::Key,
+    survey::{Census, Inquiry, Surveyor, locks::LockTable},
+    sys::{self, clock},
+};
+
+/// Whom a report on a file's locks is for.
+pub enum LockWatcher {
+    Session(Key),
+    /// A session that did not ask, and is told only of a lock.
+    Sweep(Key),
+    Hold(Arc<Path>),
+}
+
+pub struct Surveys {
+    host: Errand<(Key, Inquiry), Job>,
+    /// Apart from the others, which would wait milliseconds behind it.
+    locks: Errand<(LockWatcher, FileId), Job>,
+    /// Each with how many questions of the two errands must be settled first.
+    waiting: VecDeque<([usize; 2], Job)>,
+    /// For claims from containers, which are granted in one step.
+    pub census: Census,
+}
+
+impl Surveys {
+    pub fn start(link: &Arc<Link>) -> std::io::Result<Self> {
+        let (mut surveyor, pulse) = (Surveyor::default(), link.survey_pulse.clone());
+        let host = Errand::start("survey", link, move |batch: Vec<(Key, Inquiry)>| {
+            let (keys, inquiries): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            let answers = surveyor.answer(&inquiries, &mut || pulse.beat());
+            pulse.rest();
+            let tell = |(key, answer)| Job::Tell(key, Input::Answered(answer).into());
+            keys.into_iter().zip(answers).map(tell).collect()
+        })?;
+        let locks = Errand::start("locks", link, |batch| {
+            let table = LockTable::read();
+            let tell = |(watcher, file)| match (watcher, table.report(file)) {
+                (LockWatcher::Sweep(_), report) if report.locks != Locks::Held => None,
+                (LockWatcher::Session(key) | LockWatcher::Sweep(key), report) => {
+                    Some(Job::Tell(key, Input::Locks(report).into()))
+                }
+                (LockWatcher::Hold(hidden), report) => Some(Job::HoldLocks(hidden, report.locks)),
+            };
+            batch.into_iter().filter_map(tell).collect()
+        })?;
+        Ok(Self { host, locks, waiting: VecDeque::new(), census: Census::default() })
+    }
+
+    pub fn ask_locks(&mut self, watcher: LockWatcher, file: FileId, agenda: &mut Agenda) {
+        if self.locks.ask((watcher, file)) {
+            agenda.push(Job::Survey);
+        }
+    }
+
+    pub fn send(&mut self) {
+        self.host.send();
+        self.locks.send();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        [self.host.asked, self.locks.asked] == [self.host.settled, self.locks.settled]
+    }
+
+    /// Whether another survey would keep the time spent on them to one part in a hundred.
+    pub fn has_rested(&self) -> bool {
+        let (ended, took) = self.host.last;
+        ended.elapsed() >= (took * 100).min(Duration::from_secs(30))
+    }
+
+    /// Queues `job` behind the answers to all that has been asked so far.
+    pub fn then(&mut self, job: Job, agenda: &mut Agenda) {
+        self.waiting.push_back(([self.host.asked, self.locks.asked], job));
+        self.collect(agenda);
+    }
+
+    pub fn collect(&mut self, agenda: &mut Agenda) {
+        self.locks.collect().chain(self.host.collect()).for_each(|job| agenda.push(job));
+        let is_due = |([host, locks], _): &mut ([usize; 2], Job)| {
+            *host <= self.host.settled && *locks <= self.locks.settled
+        };
+        while let Some((_, job)) = self.waiting.pop_front_if(is_due) {
+            agenda.push(job);
+        }
+    }
+}
+
+impl Worker {
+    pub(super) fn ask(&mut self, tracked: &Tracked, question: Question, pins: &Pins) {
+        let written = pins.record.as_ref().map_or(0, |record| {
+            i128::from(record.stat.st_mtime) * 1_000_000_000 + i128::from(record.stat.st_mtime_nsec)
+        });
+        let boot = clock(ClockId::Realtime).as_nanos() as i128
+            - clock(ClockId::Boottime).as_nanos() as i128;
+        let socket = pins.socket.as_ref();
+        let real_path = |dir| std::fs::read_link(sys::fd_path(dir)).map_err(sys::errno);
+        let socket_dir: Result<PathBuf, Errno> = socket
+            .filter(|_| question.overlay)
+            .ok_or(Errno::NOENT)
+            .and_then(|(dir, _)| real_path(dir));
+        let statement = tracked.session.statement();
+        let inquiry = Inquiry {
+            registry: self.registry.clone(),
+            uid: tracked.uid,
+            written: written - boot,
+            endpoint: tracked.endpoint().map_or_else(|| tracked.path.clone(), Arc::from),
+            socket_file: socket.map_or((0, 0), |(_, file)| (file.stat.st_dev, file.stat.st_ino)),
+            socket_dir,
+            suspect: tracked.session.owner().map(|owner| owner.pid).or(statement.pid),
+            named: tracked.session.is_named(),
+            question,
+        };
+        if self.surveys.host.ask((tracked.key, inquiry)) {
+            self.agenda.push(Job::Survey);
+        }
+    }
+}
