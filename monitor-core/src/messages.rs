@@ -64,7 +64,7 @@ pub enum Action {
     Stuck,
     /// Store and log the ending. It comes once.
     End(Ending),
-    /// Store the ended session again.
+    /// Store the session again as it stands, if it has been announced.
     Remember,
 
     Remove(Proof),

@@ -107,7 +107,7 @@ fn by_pid(
 }
 
 /// The topmost carrier that is no launcher. Its children inherit the variable and can outlive it, so
-/// an orphan is never the owner, and nor is a process that was there before the last owner died.
+/// an orphan is never the owner. One that was there before the last owner died may be such a child.
 fn by_environment(search: &Search<Carrier>, subject: Subject) -> Finding {
     let carriers = || search.found.iter().filter(|carrier| !carrier.is_launcher);
     let is_topmost = |carrier: &Carrier| carriers().all(|c| c.process.pid != carrier.parent);
@@ -117,6 +117,7 @@ fn by_environment(search: &Search<Carrier>, subject: Subject) -> Finding {
         (Some(owner), None) if Some(owner.process.start) > subject.after => {
             Finding::Owner(owner.process)
         }
+        (Some(_), None) => Finding::Unsure(Doubt::OwnerUnknown),
         _ if !subject.vacant && (subject.early || carriers().next().is_some()) => {
             Finding::Unsure(Doubt::OwnerUnknown)
         }

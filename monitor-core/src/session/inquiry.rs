@@ -48,7 +48,7 @@ impl Session {
             overlay: overlay == Some(None),
             name: evidence.endpoint == Endpoint::Missing
                 && self.may_be_abandoned(seen)
-                && self.waits.name.is_none(),
+                && self.name_search(seen).is_none(),
         };
         let must_wait = needs.owner.is_some() || needs.holder || needs.overlay || needs.name;
         let owner = self.naming(seen).filter(|_| self.could_learn_of_owner(seen, needs.holder));
@@ -87,14 +87,22 @@ impl Session {
             Probe::Socket { .. } if socket(|s| s.was_own) => Endpoint::Closed,
             Probe::Socket { .. } => Endpoint::Unbound,
             Probe::Foreign => Endpoint::Unknown(Doubt::EndpointNotSocket),
-            Probe::Missing => match self.waits.name.filter(|_| self.may_be_abandoned(seen)) {
-                Some(NameSearch::Free) => Endpoint::Abandoned,
-                // The proof is then the holder's exit: the search could only have spoken against it.
-                Some(NameSearch::NoneSeen) if seen.owner_has_ended() => Endpoint::Abandoned,
-                Some(NameSearch::Failed(doubt)) => Endpoint::Unknown(doubt),
-                _ => Endpoint::Missing,
-            },
+            Probe::Missing => {
+                match self.name_search(seen).filter(|_| self.may_be_abandoned(seen)) {
+                    Some(NameSearch::Free) => Endpoint::Abandoned,
+                    // The proof is then the holder's exit: the search could only have spoken against it.
+                    Some(NameSearch::NoneSeen) if seen.owner_has_ended() => Endpoint::Abandoned,
+                    Some(NameSearch::Failed(doubt)) => Endpoint::Unknown(doubt),
+                    _ => Endpoint::Missing,
+                }
+            }
         }
+    }
+
+    /// Whoever has rewritten the record since may have bound the name since.
+    fn name_search(&self, seen: &Observation) -> Option<NameSearch> {
+        let (search, stamp) = self.waits.name?;
+        (search == NameSearch::Bound || stamp == seen.stamp()).then_some(search)
     }
 
     /// With no file to probe, a socket may still be bound, and held by a process that we never met.
@@ -111,7 +119,14 @@ impl Session {
     /// Nothing is said of a record before its owner is sought. One that was rewritten as its owner
     /// ended may be a successor's, with the same pid.
     fn lacks_owner(&self, seen: &Observation) -> bool {
-        self.owner == Owner::Unsought || (seen.owner_has_ended() && self.is_unattributed(seen))
+        let is_open = self.is_unattributed(seen) && !self.is_disputed(seen);
+        (self.owner == Owner::Unsought && !self.has_ended()) || (seen.owner_has_ended() && is_open)
+    }
+
+    fn is_disputed(&self, seen: &Observation) -> bool {
+        self.record
+            .as_ref()
+            .is_some_and(|record| record.disputed && Some(record.searched) == seen.stamp())
     }
 
     /// Whether a search is worth making, though the verdict need not wait for it.
@@ -162,7 +177,7 @@ impl Session {
     pub(super) fn take_answer(&mut self, answer: &Answer, step: &mut Step) {
         let Answer { subject, .. } = *answer;
         self.waits.survey = false;
-        self.waits.name = answer.name;
+        self.waits.name = answer.name.map(|name| (name, subject.stamp));
         let before = (self.owner(), self.socket.as_ref().and_then(|socket| socket.holder));
         let is_same_socket = self.socket() == subject.socket;
         let search = answer.holder.as_ref().filter(|_| is_same_socket);
@@ -200,12 +215,15 @@ impl Session {
         let stamp = subject.stamp.unwrap_or(record.attributed);
         let contested = record.contested && stamp == record.attributed;
         let finding = search.conclude(subject, holder, contested);
-        record.searched = stamp;
+        (record.searched, record.disputed) = (stamp, false);
         if subject.vacant || known.is_some() || has_ended {
             // The session keeps its owner. The question was whether the new version is that one's.
             match finding {
                 Finding::Owner(process) if Some(process) == known => record.attributed = stamp,
                 Finding::Nobody => record.attributed = stamp,
+                Finding::Unsure(Doubt::OwnerUnknown | Doubt::CheckFailed(_)) if subject.vacant => {
+                    record.disputed = true
+                }
                 _ => record.superseded |= subject.vacant,
             }
             return step.actions.extend(has_ended.then_some(Action::Remember));
@@ -258,12 +276,16 @@ impl Session {
         let is_resolving = self.waits.survey && matches!(self.phase, Phase::Resolving);
         step.look = report.locks == Locks::Held || !is_resolving;
         let has_ended = self.has_ended();
-        if let Some(record) = &mut self.record {
-            record.lock_report = step.look.then_some(report);
-            if record.lock == Lock::Unchecked && !has_ended {
-                record.lock = Lock::NeverSeen;
+        let Some(record) = &mut self.record else { return };
+        record.lock_report = step.look.then_some(report);
+        record.lock = match (record.lock, report.locks) {
+            (Lock::Unchecked | Lock::Unsure | Lock::NeverSeen, Locks::Held) => {
+                Lock::Reported(report.inode)
             }
-        }
+            (Lock::Unchecked, Locks::Free) if !has_ended => Lock::NeverSeen,
+            (Lock::Unchecked, _) => Lock::Unsure,
+            (lock, _) => lock,
+        };
     }
 
     pub(super) fn caught_up(&mut self, step: &mut Step) {
@@ -277,6 +299,7 @@ impl Session {
         if let Owner::Unsure { stale, .. } = &mut self.owner {
             *stale = true;
         }
+        self.record.iter_mut().for_each(|record| record.disputed = false);
         if let Some(socket) = &mut self.socket {
             socket.overlay = socket.overlay.filter(|answer| *answer == Ok(false));
         }

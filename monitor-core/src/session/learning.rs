@@ -4,7 +4,7 @@ use super::{
     Session, Step,
     state::{Lock, Owner, Socket, SocketFate},
 };
-use crate::{Action, Content, Hint, Keep, Liveness, Locks, Observation, Reading};
+use crate::{Action, Content, Hint, Keep, Kind, Liveness, Locks, Observation, Reading};
 
 impl Session {
     pub(super) fn take_hint(&mut self, hint: &Hint, step: &mut Step) {
@@ -45,28 +45,28 @@ impl Session {
         locks
     }
 
-    /// A bare pid could as well be that of a twin in another container, so it takes a search.
+    /// A bare pid could as well be a twin's in another container, and an id in the environment a
+    /// successor's, so those take a search.
     fn is_written_by_owner(&self, seen: &Observation) -> bool {
         let holds_socket = seen.is_bound() && self.socket.as_ref().is_some_and(|s| s.held_by_owner);
-        let is_unmistakable =
-            self.statement.pid.is_none() || self.statement.start_time.is_some() || holds_socket;
+        let is_unmistakable = holds_socket
+            || self.owner().is_some_and(|owner| self.statement.start_time == Some(owner.start));
         !self.is_named() || (seen.owner == Some(Liveness::Runs) && is_unmistakable)
     }
 
     fn learn_of_locks(&mut self, seen: &Observation, step: &mut Step) -> Option<Locks> {
-        let has_ended = self.has_ended();
         let record = self.record.as_mut()?;
         let report = record.lock_report.take();
         let Some(Reading::File { inode, .. }) = seen.record else { return None };
         // A file that was replaced meanwhile may have left its inode number to a stranger.
         let locks = report.filter(|report| report.inode == inode).map(|report| report.locks);
         let lock = match record.lock {
-            _ if locks == Some(Locks::Held) => Lock::Seen(inode),
-            Lock::Inherited(earlier) if earlier == inode => Lock::Seen(inode),
-            Lock::Inherited(_) => Lock::Unchecked,
+            Lock::Reported(earlier) if earlier == inode => Lock::Seen(inode),
+            Lock::Reported(_) => Lock::Unchecked,
+            Lock::Seen(_) => Lock::Seen(inode),
             other => other,
         };
-        if core::mem::replace(&mut record.lock, lock) != lock && has_ended {
+        if core::mem::replace(&mut record.lock, lock) != lock {
             step.push(Action::Remember);
         }
         locks
@@ -101,7 +101,9 @@ impl Session {
         }
     }
 
+    /// A detached file is none, since no newcomer can find it.
     pub fn is_lock_file(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| matches!(record.lock, Lock::Seen(_)))
+        self.kind == Kind::Record
+            && self.record.as_ref().is_some_and(|record| matches!(record.lock, Lock::Seen(_)))
     }
 }

@@ -41,7 +41,7 @@ impl Session {
             contested: record.is_some_and(|record| record.contested),
             stuck: matches!(self.phase, Phase::Doubt { stuck: true, .. }),
             lock_file: record.and_then(|record| match record.lock {
-                Lock::Seen(inode) | Lock::Inherited(inode) => Some(inode),
+                Lock::Seen(inode) | Lock::Reported(inode) => Some(inode),
                 _ => None,
             }),
         }
@@ -67,12 +67,7 @@ impl Session {
         session.owner = match owner {
             Some(process) => process.map_or(Owner::EarlierBoot, Owner::known),
             // It was found dead, and a process that has the pid by now is a stranger.
-            None if standing == Standing::Dead
-                && kind.has_record()
-                && session.statement.pid.is_some() =>
-            {
-                Owner::Nobody
-            }
+            None if standing == Standing::Dead => Owner::Nobody,
             None => Owner::Unsought,
         };
         session.socket = stored.socket.map(|id| Socket::new(id, stored.own_socket, now));

@@ -69,9 +69,11 @@ impl Step {
         self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
     }
 
+    /// An ordinary look follows, for what the order stood in the way of.
     fn refuse(&mut self, objection: Objection) {
         if self.origin == Origin::Operator {
             self.push(Action::Refuse(objection));
+            self.look = true;
         }
     }
 }
@@ -80,7 +82,7 @@ impl Session {
     /// For a file that has just been found. `legacy` is from the last session at its path.
     pub fn new(kind: Kind, statement: Statement, legacy: Legacy, now: Moment) -> Self {
         let inherited = legacy.socket.filter(|_| kind == Kind::Stray);
-        let lock = legacy.lock_file.map_or(Lock::Unchecked, Lock::Inherited);
+        let lock = legacy.lock_file.map_or(Lock::Unchecked, Lock::Reported);
         Self {
             kind,
             statement,
@@ -155,7 +157,10 @@ impl Session {
         }
         let locks = self.learn(seen, step);
         let Some(evidence) = self.inquire(seen, step) else {
-            return step.refuse(Objection::Kept(Keep::Unverifiable));
+            if self.holds_path() || !self.has_ended() {
+                step.refuse(Objection::Kept(Keep::Unverifiable));
+            }
+            return;
         };
         self.evidence = Some(evidence);
         match self.phase {

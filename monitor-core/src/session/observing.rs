@@ -51,10 +51,11 @@ impl Session {
                 Liveness::Gone => Liveness::Gone,
                 _ => Liveness::Exiting,
             },
-            Owner::EarlierBoot | Owner::Nobody => Liveness::Gone,
+            Owner::EarlierBoot => Liveness::Gone,
+            _ if !self.is_named() => return None,
+            Owner::Nobody => Liveness::Gone,
             Owner::Unsure { doubt, .. } => Liveness::Unknown(doubt),
-            Owner::Unsought if self.is_named() => Liveness::Unknown(Doubt::OwnerUnknown),
-            Owner::Unsought => return None,
+            Owner::Unsought => Liveness::Unknown(Doubt::OwnerUnknown),
         })
     }
 

@@ -52,6 +52,10 @@ impl Session {
         if is_autonomous && self.is_lock_file() {
             return Err(Keep::LockFile);
         }
+        // All that we know is of another version, which may be a predecessor's.
+        if is_autonomous && self.is_unattributed(seen) {
+            return Err(Keep::Unverifiable);
+        }
         // A writer may be waiting for a lock that was released before we could see it.
         let was_watched = self.record.as_ref().is_some_and(|record| record.lock == Lock::NeverSeen)
             && self.ended().is_some_and(|ended| ended.ending != Ending::Dead(Death::FoundDead));
@@ -70,7 +74,8 @@ impl Session {
     }
 
     fn follow_retraction(&mut self, seen: &Observation, step: &mut Step) {
-        let (named, kind) = (self.is_named(), self.kind);
+        let named = self.is_named();
+        let has_companions = self.kind == Kind::Record && self.policy.ban.is_none();
         let Some(ended) = self.ended_mut() else { return };
         match ended.retraction.take() {
             // With no pid in it, the record is as true of the successor as it was of the dead.
@@ -80,7 +85,7 @@ impl Session {
                 step.push(Action::PutBack);
             }
             Some(Retraction::JustNow(origin) | Retraction::BeforeRestart(origin))
-                if kind == Kind::Record =>
+                if has_companions =>
             {
                 step.actions.extend(Proof::for_companions(seen, origin).map(Action::Remove));
                 let failures = seen.companions.iter().enumerate().filter_map(|(index, found)| {
@@ -112,8 +117,8 @@ impl Session {
             Ok(_) if self.record.is_some() && seen.stamp().is_none() => {
                 self.keep_socket(Keep::Unreadable, step);
             }
-            Ok(_) if seen.guarded => self.keep_socket(Keep::Successor, step),
             Ok(_) if is_autonomous && self.owner_may_unlink(seen, step) => {}
+            Ok(_) if seen.guarded => self.keep_socket(Keep::Successor, step),
             Ok(proof) => step.push(Action::Remove(proof)),
         }
     }

@@ -90,6 +90,8 @@ pub struct Record {
     pub searched: Stamp,
     /// Several processes had the pid of the `attributed` version.
     pub contested: bool,
+    /// The owner has died, and the `searched` version may or may not be a successor's.
+    pub disputed: bool,
     /// The file has been found to be another session's.
     pub superseded: bool,
     pub lock: Lock,
@@ -97,13 +99,17 @@ pub struct Record {
     pub lock_report: Option<LockReport>,
 }
 
+/// Not 0, which is stored for a record that has gone.
+const NO_VERSION: Stamp = Stamp::MAX;
+
 impl Record {
     pub fn new(lock: Lock) -> Self {
         Self {
             parsed: None,
-            attributed: 0,
-            searched: 0,
+            attributed: NO_VERSION,
+            searched: NO_VERSION,
             contested: false,
+            disputed: false,
             superseded: false,
             lock,
             lock_report: None,
@@ -115,10 +121,12 @@ impl Record {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lock {
     Unchecked,
-    /// The last session at this path found the file with this inode locked.
-    Inherited(u64),
+    /// The file with this inode was locked. The next look tells whether that is still the record.
+    Reported(u64),
+    /// The check failed, or could not see every lock.
+    Unsure,
     NeverSeen,
-    /// The file with this inode was locked during the session.
+    /// It was locked during the session, and now has this inode.
     Seen(u64),
 }
 
@@ -185,6 +193,7 @@ pub struct Waits {
     pub records: bool,
     /// When it began to look again and again. A hint starts that anew.
     pub since: Option<Moment>,
-    /// The answer about a missing endpoint. It lasts until the next hint or recheck.
-    pub name: Option<NameSearch>,
+    /// The answer about a missing endpoint, and the record's version then. It lasts until the next
+    /// hint or recheck.
+    pub name: Option<(NameSearch, Option<Stamp>)>,
 }

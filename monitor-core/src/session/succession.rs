@@ -5,8 +5,8 @@ use super::{
     state::{Lock, Retraction},
 };
 use crate::{
-    Action, Content, Death, Ending, Keep, Legacy, Observation, Origin, Part, Probe, Reading, Stamp,
-    Statement, Withdrawal,
+    Action, Content, Death, Ending, Keep, Legacy, Liveness, Observation, Origin, Part, Probe,
+    Reading, Stamp, Statement, Withdrawal,
 };
 
 impl Session {
@@ -39,7 +39,11 @@ impl Session {
 
     fn is_continued_by(&self, new: &Statement, is_same_version: bool) -> bool {
         let old = &self.statement;
-        let started_apart = new.start_time.zip(old.start_time).is_some_and(|(a, b)| a != b);
+        let started_apart = match (old.start_time, new.start_time) {
+            (Some(old), Some(new)) => old != new,
+            (None, Some(new)) => !is_same_version && self.owner().is_none_or(|o| o.start != new),
+            (_, None) => false,
+        };
         // An earlier release may have stored the session without reading this form of endpoint.
         let is_read_better = is_same_version && old.endpoint.is_none();
         (&new.id, new.pid) == (&old.id, old.pid)
@@ -55,7 +59,10 @@ impl Session {
             (false, true) => false,
             (false, false) => rebound && seen.owner_is_ending(),
             // If the owner has ended, a search says whether another has the same name.
-            (true, true) => (rebound || rewritten) && !seen.owner_has_ended(),
+            (true, true) => {
+                (rebound && !seen.owner_has_ended())
+                    || (rewritten && seen.owner == Some(Liveness::Runs))
+            }
             (true, false) => rebound || (rewritten && seen.socket().is_none()),
         }
     }
@@ -79,7 +86,7 @@ impl Session {
             step.push(Action::Kept(file, Keep::Successor));
         }
         let lock_file = match self.record.take().map(|record| record.lock) {
-            Some(Lock::Seen(inode) | Lock::Inherited(inode)) => Some(inode),
+            Some(Lock::Seen(inode) | Lock::Reported(inode)) => Some(inode),
             _ => None,
         };
         step.push(Action::Vacate(has_successor.then_some(Legacy { lock_file, socket: None })));

@@ -32,6 +32,9 @@ const RECORD_LAG: Duration = Duration::from_millis(50);
 /// Enough buffers to empty inotify's queue at its default length.
 const WHOLE_QUEUE: usize = 512;
 
+/// Whose file it is, of what kind, and what it says.
+type Found = (u32, Kind, Statement);
+
 impl Worker {
     pub(super) fn scan(&mut self, relist: bool) {
         let changes = self.tree.scan(relist);
@@ -166,12 +169,8 @@ impl Worker {
         Some(key)
     }
 
-    /// Whose file it is, and what it says. `None` if it is no session.
-    fn identify(
-        &mut self,
-        path: &Arc<Path>,
-        role: Role,
-    ) -> Result<Option<(u32, Kind, Statement)>, (u32, Flaw)> {
+    /// `None` if it is no session.
+    fn identify(&mut self, path: &Arc<Path>, role: Role) -> Result<Option<Found>, (u32, Flaw)> {
         let kind = match (path.file_name().and_then(HiddenName::parse), role) {
             (Some(_), Role::Record) => Kind::Detached,
             (Some(_), Role::Socket) => Kind::Stray,

@@ -104,28 +104,23 @@ impl Worker {
 
     fn put_back(&mut self, held: &Held, why: Keep) -> Result<(), Errno> {
         let Hidden { kind, path, original, .. } = &held.file;
-        match held.file.put_back() {
-            Ok(()) => {
-                self.log_kept(&held.about, original.as_ref().unwrap_or(path), *kind, why, None);
-                let companions = self
-                    .holds
-                    .iter()
-                    .filter(|(_, other)| other.record.is_some() && other.record == *original);
-                for (path, _) in companions {
-                    self.agenda.set_timer(Timer::Hold(path.clone()), sys::now());
-                }
-            }
-            // It is watched under its hidden name from now on, until it is proven dead.
-            Err(Errno::EXIST) => {
-                self.log_kept(&held.about, path, *kind, Keep::Detached, None);
-                match kind {
-                    FileKind::Record => self.agenda.queue_file(path.clone(), Role::Record),
-                    FileKind::Socket => self.agenda.queue_file(path.clone(), Role::Socket),
-                    _ => {}
-                }
-            }
-            Err(error) if is_absent(error) => {}
+        let (now_at, why) = match held.file.put_back() {
+            Ok(()) => (original.as_ref().unwrap_or(path), why),
+            Err(Errno::EXIST) => (path, Keep::Detached),
+            Err(error) if is_absent(error) => return Ok(()),
             Err(error) => return Err(error),
+        };
+        self.log_kept(&held.about, now_at, *kind, why, None);
+        for (path, _) in
+            self.holds.iter().filter(|(_, other)| other.record.as_ref() == Some(now_at))
+        {
+            self.agenda.set_timer(Timer::Hold(path.clone()), sys::now());
+        }
+        // No glob finds a file under a hidden name, where it is watched until it is proven dead.
+        match now_at.file_name().and_then(HiddenName::parse).map(|_| kind) {
+            Some(FileKind::Record) => self.agenda.queue_file(now_at.clone(), Role::Record),
+            Some(FileKind::Socket) => self.agenda.queue_file(now_at.clone(), Role::Socket),
+            _ => {}
         }
         Ok(())
     }
@@ -141,6 +136,8 @@ impl Worker {
             self.agenda.queue_look(key);
         } else if self.holds.contains_key(&path) {
             self.look_at_hold(&path, None);
+        } else if let Some(flawed) = self.flaws.files.get(&path) {
+            self.agenda.queue_file(path, flawed.role);
         } else if listed {
             self.resume(path);
         }
