@@ -38,8 +38,8 @@ pub enum Input {
 pub enum Hint {
     /// The last thread of this process is exiting, and nothing else refers to these sockets.
     Exit { process: Process, doomed: Vec<u32> },
-    /// The watched socket was closed for the last time.
-    Close,
+    /// The socket with this inode was closed for the last time.
+    Close(u32),
     /// The owner may have exited.
     Stir,
 }

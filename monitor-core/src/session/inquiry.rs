@@ -133,7 +133,8 @@ impl Session {
     fn could_learn_of_owner(&self, seen: &Observation, seeks_holder: bool) -> bool {
         let is_new = self.is_unattributed(seen)
             && self.record.as_ref().is_some_and(|record| Some(record.searched) != seen.stamp());
-        is_new || matches!(self.owner, Owner::Unsure { stale, .. } if stale || seeks_holder)
+        let is_unsure = matches!(self.owner, Owner::Unsure { stale, .. } if stale || seeks_holder);
+        (is_new || is_unsure) && !self.has_ended()
     }
 
     fn lacks_holder(&self, seen: &Observation, now: Moment) -> bool {
@@ -211,12 +212,15 @@ impl Session {
         step: &mut Step,
     ) {
         let (known, has_ended) = (self.owner(), self.has_ended());
-        let Some(record) = &mut self.record else { return };
+        // An owner that writes after its session has ended has begun another.
+        let Some(record) = self.record.as_mut().filter(|_| subject.vacant || !has_ended) else {
+            return;
+        };
         let stamp = subject.stamp.unwrap_or(record.attributed);
         let contested = record.contested && stamp == record.attributed;
         let finding = search.conclude(subject, holder, contested);
         (record.searched, record.disputed) = (stamp, false);
-        if subject.vacant || known.is_some() || has_ended {
+        if subject.vacant || known.is_some() {
             // The session keeps its owner. The question was whether the new version is that one's.
             match finding {
                 Finding::Owner(process) if Some(process) == known => record.attributed = stamp,

@@ -17,7 +17,11 @@ impl Session {
                         && socket.holder.is_some_and(|h| h.exact && doomed.contains(&h.socket));
                 }
             }
-            Hint::Close => self.socket.iter_mut().for_each(|socket| socket.close_reported = true),
+            Hint::Close(closed) => {
+                if let Some(socket) = &mut self.socket {
+                    socket.close_reported |= socket.holder.is_some_and(|h| h.socket == *closed);
+                }
+            }
             _ => {}
         }
         (self.waits.since, self.waits.name) = (None, None);
@@ -77,7 +81,7 @@ impl Session {
         self.waits.name = None;
         if self.socket() != Some(id) {
             let earlier = self.socket.take();
-            let is_replacement = earlier.is_some();
+            let is_replacement = earlier.is_some() || self.has_ended();
             self.socket = Some(Socket { is_replacement, ..Socket::new(id, false, step.now) });
             if earlier.is_some_and(|socket| socket.holder.is_some()) {
                 self.watch(step);

@@ -134,6 +134,7 @@ impl Session {
                     (self.statement.endpoint, self.socket) = (Some(endpoint), None);
                     self.watch(step);
                 }
+                step.look = true;
             }
             Input::Withdraw(withdrawal) => {
                 self.end_if_announced(Ending::Withdrawn(withdrawal), 0, step);
@@ -156,6 +157,10 @@ impl Session {
             return self.lose(seen, loss, step);
         }
         let locks = self.learn(seen, step);
+        // The record has only now been read to have an endpoint, which this look did not probe.
+        if seen.probe.is_none() && self.statement.endpoint.is_some() {
+            return step.look = true;
+        }
         let Some(evidence) = self.inquire(seen, step) else {
             if self.holds_path() || !self.has_ended() {
                 step.refuse(Objection::Kept(Keep::Unverifiable));

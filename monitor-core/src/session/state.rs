@@ -139,7 +139,7 @@ pub struct Socket {
     /// It was bound by the session itself, under this version of the record. Only then does its
     /// close say anything of an owner that the record names.
     pub was_own: bool,
-    /// It took the place of an earlier file, and its holder is yet to be compared with the owner.
+    /// It came after the session's first file, or after its end, and is not yet known to be its own.
     pub is_replacement: bool,
 
     pub holder: Option<Holder>,

@@ -54,6 +54,9 @@ impl Session {
     /// Whether the record, though it reads the same, now stands for another session.
     fn is_taken_over(&self, seen: &Observation) -> bool {
         let rebound = seen.socket().is_some_and(|(id, bound)| bound && self.socket() != Some(id));
+        let is_same_socket = self.socket.as_ref().is_some_and(|socket| {
+            !socket.is_replacement && seen.socket().is_some_and(|(id, _)| id == socket.id)
+        });
         let rewritten = self.is_unattributed(seen);
         match (self.has_ended(), self.is_named()) {
             (false, true) => false,
@@ -63,7 +66,7 @@ impl Session {
                 (rebound && !seen.owner_has_ended())
                     || (rewritten && seen.owner == Some(Liveness::Runs))
             }
-            (true, false) => rebound || (rewritten && seen.socket().is_none()),
+            (true, false) => rebound || (rewritten && !is_same_socket),
         }
     }
 

@@ -45,7 +45,7 @@ impl Sim {
         if self.monitor.sees_closes {
             self.report(
                 |(_, holder)| holder.is_some_and(|h| h.socket == file as u32),
-                &Hint::Close,
+                &Hint::Close(file as u32),
             );
         }
     }

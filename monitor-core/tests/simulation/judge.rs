@@ -68,7 +68,7 @@ pub struct Truth {
     /// When the locks were last listed.
     locks_listed: Stamp,
     /// The sockets that this run of the monitor announced as their binder's.
-    known_sockets: BTreeSet<usize>,
+    pub known_sockets: BTreeSet<usize>,
     /// The versions of records that were announced as ambiguous.
     contested: BTreeSet<Stamp>,
     endings: BTreeMap<usize, u32>,

@@ -316,6 +316,9 @@ impl Sim {
             }
         };
         let author = file.author;
+        if let Some(socket) = self.kernel.at(Name::Socket(slot)).filter(|_| kind == Kind::Record) {
+            self.truth.known_sockets.remove(&socket);
+        }
         let (key, tracked) =
             self.monitor.add(Session::new(kind, statement, legacy, self.now), name, slot);
         tracked.lives.push(author);

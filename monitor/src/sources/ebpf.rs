@@ -26,7 +26,7 @@ use presenced_ebpf::{Exited, OBJECT, Released, SOCKET_SLOTS, Slot, Watch};
 use rustix::thread::CapabilitySet;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::{Key, Report, Source, layout, mailbox::Mailbox};
+use super::{Key, News, Report, Source, layout, mailbox::Mailbox};
 use crate::evidence::{HOST, is_at_least, process::tick_ns};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
@@ -232,7 +232,7 @@ impl Probes {
                         ticket,
                         Source::EbpfClose,
                         monotonic_ns,
-                        None,
+                        News::Close(inode),
                     );
                 }
             }
@@ -278,7 +278,7 @@ impl Routing {
         let exited = Arc::new(exited);
         for ((_, ticket), _) in self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
         {
-            let exit = Some(exited.clone());
+            let exit = News::Exit(exited.clone());
             deliver(&self.mailboxes, reader, ticket, Source::EbpfExit, exited.monotonic_ns, exit);
         }
     }
@@ -300,10 +300,10 @@ fn deliver(
     (worker, key): Ticket,
     source: Source,
     monotonic_ns: u64,
-    exit: Option<Arc<Exited>>,
+    news: News,
 ) {
     let Some(mailbox) = mailboxes[worker].upgrade() else { return };
-    mailbox.post(Report { key, source, at: Duration::from_nanos(monotonic_ns), exit });
+    mailbox.post(Report { key, source, at: Duration::from_nanos(monotonic_ns), news });
     if worker != reader {
         mailbox.ring();
     }

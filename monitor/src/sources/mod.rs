@@ -52,19 +52,26 @@ pub struct Report {
     pub source: Source,
     /// On the monotonic clock.
     pub at: Duration,
-    pub exit: Option<Arc<Exited>>,
+    pub news: News,
+}
+
+pub enum News {
+    Exit(Arc<Exited>),
+    /// Of the socket with this inode.
+    Close(u32),
+    PidfdReadable,
 }
 
 impl Report {
     pub fn hint(&self) -> Hint {
-        match (&self.exit, self.source) {
-            (Some(exit), _) => {
+        match &self.news {
+            News::Exit(exit) => {
                 let sockets = exit.sockets.iter().map(|slot| slot.inode);
                 let doomed = sockets.filter(|socket| exit.dooms(*socket)).collect();
                 Hint::Exit { process: ebpf::process_of(exit), doomed }
             }
-            (None, Source::EbpfClose | Source::Inotify) => Hint::Close,
-            (None, _) => Hint::Stir,
+            News::Close(socket) => Hint::Close(*socket),
+            News::PidfdReadable => Hint::Stir,
         }
     }
 }

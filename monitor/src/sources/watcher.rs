@@ -1,7 +1,7 @@
 //! One worker's watches on owners and sockets, through whichever sources run.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem::MaybeUninit,
     os::fd::{AsFd, OwnedFd},
     sync::{
@@ -21,7 +21,7 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{Key, Report, Source, Sources, mailbox::Mailbox};
+use super::{Key, News, Report, Source, Sources, mailbox::Mailbox};
 use crate::{
     evidence::process::{open_pidfd, socket_at},
     sys::{clock, raw},
@@ -83,13 +83,14 @@ pub struct Watcher {
     number: usize,
     epoll: OwnedFd,
     closes: Option<OwnedFd>,
-    by_watch: BTreeSet<(i32, Key)>,
+    /// Each with the inode of its socket.
+    by_watch: BTreeMap<(i32, Key), u32>,
     pidfds: HashMap<Process, OwnedFd>,
     by_process: BTreeSet<(Process, Key)>,
     _mounts: std::fs::File,
 }
 
-fn keys<T: Ord + Copy>(index: &BTreeSet<(T, Key)>, value: T) -> impl Iterator<Item = Key> {
+fn keys(index: &BTreeSet<(Process, Key)>, value: Process) -> impl Iterator<Item = Key> {
     index.range((value, 0)..=(value, Key::MAX)).map(|(_, key)| *key)
 }
 
@@ -122,7 +123,7 @@ impl Watcher {
             mailbox,
             epoll,
             closes,
-            by_watch: BTreeSet::new(),
+            by_watch: BTreeMap::new(),
             pidfds: HashMap::new(),
             by_process: BTreeSet::new(),
             _mounts: mounts,
@@ -174,7 +175,7 @@ impl Watcher {
         let descriptor = holder.descriptor?;
         let path = format!("/proc/{}/fd/{}", descriptor.thread, descriptor.fd);
         let watch = inotify::add_watch(self.closes.as_ref()?, path, WatchFlags::CLOSE).ok()?;
-        self.by_watch.insert((watch, key));
+        self.by_watch.insert((watch, key), holder.socket);
         // The descriptor may have become another file in the meantime.
         if socket_at(descriptor.thread, descriptor.fd) != Some(holder.socket) {
             self.unwatch(key, Watches { inotify: Some(watch), ..Watches::default() });
@@ -205,7 +206,7 @@ impl Watcher {
         if let Some((watch, closes)) = watches.inotify.zip(self.closes.as_ref()) {
             self.by_watch.remove(&(watch, key));
             // These watches outlive their sockets.
-            if keys(&self.by_watch, watch).next().is_none() {
+            if self.watchers_of(watch).next().is_none() {
                 let _ = inotify::remove_watch(closes, watch);
             }
         }
@@ -238,7 +239,7 @@ impl Watcher {
                 token => {
                     let (pid, start) = ((token >> START_BITS) as u32, token % (1 << START_BITS));
                     keys(&self.by_process, Process { pid, start })
-                        .for_each(|key| self.post(key, Source::Pidfd));
+                        .for_each(|key| self.post(key, Source::Pidfd, News::PidfdReadable));
                 }
             }
         }
@@ -251,6 +252,10 @@ impl Watcher {
         }
     }
 
+    fn watchers_of(&self, watch: i32) -> impl Iterator<Item = (&(i32, Key), &u32)> {
+        self.by_watch.range((watch, 0)..=(watch, Key::MAX))
+    }
+
     fn read_closes(&self) {
         let Some(closes) = &self.closes else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -260,14 +265,16 @@ impl Watcher {
                 INOTIFY_OVERFLOWS.fetch_add(1, Relaxed);
                 self.mailbox.set_overflowed();
             }
-            keys(&self.by_watch, event.wd()).for_each(|key| self.post(key, Source::Inotify));
+            for (&(_, key), &socket) in self.watchers_of(event.wd()) {
+                self.post(key, Source::Inotify, News::Close(socket));
+            }
             if reader.is_buffer_empty() {
                 break;
             }
         }
     }
 
-    fn post(&self, key: Key, source: Source) {
-        self.mailbox.post(Report { key, source, at: clock(ClockId::Monotonic), exit: None });
+    fn post(&self, key: Key, source: Source, news: News) {
+        self.mailbox.post(Report { key, source, at: clock(ClockId::Monotonic), news });
     }
 }

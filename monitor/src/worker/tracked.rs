@@ -16,7 +16,7 @@ use crate::{
     events::{KnownOwner, Meta, Row, exit},
     evidence::{HOST, process},
     registry::{record::FileId, tree::Tether},
-    sources::{Key, Report, Source, ebpf, watcher::Watches},
+    sources::{Key, News, Report, Source, ebpf, watcher::Watches},
     sys::{clock, dir::Place},
     text::digest,
 };
@@ -101,8 +101,9 @@ impl Tracked {
     /// Keeps what the `dead` event will want of a source's report.
     pub fn note(&mut self, report: &Report) {
         self.dying().woken.get_or_insert((report.source, report.at));
-        let is_owners = |exit: &&Arc<Exited>| self.session.owner() == Some(ebpf::process_of(exit));
-        if let Some(exit) = report.exit.as_ref().filter(is_owners) {
+        if let News::Exit(exit) = &report.news
+            && self.session.owner() == Some(ebpf::process_of(exit))
+        {
             self.see_comm(&exit::comm(&exit.comm));
             self.dying().exit = Some(exit.clone());
         }

@@ -1,0 +1,127 @@
+//! Records that are also locks.
+
+use crate::scene::*;
+
+const KEPT: &str = "Dead(ProcessExit), kept Record LockFile";
+
+fn locked() -> Scene {
+    let mut scene = Scene::pid_only().with(|scene| scene.locks = Locks::Held).alive();
+    scene.locks = Locks::Free;
+    scene
+}
+
+#[test]
+fn a_record_that_was_seen_locked_is_never_removed_automatically() {
+    let mut scene = locked().with(Scene::kill);
+    assert_eq!(
+        (&*scene.look(), scene.wake, scene.session.needs_polling(false, false)),
+        (KEPT, None, false)
+    );
+    assert_eq!((&*scene.restart(Standing::Dead), &*scene.asked), ("kept Record LockFile", ""));
+    assert_eq!(scene.reap(), "try Record, reaped Record, finish");
+}
+
+#[test]
+fn a_lock_that_is_taken_later_is_stored_when_it_is_reported() {
+    let mut scene = Scene::pid_only().alive();
+    scene.locks = Locks::Held;
+    scene.reading = Some(Reading::Failed(FAULT));
+    scene.feed(scene.report_locks());
+    assert_eq!(
+        (scene.session.remembered().lock_file, scene.session.is_lock_file()),
+        (Some(1), false)
+    );
+    scene.reading = None;
+    assert_eq!((&*scene.look(), scene.stores, scene.session.is_lock_file()), ("alive", 1, true));
+    assert_eq!((&*scene.look(), scene.stores), ("alive", 0));
+}
+
+#[test]
+fn a_report_on_another_inode_counts_for_nothing() {
+    let mut scene = Scene::pid_only().alive();
+    assert_eq!(
+        (&*scene.feed(Input::Locks(LockReport { inode: 2, locks: Locks::Held })), &*scene.asked),
+        ("alive", "locks")
+    );
+    scene.kill();
+    scene.openers = Openers::Readers;
+    scene.locks = Locks::Held;
+    let said = scene.feed(Input::Locks(LockReport { inode: 2, locks: Locks::Free }));
+    assert_eq!(said, format!("try Record, {KEPT}"));
+}
+
+#[test]
+fn the_mark_passes_to_the_next_pid_in_the_same_file() {
+    for (inode, said) in [(1, "Dead(FoundDead), kept Record LockFile"), (2, FOUND_DEAD)] {
+        let mut scene = locked().with(Scene::kill).with(Scene::rewrite);
+        (scene.statement.pid, scene.inode) = (Some(9), inode);
+        scene.look();
+        assert_eq!(scene.succeed(Kind::Record), said);
+    }
+}
+
+#[test]
+fn nothing_is_announced_before_the_locks_are_known() {
+    let mut scene = Scene::pid_only().with(|scene| scene.is_slow = true);
+    scene.start();
+    scene.pending.swap(0, 1);
+    assert_eq!((&*scene.deliver(), scene.watched.0), ("", Some(OWNER)));
+    assert_eq!(scene.deliver(), "alive");
+
+    let mut scene =
+        Scene::pid_only().with(|scene| (scene.is_slow, scene.locks) = (true, Locks::Held));
+    scene.start();
+    scene.deliver();
+    assert!(scene.session.is_lock_file());
+}
+
+#[test]
+fn who_may_have_it_open_depends_on_what_is_known_of_its_locks() {
+    let goes = |seen_alive: Option<Locks>, locks, openers| {
+        let mut scene = Scene::pid_only();
+        if let Some(first) = seen_alive {
+            scene = scene.with(|scene| scene.locks = first).alive();
+        }
+        (scene.locks, scene.openers) = (locks, openers);
+        let said = scene.with(Scene::kill).start();
+        assert!(said.ends_with("finish") || said.ends_with("kept Record LockFile"), "{said}");
+        said.ends_with("finish")
+    };
+    let most = |seen_alive, locks| {
+        let all = [Openers::Nobody, Openers::Untold, Openers::Readers, Openers::Writers];
+        all.into_iter().take_while(|openers| goes(seen_alive, locks, *openers)).last()
+    };
+    assert_eq!(most(Some(Locks::Free), Locks::Free), Some(Openers::Writers));
+    assert_eq!(most(Some(Locks::Failed), Locks::Free), Some(Openers::Readers));
+    assert_eq!(most(None, Locks::Free), Some(Openers::Readers));
+    assert_eq!(most(Some(Locks::Free), Locks::NoneSeen), Some(Openers::Untold));
+    assert_eq!(most(Some(Locks::Free), Locks::Failed), Some(Openers::Nobody));
+    assert_eq!(most(Some(Locks::Free), Locks::Held), Some(Openers::Nobody));
+}
+
+#[test]
+fn a_record_found_dead_with_a_writer_goes_once_that_has_closed_it() {
+    let mut scene =
+        Scene::pid_only().with(Scene::kill).with(|scene| scene.openers = Openers::Writers);
+    assert_eq!(
+        (&*scene.start(), scene.wake),
+        ("Dead(FoundDead), try Record, kept Record LockFile", Some(ms(50)))
+    );
+    assert!(scene.session.needs_polling(true, true));
+    scene.openers = Openers::Nobody;
+    assert_eq!(scene.look(), "try Record, removed Record, finish");
+}
+
+#[test]
+fn a_death_before_the_first_report_is_treated_as_found_dead() {
+    let mut scene =
+        Scene::pid_only().with(|scene| (scene.is_slow, scene.openers) = (true, Openers::Writers));
+    scene.start();
+    scene.pending.swap(0, 1);
+    scene.deliver();
+    scene.kill();
+    assert_eq!(
+        (&*scene.look(), &*scene.deliver()),
+        ("Dead(ProcessExit), try Record", "try Record, kept Record LockFile")
+    );
+}

@@ -1,0 +1,12 @@
+//! One session at a time, step by step: what the machine says and asks, and when it looks again.
+
+mod closing;
+mod holds;
+mod locks;
+mod owners;
+mod reaps;
+mod removal;
+mod restarts;
+mod scene;
+mod succession;
+mod verdicts;

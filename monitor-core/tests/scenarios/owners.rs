@@ -1,0 +1,199 @@
+//! Whom a record belongs to.
+
+use crate::scene::*;
+
+fn first_sight(candidates: &[Candidate], gap: Option<Doubt>) -> String {
+    Scene::pid_only()
+        .with(|scene| (scene.candidates, scene.gap) = (candidates.to_vec(), gap))
+        .start()
+}
+
+#[test]
+fn only_a_search_with_no_gap_shows_that_there_is_nobody() {
+    let timed =
+        |start_matches| Candidate { start_matches: Some(start_matches), ..candidate(OWNER) };
+    let gap = Some(Doubt::PidInvisible);
+    assert_eq!([first_sight(&[], None), first_sight(&[timed(false)], None)], [FOUND_DEAD; 2]);
+    assert_eq!([first_sight(&[], gap), first_sight(&[candidate(OWNER)], gap)], ["PidInvisible"; 2]);
+    assert_eq!(first_sight(&[timed(true)], gap), "alive");
+}
+
+#[test]
+fn a_clock_alone_removes_nothing() {
+    let late = |milliseconds, name_matches| Candidate {
+        lateness: ms(milliseconds),
+        name_matches,
+        ..candidate(OWNER)
+    };
+    assert_eq!(first_sight(&[late(60_000, false)], None), "alive");
+    assert_eq!(first_sight(&[late(60_001, true)], None), "PidReused");
+    assert_eq!(first_sight(&[late(60_001, false)], None), FOUND_DEAD);
+    assert_eq!(
+        first_sight(&[Candidate { start_matches: Some(true), ..late(60_001, false) }], None),
+        "alive"
+    );
+    Scene::named()
+        .with(|scene| (scene.candidates, scene.holder) = (vec![late(60_001, true)], held_by(OTHER)))
+        .alive();
+    Scene::named().with(|scene| scene.candidates = vec![late(60_001, false)]).alive();
+}
+
+#[test]
+fn a_bound_socket_is_no_less_alive_for_a_late_pid() {
+    let late = Candidate { lateness: ms(60_001), name_matches: false, ..candidate(OWNER) };
+    let mut scene = Scene::named()
+        .with(|scene| (scene.candidates, scene.holder) = (vec![late], held_by(OTHER)));
+    assert_eq!(scene.start(), "SocketOutlivedOwner");
+}
+
+#[test]
+fn init_is_an_owner_only_by_its_start_time_or_its_socket() {
+    let init = Candidate { is_host_init: true, ..candidate(OWNER) };
+    assert_eq!(first_sight(&[init], None), "PidAmbiguous");
+    assert_eq!(first_sight(&[Candidate { start_matches: Some(true), ..init }], None), "alive");
+    Scene::named().with(|scene| scene.candidates = vec![init]).alive();
+    let stranger = Candidate { start_matches: Some(false), ..init };
+    assert_eq!(
+        Scene::named().with(|scene| scene.candidates = vec![stranger]).start(),
+        "SocketOutlivedOwner"
+    );
+}
+
+#[test]
+fn the_last_twin_left_is_not_the_owner_until_it_writes() {
+    let mut scene = Scene::pid_only().with(|scene| scene.candidates.push(candidate(OTHER)));
+    assert_eq!(
+        (&*scene.start(), &*scene.look(), &*scene.asked),
+        ("PidAmbiguous", "PidAmbiguous", "")
+    );
+    scene.candidates.pop();
+    assert_eq!((&*scene.after(1), &*scene.asked), ("PidAmbiguous", "owner"));
+    scene.gap = Some(FAILED);
+    assert_eq!(scene.after(1), format!("PidAmbiguous, {FAILED:?}"));
+    scene.gap = None;
+    assert_eq!(scene.restart(Standing::Indeterminate(ms(0))), "PidAmbiguous");
+    scene.rewrite();
+    assert_eq!(scene.look(), "PidAmbiguous, alive");
+}
+
+#[test]
+fn a_bind_tells_twins_apart() {
+    let mut scene = Scene::named().with(|scene| {
+        scene.candidates.push(candidate(OTHER));
+        scene.probe = Probe::Missing;
+    });
+    assert_eq!(scene.start(), "PidAmbiguous");
+    scene.probe = socket(1, true);
+    assert_eq!((&*scene.look(), &*scene.asked), ("alive", "owner+holder"));
+}
+
+#[test]
+fn a_holder_is_sought_again_for_an_owner_that_is_found_later() {
+    let mut scene =
+        Scene::named().with(|scene| (scene.candidates, scene.gap) = (vec![], Some(FAILED)));
+    scene.start();
+    (scene.candidates, scene.gap) = (vec![candidate(OTHER), candidate(OWNER)], None);
+    assert_eq!((scene.after(1), &*scene.asked), (format!("{FAILED:?}, alive"), "owner holder"));
+    scene.close();
+    assert_eq!(scene.look(), "try Record, Dead(SocketClosed), removed Record");
+}
+
+#[test]
+fn only_the_owners_own_close_ends_it() {
+    let child = HolderSearch { ancestors: vec![OWNER], ..held_by(OTHER) };
+    let closed = "try Record, Dead(SocketClosed), removed Record";
+    for (holder, then) in [
+        (child, closed),
+        (held_by(OTHER), "EndpointUnbound"),
+        (HolderSearch::default(), "EndpointUnbound"),
+    ] {
+        let mut scene = Scene::named().with(|scene| scene.holder = holder).alive();
+        scene.close();
+        assert_eq!(scene.look(), then);
+    }
+}
+
+#[test]
+fn an_owner_that_rewrites_its_record_may_be_about_to_bind_again() {
+    let mut scene = Scene::named().alive();
+    scene.close();
+    scene.rewrite();
+    assert_eq!(scene.look(), "EndpointUnbound");
+
+    let mut scene = Scene::named().alive();
+    scene.rewrite();
+    assert_eq!((&*scene.look(), &*scene.asked), ("alive", ""));
+    scene.close();
+    assert_eq!(scene.look(), "try Record, Dead(SocketClosed), removed Record");
+}
+
+#[test]
+fn a_holder_that_is_missed_is_sought_soon_and_then_rarely() {
+    let mut scene = Scene::unnamed().with(|scene| scene.holder = HolderSearch::default()).alive();
+    assert_eq!((scene.wake, scene.adopted), (Some(ms(50)), None));
+    assert_eq!((&*scene.after(49), &*scene.asked), ("alive", ""));
+    assert_eq!(
+        (&*scene.after(1), &*scene.asked, scene.wake, scene.watch_changes),
+        ("alive", "holder", None, 0)
+    );
+    assert_eq!(
+        [29_999, 30_000].map(|later| scene.session.is_at_ease(scene.now + ms(later))),
+        [true, false]
+    );
+    scene.holder = held_by(OWNER);
+    assert_eq!((&*scene.after(30_000), scene.adopted, scene.wake), ("alive", Some(OWNER), None));
+
+    let mut scene = Scene::unnamed().with(|scene| scene.holder = HolderSearch::default()).alive();
+    scene.holder = held_by(OWNER);
+    assert_eq!((&*scene.after(50), scene.wake), ("alive", None));
+}
+
+#[test]
+fn an_exit_does_not_wait_for_a_holder() {
+    let mut scene = Scene::named().with(|scene| scene.holder = HolderSearch::default()).alive();
+    scene.owner = Liveness::Leaving;
+    assert_eq!((&*scene.after(50), &*scene.asked), ("", ""));
+}
+
+#[test]
+fn a_socket_passes_to_the_child_that_has_it() {
+    for (holder, heir) in [(held_by(OTHER), Some(OTHER)), (HolderSearch::default(), None)] {
+        let mut scene = Scene::unnamed().alive();
+        (scene.owner, scene.holder) = (Liveness::Gone, holder);
+        assert_eq!((&*scene.look(), &*scene.asked), ("alive", "holder"));
+        assert_eq!((scene.adopted, scene.watched.0), (heir, heir));
+    }
+    let mut scene = Scene::named().alive();
+    scene.owner = Liveness::Gone;
+    assert_eq!((&*scene.look(), &*scene.asked), ("SocketOutlivedOwner", ""));
+}
+
+#[test]
+fn the_topmost_carrier_that_is_no_launcher_or_orphan_is_the_owner() {
+    let child = Carrier { parent: OWNER.pid, ..carrier(OTHER) };
+    let launcher = Carrier { is_launcher: true, ..carrier(OTHER) };
+    let orphan = Carrier { is_orphan: true, ..carrier(OTHER) };
+    for (carriers, said, owner) in [
+        (vec![child, carrier(OWNER)], "alive", Some(OWNER)),
+        (vec![launcher, Carrier { parent: OTHER.pid, ..carrier(OWNER) }], "alive", Some(OWNER)),
+        (vec![carrier(OTHER), carrier(OWNER)], "OwnerAmbiguous", None),
+        (vec![orphan], "OwnerUnknown", None),
+        (vec![launcher], FOUND_DEAD, None),
+    ] {
+        let mut scene = Scene::by_environment().with(|scene| scene.carriers = carriers);
+        assert_eq!((&*scene.start(), scene.adopted), (said, owner));
+    }
+    let unreadable = |scene: &mut Scene| (scene.carriers, scene.gap) = (vec![], Some(FAILED));
+    assert_eq!(Scene::by_environment().with(unreadable).start(), format!("{FAILED:?}"));
+}
+
+#[test]
+fn a_fresh_record_may_be_ahead_of_its_process() {
+    let absent =
+        |age| Scene::by_environment().with(|scene| (scene.carriers, scene.age) = (vec![], ms(age)));
+    assert_eq!(absent(3001).start(), FOUND_DEAD);
+    let mut scene = absent(3000);
+    assert_eq!((&*scene.start(), &*scene.after(2999)), ("OwnerUnknown", "OwnerUnknown"));
+    assert_eq!(scene.after(1), "OwnerUnknown, try Record, Dead(FoundDead), removed Record, finish");
+    assert_eq!(absent(3001).with(|scene| scene.statement.starting = true).start(), "OwnerUnknown");
+}

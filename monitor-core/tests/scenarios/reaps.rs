@@ -1,0 +1,117 @@
+//! An operator's order.
+
+use crate::scene::*;
+
+fn in_doubt() -> Scene {
+    let mut scene = Scene::named().with(Scene::close);
+    assert_eq!(scene.start(), "EndpointUnbound");
+    scene
+}
+
+#[test]
+fn it_overrides_doubt_protection_and_grace() {
+    assert_eq!(
+        in_doubt().reap(),
+        "try Record, Withdrawn(Reaped), reaped Record, try Socket, reaped Socket, finish"
+    );
+    let mut scene = Scene::named()
+        .with(|scene| (scene.policy.protected, scene.policy.grace) = (true, ms(9)))
+        .alive()
+        .with(Scene::kill);
+    scene.look();
+    (scene.companions, scene.openers) = (vec![Ok(Some(5))], Openers::Writers);
+    assert_eq!(
+        scene.reap(),
+        "try Record, reaped Record, try Companion(0), try Socket, reaped Companion(0), reaped Socket, finish"
+    );
+}
+
+#[test]
+fn it_never_overrides_life() {
+    assert_eq!(Scene::named().alive().reap(), "Refuse(Alive), alive");
+    assert_eq!(
+        Scene::named().alive().with(|scene| scene.owner = Liveness::Leaving).reap(),
+        "Refuse(Alive)"
+    );
+    let mut outlived = Scene::named().alive().with(|scene| scene.owner = Liveness::Gone);
+    assert_eq!(outlived.reap(), "try Record, Withdrawn(Reaped), reaped Record, kept Socket Bound");
+    outlived.close();
+    assert_eq!(outlived.look(), "try Socket, removed Socket, finish");
+}
+
+#[test]
+fn a_refusal_changes_nothing() {
+    for (change, why) in [
+        (
+            (|scene| scene.reading = Some(Reading::Failed(FAULT))) as fn(&mut Scene),
+            Keep::Unreadable,
+        ),
+        (|scene| scene.removals = [Removal::Failed(FAULT)].into(), Keep::RemoveFailed(FAULT)),
+        (|scene| scene.locks = Locks::Held, Keep::LockFile),
+        (
+            |scene| (scene.locks, scene.openers) = (Locks::NoneSeen, Openers::Readers),
+            Keep::LockFile,
+        ),
+        (
+            |scene| {
+                scene.policy.ban = Some(Keep::DryRun);
+                _ = scene.start();
+            },
+            Keep::DryRun,
+        ),
+        (|scene| scene.probe = socket(2, false), Keep::Unverifiable),
+    ] {
+        let mut scene = in_doubt().with(change);
+        assert!(scene.reap().contains(&format!("Refuse(Kept({why:?}))")), "{why:?}");
+        scene.reading = None;
+        assert_eq!(scene.look(), "EndpointUnbound");
+    }
+}
+
+#[test]
+fn a_refusal_leaves_a_dead_sessions_files_to_the_usual_course() {
+    let mut scene =
+        Scene::named().with(|scene| scene.policy.protected = true).alive().with(Scene::kill);
+    scene.look();
+    scene.locks = Locks::Held;
+    assert_eq!(scene.reap(), "Refuse(Kept(LockFile))");
+    scene.probe = socket(2, false);
+    assert!(scene.reap().starts_with("Refuse(Kept(Unverifiable))"));
+
+    let mut scene = Scene::pid_only().alive().with(Scene::kill);
+    scene.removals = [Removal::Failed(FAULT)].into();
+    assert!(scene.reap().ends_with("try Record, removed Record, finish"));
+}
+
+#[test]
+fn a_socket_whose_probe_cannot_be_trusted_is_never_reaped() {
+    let mut scene = Scene::new(Kind::Socket, false, true).with(|scene| {
+        scene.close();
+        scene.overlay = Ok(true);
+    });
+    scene.start();
+    assert_eq!(scene.reap(), "Refuse(Kept(Unverifiable)), OverlayUpper");
+
+    let mut dead = Scene::new(Kind::Socket, false, true).with(|scene| {
+        scene.close();
+        scene.policy.protected = true;
+    });
+    dead.start();
+    dead.remote = true;
+    assert!(dead.reap().starts_with("Refuse(Kept(Unverifiable))"));
+
+    let mut named = Scene::named().with(|scene| {
+        scene.close();
+        scene.overlay = Ok(true);
+    });
+    named.start();
+    assert!(named.reap().ends_with("reaped Record, kept Socket Unverifiable"));
+}
+
+#[test]
+fn a_claim_in_doubt_can_be_reaped() {
+    let mut scene = Scene::new(Kind::Claim, true, true).with(|scene| scene.probe = Probe::Missing);
+    scene.start();
+    scene.then = Some((Liveness::Runs, socket(1, false)));
+    assert_eq!(scene.reap(), "Withdrawn(Reaped), try Socket, reaped Socket, finish");
+}

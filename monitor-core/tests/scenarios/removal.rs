@@ -1,0 +1,187 @@
+//! What goes once a session has ended, in what order, and what holds it back.
+
+use crate::scene::*;
+
+fn dying() -> Scene {
+    Scene::named().alive().with(Scene::kill)
+}
+
+#[test]
+fn a_stored_session_is_retracted_first_and_any_other_is_logged_first() {
+    assert_eq!(dying().look(), BOTH_GO);
+    let found = "Dead(FoundDead), try Record, removed Record, try Socket, removed Socket, finish";
+    assert_eq!(Scene::named().with(Scene::kill).start(), found);
+    let mut lock = Scene::named().with(|scene| scene.locks = Locks::Held).alive().with(Scene::kill);
+    assert_eq!(lock.look(), "Dead(ProcessExit), kept Record LockFile, try Socket, removed Socket");
+    let mut socket = Scene::new(Kind::Socket, false, true).alive().with(Scene::kill);
+    assert_eq!(socket.look(), "Dead(ProcessExit), try Socket, removed Socket, finish");
+}
+
+#[test]
+fn a_session_removes_nothing_before_it_is_configured() {
+    let said = Scene::pid_only().with(Scene::kill).look();
+    assert_eq!(said, "Dead(FoundDead), kept Record ObserveOnly");
+}
+
+#[test]
+fn each_policy_keeps_both_files_and_says_so_once() {
+    for (change, why, wake) in [
+        ((|policy| policy.ban = Some(Keep::DryRun)) as fn(&mut Policy), Keep::DryRun, None),
+        (|policy| policy.protected = true, Keep::Protected, None),
+        (|policy| policy.grace = ms(500), Keep::Grace, Some(ms(500))),
+    ] {
+        let mut scene =
+            Scene::named().with(|scene| change(&mut scene.policy)).alive().with(Scene::kill);
+        assert_eq!(
+            (scene.look(), scene.wake),
+            (format!("Dead(ProcessExit), kept Record {why:?}, kept Socket {why:?}"), wake)
+        );
+        assert_eq!((&*scene.after(499), scene.session.kept(Part::Record)), ("", Some(why)));
+        assert!(!scene.session.needs_polling(false, false) && scene.session.guards_endpoint());
+        assert_eq!(scene.after(1).is_empty(), why != Keep::Grace);
+    }
+}
+
+#[test]
+fn a_kept_record_guards_its_endpoint_and_gives_up_its_watches() {
+    let mut scene =
+        Scene::named().with(|scene| scene.policy.protected = true).alive().with(Scene::kill);
+    scene.probe = Probe::Missing;
+    assert_eq!(
+        (&*scene.look(), scene.watched),
+        ("Dead(ProcessExit), kept Record Protected", (None, None))
+    );
+    assert_eq!(
+        (&*scene.look(), scene.watch_changes, scene.session.kept(Part::Socket)),
+        ("", 0, None)
+    );
+    assert!(scene.session.guards_endpoint() && scene.session.holds_path());
+}
+
+#[test]
+fn an_earlier_verdict_is_not_enough() {
+    let kept = || {
+        let mut scene =
+            Scene::named().with(|scene| scene.policy.grace = ms(1)).alive().with(Scene::kill);
+        scene.look();
+        scene
+    };
+    let unverifiable = "kept Record Unverifiable, kept Socket Unverifiable";
+    for change in [
+        (|scene| scene.probe = Probe::Failed(FAILED)) as fn(&mut Scene),
+        |scene| scene.remote = true,
+        |scene| scene.reading = Some(Reading::Failed(FAULT)),
+    ] {
+        let mut scene = kept().with(change);
+        assert_eq!((&*scene.after(1), scene.wake), (unverifiable, Some(ms(50))));
+        assert!(scene.session.needs_polling(true, true));
+    }
+    let mut scene = kept();
+    scene.reading = Some(scene.file(Content::Flawed));
+    assert_eq!((&*scene.after(1), scene.wake), ("kept Socket Unreadable", None));
+}
+
+#[test]
+fn a_failed_removal_is_tried_again() {
+    let failed = format!("RemoveFailed({FAULT:?})");
+    let mut scene = dying();
+    scene.removals = [
+        Removal::Failed(FAULT),
+        Removal::Done,
+        Removal::Failed(FAULT),
+        Removal::Changed,
+        Removal::Vanished,
+    ]
+    .into();
+    assert_eq!(
+        (scene.look(), scene.wake),
+        (format!("try Record, Dead(ProcessExit), kept Record {failed}"), Some(ms(50)))
+    );
+    assert_eq!(
+        scene.after(50),
+        format!("try Record, removed Record, try Socket, kept Socket {failed}")
+    );
+    assert!(scene.session.needs_polling(true, true) && scene.wake.is_some());
+    assert_eq!(scene.after(50), "try Socket, finish");
+
+    let mut scene = dying().with(|scene| scene.removals = [Removal::Changed].into());
+    assert_eq!(scene.look(), BOTH_GO.replace("removed Record", "try Record, removed Record"));
+}
+
+#[test]
+fn companions_and_an_empty_directory_follow() {
+    let mut scene =
+        Scene::named().with(|scene| scene.policy.remove_empty_dir = true).alive().with(Scene::kill);
+    scene.companions = vec![Ok(None), Ok(Some(5)), Err(FAULT), Ok(Some(6))];
+    scene.removals = [Removal::Done, Removal::Done, Removal::Failed(FAULT)].into();
+    let failed = format!("RemoveFailed({FAULT:?})");
+    assert_eq!(
+        scene.look(),
+        format!(
+            "try Record, Dead(ProcessExit), removed Record, try Companion(1), try Companion(3), \
+             kept Companion(2) {failed}, try Socket, removed Companion(1), kept Companion(3) {failed}, \
+             removed Socket, try Directory, finish, removed Directory"
+        )
+    );
+    let mut scene =
+        Scene::new(Kind::Socket, false, true).with(|scene| scene.policy.remove_empty_dir = true);
+    scene.removals = [Removal::Vanished].into();
+    assert_eq!(scene.with(Scene::close).start(), "Dead(FoundDead), try Socket, finish");
+}
+
+#[test]
+fn a_record_with_no_pid_goes_back_if_a_successor_bound_as_it_went() {
+    let raced = |scene: Scene| {
+        let mut scene = scene.alive().with(Scene::kill);
+        (scene.then, scene.companions) =
+            (Some((Liveness::Gone, socket(2, true))), vec![Ok(Some(5))]);
+        scene.look()
+    };
+    let start = "try Record, Dead(ProcessExit), removed Record, kept Socket Successor";
+    assert_eq!(raced(Scene::unnamed()), format!("{start}, PutBack, leave"));
+    assert_eq!(
+        raced(Scene::named()),
+        format!("{start}, try Companion(0), leave, removed Companion(0)")
+    );
+    assert_eq!(Scene::unnamed().alive().with(Scene::kill).look(), BOTH_GO);
+}
+
+#[test]
+fn a_socket_that_another_session_guards_is_left_to_it() {
+    let mut scene = dying().with(|scene| scene.guarded = true);
+    assert_eq!(
+        scene.look(),
+        "try Record, Dead(ProcessExit), removed Record, kept Socket Successor, leave"
+    );
+    assert_eq!(scene.legacy, Legacy::default());
+    assert_eq!(
+        Scene::new(Kind::Stray, false, true).with(|scene| scene.guarded = true).start(),
+        "finish"
+    );
+}
+
+#[test]
+fn a_stray_waits_for_the_records_that_could_name_it() {
+    let mut scene = Scene::new(Kind::Stray, false, true).with(|scene| {
+        scene.close();
+        scene.is_slow = true;
+    });
+    scene.start();
+    assert_eq!(
+        (&*scene.deliver(), &*scene.asked, scene.session.is_waiting()),
+        ("", "records", true)
+    );
+    assert_eq!((&*scene.look(), &*scene.asked), ("", ""));
+    assert_eq!(
+        (&*scene.deliver(), scene.session.is_waiting()),
+        ("try Socket, removed Socket, finish", false)
+    );
+}
+
+#[test]
+fn a_detached_record_goes_quietly_and_alone() {
+    let mut scene = Scene::new(Kind::Detached, true, true).with(|scene| scene.locks = Locks::Held);
+    assert_eq!((&*scene.start(), scene.session.guards_endpoint()), ("", false));
+    (scene.companions, scene.probe) = (vec![Ok(Some(5))], socket(1, false));
+    assert_eq!(scene.look(), "try Record, removed Record, finish");
+}

@@ -1,0 +1,89 @@
+//! What a session is after the monitor restarts.
+
+use crate::scene::*;
+
+#[test]
+fn a_death_in_between_is_found_dead() {
+    let found = "try Record, Dead(FoundDead), removed Record";
+    assert_eq!(Scene::named().alive().with(Scene::close).restart(Standing::Alive), found);
+    let mut scene = Scene::pid_only().alive();
+    let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
+    scene.session =
+        Session::restore(Kind::Record, statement, Standing::Alive, Some(None), stored, scene.now);
+    assert_eq!(scene.start(), format!("{found}, finish"));
+}
+
+#[test]
+fn a_record_rewritten_since_an_earlier_boot_is_a_successors() {
+    let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
+    let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
+    scene.session =
+        Session::restore(Kind::Record, statement, Standing::Alive, Some(None), stored, scene.now);
+    assert_eq!(scene.start(), "Dead(FoundDead), kept Record Successor, successor, finish");
+}
+
+#[test]
+fn a_stored_socket_is_its_own_only_until_a_search_says_otherwise() {
+    let mut scene = Scene::named().alive().with(|scene| scene.holder = HolderSearch::default());
+    assert_eq!(scene.restart(Standing::Alive), "alive");
+    scene.close();
+    assert_eq!(scene.look(), "EndpointUnbound");
+}
+
+#[test]
+fn a_doubt_keeps_its_age() {
+    let mut scene = Scene::named().with(|scene| scene.probe = Probe::Missing);
+    scene.start();
+    assert_eq!(scene.restart(Standing::Indeterminate(ms(599_999))), "EndpointMissing");
+    assert_eq!(scene.after(1), "EndpointMissing, Stuck");
+    assert_eq!(scene.restart(Standing::Indeterminate(ms(2_000_000))), "EndpointMissing");
+}
+
+#[test]
+fn a_dead_record_does_not_revive_with_its_pid() {
+    let mut scene = Scene::pid_only().with(|scene| {
+        scene.kill();
+        scene.policy.protected = true;
+    });
+    scene.start();
+    (scene.candidates, scene.policy.protected) = (vec![candidate(OTHER)], false);
+    assert_eq!(
+        (&*scene.restart(Standing::Dead), &*scene.asked),
+        ("try Record, removed Record, finish", "")
+    );
+}
+
+#[test]
+fn a_record_at_the_path_of_a_session_that_had_ended_without_one_is_anothers() {
+    assert_eq!(Scene::pid_only().alive().restart(Standing::Withdrawn), "successor, leave");
+    let mut scene = Scene::named().alive().with(Scene::close);
+    scene.look();
+    assert_eq!((&*scene.restart(Standing::Dead), scene.session.holds_path()), ("", false));
+}
+
+#[test]
+fn a_hidden_record_tells_of_an_ending_that_was_not_stored() {
+    let found = |stamp, origin| {
+        let mut scene = Scene::unnamed().alive();
+        (scene.companions, scene.probe) = (vec![Ok(Some(5))], socket(2, true));
+        scene.feed(Input::FoundRetracted(stamp, origin))
+    };
+    let rest = "kept Socket Successor, try Companion(0), leave";
+    assert_eq!(
+        found(10, Origin::Autonomous),
+        format!("Dead(FoundDead), {rest}, removed Companion(0)")
+    );
+    assert_eq!(
+        found(10, Origin::Operator),
+        format!("Withdrawn(Reaped), {rest}, reaped Companion(0)")
+    );
+    assert_eq!(found(9, Origin::Autonomous), "");
+
+    let mut scene = Scene::pid_only()
+        .with(|scene| scene.policy.ban = Some(Keep::DryRun))
+        .alive()
+        .with(Scene::kill);
+    scene.look();
+    scene.companions = vec![Ok(Some(5))];
+    assert_eq!(scene.feed(Input::FoundRetracted(10, Origin::Autonomous)), "finish");
+}

@@ -1,0 +1,294 @@
+//! Files that go, or become another session's.
+
+use crate::scene::*;
+
+const WITHDRAWN: &str = "Withdrawn(Replaced), successor, leave";
+const DIED: &str = "Dead(ProcessExit), kept Record Successor, successor";
+
+#[test]
+fn a_record_that_goes_is_withdrawn_unless_its_owner_provably_ended() {
+    let removed = |scene: Scene, change: fn(&mut Scene)| {
+        let mut scene = scene.alive().with(change);
+        scene.reading = Some(Reading::Missing);
+        scene.look()
+    };
+    let withdrawn = "Withdrawn(RecordRemoved), leave";
+    assert_eq!(removed(Scene::pid_only(), |scene| scene.owner = Liveness::Leaving), withdrawn);
+    assert_eq!(removed(Scene::named(), Scene::close), withdrawn);
+    assert_eq!(removed(Scene::unnamed(), |scene| scene.owner = Liveness::Gone), withdrawn);
+    assert_eq!(
+        removed(Scene::unnamed(), |scene| {
+            scene.kill();
+            scene.probe = Probe::Failed(FAILED);
+        }),
+        withdrawn
+    );
+    assert_eq!(
+        removed(Scene::named(), |scene| {
+            scene.kill();
+            scene.remote = true;
+        }),
+        withdrawn
+    );
+    assert_eq!(
+        removed(Scene::named(), |scene| scene.owner = Liveness::Gone),
+        "Dead(ProcessExit), kept Socket Bound"
+    );
+    assert_eq!(
+        removed(Scene::unnamed(), Scene::kill),
+        "Dead(ProcessExit), try Socket, removed Socket, finish"
+    );
+    assert_eq!(
+        Scene::pid_only().with(|scene| scene.reading = Some(Reading::Missing)).start(),
+        "leave"
+    );
+}
+
+#[test]
+fn a_record_that_stops_matching_is_withdrawn_even_by_the_dead() {
+    let mut scene = Scene::pid_only().alive().with(Scene::kill);
+    scene.reading = Some(scene.file(Content::NoSession));
+    assert_eq!(scene.look(), "Withdrawn(StoppedMatching), leave");
+}
+
+#[test]
+fn a_record_that_says_something_else_is_a_successors() {
+    let rewritten =
+        |change: fn(&mut Scene)| Scene::named().alive().with(Scene::rewrite).with(change).look();
+    for change in [
+        (|scene| scene.statement.id = "b".into()) as fn(&mut Scene),
+        |scene| scene.statement.pid = Some(OTHER.pid),
+        |scene| scene.statement.endpoint = None,
+        |scene| scene.statement.start_time = Some(OTHER.start),
+        |scene| scene.reading = Some(Reading::Foreign),
+    ] {
+        assert_eq!(rewritten(change), WITHDRAWN);
+    }
+    let mut scene = Scene::pid_only().alive();
+    for (start_time, said) in [
+        (Some(70), "alive"),
+        (Some(70), "alive"),
+        (None, "alive"),
+        (Some(70), "alive"),
+        (Some(71), WITHDRAWN),
+    ] {
+        scene.rewrite();
+        scene.statement.start_time = start_time;
+        assert_eq!(scene.look(), said);
+    }
+    let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
+    scene.statement.endpoint = Some(b"/a".as_slice().into());
+    assert_eq!(scene.look(), WITHDRAWN);
+}
+
+#[test]
+fn the_same_version_read_anew_is_the_same_session() {
+    let mut scene = Scene::pid_only().alive();
+    (scene.statement.endpoint, scene.statement.start_time) =
+        (Some(b"/a".as_slice().into()), Some(1));
+    assert_eq!((&*scene.start(), &*scene.asked), ("alive", "holder"));
+    scene.statement.endpoint = Some(b"/b".as_slice().into());
+    assert_eq!(scene.start(), WITHDRAWN);
+}
+
+#[test]
+fn a_session_that_closed_before_it_was_replaced_died() {
+    let replaced = |mut scene: Scene, hint, probe| {
+        (scene.reading, scene.probe, scene.guarded) = (Some(Reading::Foreign), probe, true);
+        scene.feed(Input::Hint(hint)).split(',').next().unwrap().to_owned()
+    };
+    let (dead, withdrawn) = ("Dead(SocketClosed)", "Withdrawn(Replaced)");
+    assert_eq!(replaced(Scene::named().alive(), Hint::Stir, socket(1, false)), dead);
+    assert_eq!(replaced(Scene::named().alive(), Hint::Close(SOCKET), socket(2, true)), dead);
+    assert_eq!(replaced(Scene::named().alive(), Hint::Close(SOCKET), socket(1, true)), withdrawn);
+    assert_eq!(replaced(Scene::named().alive(), Hint::Stir, socket(2, false)), withdrawn);
+    let strangers = Scene::named().with(|scene| scene.holder = held_by(OTHER)).alive();
+    assert_eq!(replaced(strangers, Hint::Close(SOCKET), socket(1, false)), withdrawn);
+}
+
+#[test]
+fn a_rewrite_is_the_owners_only_if_nobody_else_could_have_made_it() {
+    let mut timed = Scene::pid_only().with(|scene| scene.statement.start_time = Some(OWNER.start));
+    timed.succeed(Kind::Record);
+    assert_eq!((&*timed.with(Scene::rewrite).with(|scene| _ = scene.look()).asked), "");
+
+    let mut sole = Scene::pid_only().alive().with(Scene::rewrite);
+    assert_eq!((&*sole.look(), &*sole.asked, sole.stores), ("alive", "owner", 0));
+    sole.kill();
+    assert_eq!((&*sole.look(), &*sole.asked), (RECORD_GOES, ""));
+
+    for twins in [vec![candidate(OWNER), candidate(OTHER)], vec![candidate(OTHER)]] {
+        let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
+        scene.candidates = twins;
+        assert_eq!((&*scene.look(), &*scene.look(), &*scene.asked), ("alive", "alive", ""));
+        assert_eq!(scene.exit(&[]), format!("{DIED}, finish"));
+    }
+}
+
+#[test]
+fn a_last_rewrite_by_the_dead_goes_with_it() {
+    let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
+    assert_eq!((&*scene.exit(&[]), &*scene.asked), (RECORD_GOES, "owner"));
+}
+
+#[test]
+fn a_last_rewrite_stays_while_the_search_for_its_writer_fails() {
+    let mut scene = Scene::pid_only().alive().with(Scene::rewrite).with(Scene::kill);
+    scene.gap = Some(FAILED);
+    assert_eq!(
+        (&*scene.look(), scene.wake),
+        ("Dead(ProcessExit), kept Record Unverifiable", Some(ms(50)))
+    );
+    assert!(scene.session.needs_polling(true, true));
+    scene.rewrite();
+    assert_eq!((&*scene.look(), &*scene.asked), ("", "owner"));
+    scene.gap = None;
+    assert_eq!((&*scene.after(50), scene.stores), ("try Record, removed Record, finish", 1));
+}
+
+#[test]
+fn only_a_carrier_that_started_after_the_death_is_a_successor() {
+    let later = |start, orphan| {
+        let mut scene = Scene::by_environment()
+            .with(|scene| scene.policy.protected = true)
+            .alive()
+            .with(Scene::kill);
+        scene.look();
+        scene.rewrite();
+        scene.carriers = vec![Carrier { is_orphan: orphan, ..carrier(Process { pid: 9, start }) }];
+        let said = scene.look();
+        scene.policy.protected = false;
+        if said.is_empty() { scene.start() } else { said }
+    };
+    assert_eq!(later(1000, false), "kept Record Successor, successor, finish");
+    assert_eq!(later(999, false), "kept Record Unverifiable");
+    assert_eq!(later(1000, true), "try Record, removed Record, finish");
+}
+
+#[test]
+fn a_record_whose_process_was_never_found_is_resolved_anew_when_rewritten() {
+    let mut scene =
+        Scene::named().with(|scene| (scene.candidates, scene.holder) = (vec![], held_by(OTHER)));
+    assert_eq!(scene.start(), "SocketOutlivedOwner");
+    scene.rewrite();
+    scene.candidates = vec![candidate(OWNER)];
+    assert_eq!(scene.look(), "alive");
+
+    let mut dead = Scene::pid_only().with(|scene| {
+        scene.kill();
+        scene.policy.protected = true;
+    });
+    dead.start();
+    dead.rewrite();
+    dead.candidates = vec![candidate(OWNER)];
+    assert_eq!(dead.look(), "kept Record Successor, successor, finish");
+}
+
+#[test]
+fn a_new_socket_under_a_record_with_no_pid_is_a_successors_unless_the_owner_holds_it() {
+    let rebound = |owner, holder| {
+        let mut scene = Scene::unnamed().alive();
+        (scene.probe, scene.owner, scene.holder) = (socket(2, true), owner, held_by(holder));
+        (scene.look(), scene)
+    };
+    assert_eq!(rebound(Liveness::Gone, OTHER).0, format!("{DIED}, kept Socket Successor, leave"));
+    assert_eq!(rebound(Liveness::Runs, OTHER).0, WITHDRAWN);
+    let (said, mut scene) = rebound(Liveness::Runs, OWNER);
+    assert_eq!((&*said, scene.watch_changes), ("alive", 2));
+    (scene.owner, scene.holder) = (Liveness::Gone, held_by(OTHER));
+    assert_eq!((&*scene.look(), scene.adopted), ("alive", Some(OTHER)));
+
+    let mut unowned = Scene::unnamed().with(|scene| scene.holder = HolderSearch::default()).alive();
+    (unowned.probe, unowned.holder) = (socket(2, true), held_by(OTHER));
+    assert_eq!((&*unowned.look(), unowned.watch_changes), ("alive", 1));
+}
+
+#[test]
+fn the_files_of_a_kept_session_can_be_taken_over() {
+    let kept = |scene: Scene, end: fn(&mut Scene), then: fn(&mut Scene)| {
+        let mut scene = scene.with(|scene| scene.policy.protected = true).alive().with(end);
+        scene.look();
+        scene.policy.protected = false;
+        scene.with(then).start()
+    };
+    let rebind = |scene: &mut Scene| scene.probe = socket(2, true);
+    let taken = "kept Record Successor, successor";
+    assert_eq!(
+        kept(Scene::unnamed(), Scene::kill, rebind),
+        format!("{taken}, kept Socket Successor, leave")
+    );
+    assert_eq!(
+        kept(Scene::named(), Scene::close, rebind),
+        format!("{taken}, kept Socket Successor, leave")
+    );
+    assert_eq!(kept(Scene::named(), Scene::close, Scene::rewrite), taken);
+    assert_eq!(
+        kept(Scene::named(), Scene::close, |scene| scene.probe = socket(1, true)),
+        format!("{taken}, kept Socket Bound")
+    );
+    assert_eq!(
+        kept(Scene::unnamed(), Scene::kill, |scene| {
+            scene.rewrite();
+            scene.probe = Probe::Missing;
+        }),
+        format!("{taken}, finish")
+    );
+
+    let unseen = |scene: &mut Scene| {
+        scene.probe = socket(2, false);
+        scene.rewrite();
+    };
+    assert!(kept(Scene::unnamed(), Scene::kill, unseen).starts_with(taken));
+    let in_two_looks = |scene: &mut Scene| {
+        scene.probe = socket(2, false);
+        scene.look();
+        scene.rewrite();
+    };
+    assert!(kept(Scene::unnamed(), Scene::kill, in_two_looks).starts_with(taken));
+
+    let goes = "try Record, removed Record";
+    assert_eq!(
+        kept(Scene::named(), Scene::kill, rebind),
+        format!("kept Socket Successor, {goes}, leave")
+    );
+    assert_eq!(
+        kept(Scene::unnamed(), Scene::kill, Scene::rewrite),
+        format!("{goes}, try Socket, removed Socket, finish")
+    );
+    assert_eq!(
+        kept(Scene::named(), Scene::close, |scene| scene.probe = Probe::Missing),
+        format!("{goes}, finish")
+    );
+    assert_eq!(
+        kept(Scene::named(), Scene::close, |scene| {
+            scene.rewrite();
+            scene.owner = Liveness::Leaving;
+        }),
+        "kept Record Unverifiable"
+    );
+}
+
+#[test]
+fn a_socket_is_its_own_session_until_its_file_goes() {
+    let changed = |kind, probe, owner| {
+        let mut scene = Scene::new(kind, false, true);
+        scene.start();
+        assert!(scene.session.holds_path() && !scene.session.guards_endpoint());
+        (scene.probe, scene.owner) = (probe, owner);
+        scene.look()
+    };
+    assert_eq!(
+        changed(Kind::Socket, Probe::Missing, Liveness::Runs),
+        "Withdrawn(RecordRemoved), finish"
+    );
+    assert_eq!(
+        changed(Kind::Socket, Probe::Foreign, Liveness::Runs),
+        "Withdrawn(Replaced), successor, finish"
+    );
+    assert_eq!(
+        changed(Kind::Socket, socket(2, true), Liveness::Gone),
+        "Dead(ProcessExit), kept Socket Successor, successor, finish"
+    );
+    assert_eq!(changed(Kind::Stray, socket(2, true), Liveness::Gone), "successor, finish");
+    assert_eq!(changed(Kind::Stray, Probe::Failed(FAILED), Liveness::Runs), "");
+}
