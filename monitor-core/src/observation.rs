@@ -102,6 +102,8 @@ pub trait Senses {
     fn process(&mut self, process: Process) -> Liveness;
     /// `was_bound` is a file whose `bind` is known to have finished.
     fn endpoint(&mut self, path: &[u8], was_bound: Option<SocketId>) -> Probe;
+    /// Whether the file at the endpoint is still this one. It spares a probe where that is all that matters.
+    fn is_still(&mut self, path: &[u8], id: SocketId) -> bool;
     /// The socket that is at this descriptor now.
     fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32>;
     /// For each name of a companion, the version of the regular file of the session's user there.

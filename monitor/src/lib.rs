@@ -1,9 +1,7 @@
 //! presenced retracts the presence records and UNIX sockets of dead processes.
 //!
 //! Every decision is made in the crate `presenced-core`. This one looks at the world for it, and
-//! carries out what it decides. Each module imports only those listed before it here: `text`, `sys`,
-//! `config`, `registry`, `evidence`, `survey`, `sources`, `reaper`, `events`, `worker`, `monitor`,
-//! `api`, `cli`.
+//! carries out what it decides.
 //!
 //! The command line and the socket API are the interface. This library exists so that the manual
 //! pages and completions can be made from [`cli::Cli`].
@@ -13,6 +11,8 @@ pub mod cli;
 mod config;
 mod events;
 mod evidence;
+#[cfg(test)]
+mod layers;
 mod monitor;
 mod reaper;
 mod registry;

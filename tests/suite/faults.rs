@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_newer_format_is_refused_by_name);
     suite.each_source(EITHER, a_full_disk_leaves_a_gap_and_reaping_goes_on);
     suite.once(the_log_rotates_and_since_reads_across);
+    suite.once(the_log_rotates_in_a_state_directory_that_is_named_relatively);
     suite.once(a_second_monitor_is_refused);
     suite.only(Mode::EbpfExit, an_overflow_of_the_ring_misses_nothing);
     suite.once(an_overflow_of_inotify_misses_nothing);
@@ -199,6 +200,18 @@ fn the_log_rotates_and_since_reads_across(world: World) {
     assert_eq!(monitor.call("GET", "/v1/events?since=1", "").0, 410);
     assert_eq!(monitor.call("GET", "/v1/events?since=9007199254740991", "").0, 410);
     assert_eq!(monitor.sessions()[0]["generation"], generation);
+}
+
+fn the_log_rotates_in_a_state_directory_that_is_named_relatively(world: World) {
+    (0..100).for_each(|n| dead_socket(&world.socket(&n.to_string())));
+    world.write_config(&format!("limits.log_bytes = 16384\n{REG}"));
+    let arguments = ["run", "--config", "config.toml", "--state-dir", "run/state"];
+    let _monitor = presenced_testkit::actor::Process::spawn(
+        world.presenced().args(arguments).stderr(std::process::Stdio::null()),
+    );
+    world.expect_only("reg", &[]);
+    assert_eq!(world.cli(&["status", "--json"]).lines()[0]["drops"]["log"], 0);
+    assert!(world.state().join("events.jsonl.1").exists());
 }
 
 fn a_second_monitor_is_refused(world: World) {

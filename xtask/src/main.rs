@@ -27,7 +27,10 @@ enum Task {
     /// Measure the monitor beside its peers. Needs root
     Bench(bench::Args),
     /// Take out each safeguard in turn, and see a test catch it. Needs root
-    Mutants,
+    Mutants {
+        /// Only the safeguards in these directories [default: all]
+        dirs: Vec<std::path::PathBuf>,
+    },
     /// Rebuild the committed eBPF object
     BuildEbpf {
         /// Lint the probes, and fail if the object is stale
@@ -56,7 +59,7 @@ fn main() -> Result<()> {
         Task::Demo => demo::play(&sh),
         Task::Chaos(args) => chaos::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
-        Task::Mutants => mutants::run(&sh),
+        Task::Mutants { dirs } => mutants::run(&sh, &dirs),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
         Task::VmTest(args) => vm::test(&sh, args),
         Task::VmRun(args) => vm::run(&sh, args),

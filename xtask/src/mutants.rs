@@ -1,5 +1,7 @@
 //! Shows that the tests can fail: takes out one safeguard at a time, in a copy of the tree.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -22,31 +24,59 @@ const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         safeguard: "the identity check on a socket",
-        file: "monitor/src/reaper/removal.rs",
+        file: "monitor/src/reaper/mod.rs",
         from: "same_file(&moved, &file.stat)",
         to: "true",
         test: "--lib a_socket_rebound_after_the_verdict_stays",
     },
     Mutant {
         safeguard: "the identity check on a record",
-        file: "monitor/src/reaper/removal.rs",
-        from: ".stamp == self.stamp",
-        to: ".stamp != 0",
-        test: "--test suite a_record_rewritten_in_place_after_retraction_is_put_back::all",
+        file: "monitor/src/reaper/mod.rs",
+        from: "moved.stamp != file.stamp",
+        to: "false",
+        test: "--lib a_record_republished_after_the_verdict_stays",
     },
     Mutant {
-        safeguard: "the verdict's need for proof",
-        file: "monitor/src/verdict/mod.rs",
-        from: "socket_doomed: false }) => LookAgain",
-        to: "socket_doomed: false }) => dead",
-        test: "--lib the_living_stay",
+        safeguard: "the worker's check of the filesystem",
+        file: "monitor/src/worker/senses.rs",
+        from: "self.remote && !self.worker.registry.assume_local",
+        to: "false",
+        test: "--test suite a_fuse_registry_is_indeterminate_unless_assumed_local::all",
+    },
+    Mutant {
+        safeguard: "the worker's use of the owner's rights",
+        file: "monitor/src/worker/remove.rs",
+        from: "(tracked.uid, proof.target().part())",
+        to: "(0, proof.target().part())",
+        test: "--test suite sweep_fails_if_a_removal_does",
     },
     Mutant {
         safeguard: "the last-thread check through /proc",
         file: "monitor/src/evidence/process.rs",
-        from: "match is_over(self.pid) {",
-        to: "match Result::Ok(true) {",
+        from: "stat.exiting.then(|| is_over(process.pid))",
+        to: "stat.exiting.then(|| Ok(true))",
         test: "--test suite threads_come_and_go_and_the_main_one_exits_first::probe",
+    },
+    Mutant {
+        safeguard: "the rule that a holder who was not found is not the owner's",
+        file: "monitor-core/src/session/inquiry.rs",
+        from: "process == Some(owner) ||",
+        to: "process.is_none_or(|process| process == owner) ||",
+        test: "--test simulation",
+    },
+    Mutant {
+        safeguard: "the rule that a refused reap ends nothing",
+        file: "monitor-core/src/session/judgement.rs",
+        from: "let outcome = match self.kind {",
+        to: "self.end(Ending::Withdrawn(Withdrawal::Reaped), 0, step); let outcome = match self.kind {",
+        test: "--test simulation",
+    },
+    Mutant {
+        safeguard: "the need for a doomed socket before an early retraction",
+        file: "monitor-core/src/verdict.rs",
+        from: "(E::Bound, Some(L::Exiting)) => LookAgain",
+        to: "(E::Bound, Some(L::Exiting)) => Dead",
+        test: "--test simulation",
     },
     Mutant {
         safeguard: "the last-thread check in the exit probe",
@@ -71,15 +101,23 @@ const MUTANTS: &[Mutant] = &[
     },
 ];
 
-pub fn run(sh: &Shell) -> Result<()> {
+pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
     let (root, copy) = (sh.current_dir(), sh.create_dir("target/mutants")?);
     for file in cmd!(sh, "git ls-files").quiet().read()?.lines() {
         sh.write_file(copy.join(file), sh.read_binary_file(file)?)?;
     }
+    // Spares building the dependencies again. Our own crates are rebuilt, being newer.
+    if !copy.join("target").exists() {
+        let seed = sh.create_dir(copy.join("target"))?;
+        cmd!(sh, "cp --archive target/debug {seed}").quiet().run()?;
+    }
     let _inside = sh.push_dir(&copy);
-    let _required = sh.push_env("PRESENCED_REQUIRE", "ebpf-exit");
+    let _required = sh.push_env("PRESENCED_REQUIRE", "root,ebpf-exit,fuse");
+    let is_wanted = |mutant: &&Mutant| {
+        dirs.is_empty() || dirs.iter().any(|dir| Path::new(mutant.file).starts_with(dir))
+    };
     let mut survivors = 0;
-    for Mutant { safeguard, file, from, to, test } in MUTANTS {
+    for Mutant { safeguard, file, from, to, test } in MUTANTS.iter().filter(is_wanted) {
         let original = sh.read_file(root.join(file))?;
         ensure!(original.matches(from).count() == 1, "{file} no longer has `{from}` exactly once");
         let passes = || {

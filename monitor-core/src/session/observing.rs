@@ -60,8 +60,14 @@ impl Session {
     }
 
     fn probe(&self, senses: &mut impl Senses) -> Option<Probe> {
-        let was_bound = self.socket.as_ref().filter(|socket| socket.was_bound);
-        Some(senses.endpoint(self.statement.endpoint.as_ref()?, was_bound.map(|socket| socket.id)))
+        let path = self.statement.endpoint.as_ref()?;
+        let known = self.socket.as_ref().filter(|socket| socket.was_bound);
+        // A doomed socket ends the session, bound or not. Taken as bound, its own file cannot go.
+        let doomed = known.filter(|socket| socket.doomed && !self.has_ended());
+        Some(match doomed.filter(|socket| senses.is_still(path, socket.id)) {
+            Some(socket) => Probe::Socket { id: socket.id, bound: true },
+            None => senses.endpoint(path, known.map(|socket| socket.id)),
+        })
     }
 
     /// Whether it could change with no event to say so, given what its watches see.

@@ -93,6 +93,10 @@ impl Senses for World {
         probe
     }
 
+    fn is_still(&mut self, _: &[u8], known: SocketId) -> bool {
+        matches!(self.probe, Probe::Socket { id, .. } if id == known)
+    }
+
     fn socket_at(&mut self, _: Descriptor) -> Option<u32> {
         (!self.let_go).then_some(SOCKET)
     }

@@ -93,6 +93,10 @@ impl Senses for Look<'_> {
         }
     }
 
+    fn is_still(&mut self, path: &[u8], known: SocketId) -> bool {
+        matches!(self.endpoint(path, None), Probe::Socket { id, .. } if id == known)
+    }
+
     fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32> {
         let task = self.sim.kernel.task_of(descriptor.process)?;
         let is_held = self.sim.kernel.files[descriptor.fd as usize].holders.contains(&task);

@@ -1,4 +1,4 @@
-//! Listing, looking up, waiting for and reaping sessions.
+//! Selection, looking up, waiting for and reaping sessions.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -20,7 +20,7 @@ use crate::{
 pub type Name = Path<(String, Arc<str>)>;
 
 #[derive(Deserialize)]
-pub struct Listing {
+pub struct Selection {
     registry: Option<String>,
     state: Option<String>,
 }
@@ -28,10 +28,10 @@ pub struct Listing {
 pub async fn list(
     State(monitor): WithMonitor,
     caller: Caller,
-    Query(query): Query<Listing>,
+    Query(query): Query<Selection>,
 ) -> Reply {
     #[derive(Serialize)]
-    struct List<'a> {
+    struct SessionList<'a> {
         seq: u64,
         sessions: Vec<&'a View>,
     }
@@ -56,7 +56,10 @@ pub async fn list(
             journal.table.rows().filter(|row| wanted(&row.session)).cloned().collect::<Vec<_>>(),
         )
     };
-    Ok(json(StatusCode::OK, &List { seq, sessions: rows.iter().map(|row| &row.session).collect() }))
+    Ok(json(
+        StatusCode::OK,
+        &SessionList { seq, sessions: rows.iter().map(|row| &row.session).collect() },
+    ))
 }
 
 #[derive(Deserialize)]

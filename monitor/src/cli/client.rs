@@ -47,13 +47,13 @@ impl Route {
     }
 }
 
-pub struct Answer {
+pub struct ApiResponse {
     pub status: StatusCode,
     pub text: Bytes,
     pub json: Value,
 }
 
-impl Answer {
+impl ApiResponse {
     pub async fn read(response: Response<Incoming>) -> Result<Self, Failure> {
         let status = response.status();
         let text = response.into_body().collect().await.map_err(unreachable)?.to_bytes();
@@ -123,14 +123,14 @@ impl Client {
         method: Method,
         route: &Route,
         body: String,
-    ) -> Result<Answer, Failure> {
-        let call = async { Answer::read(self.send(method, route, body).await?).await };
+    ) -> Result<ApiResponse, Failure> {
+        let call = async { ApiResponse::read(self.send(method, route, body).await?).await };
         tokio::time::timeout(PATIENCE, call)
             .await
             .map_err(|_| unreachable("no answer within 30 seconds"))?
     }
 
-    pub async fn get(&self, route: &Route) -> Result<Answer, Failure> {
+    pub async fn get(&self, route: &Route) -> Result<ApiResponse, Failure> {
         self.call(Method::GET, route, String::new()).await
     }
 
@@ -139,8 +139,8 @@ impl Client {
         &self,
         route: &Route,
         session: &Value,
-    ) -> Result<Option<Answer>, Failure> {
-        let is_over = |answer: &Answer| {
+    ) -> Result<Option<ApiResponse>, Failure> {
+        let is_over = |answer: &ApiResponse| {
             answer.json["state"] == "dead" || answer.json["generation"] != session["generation"]
         };
         let waiting = route.clone().param("wait", Some("ended"));
@@ -148,9 +148,10 @@ impl Client {
         loop {
             // After a break, a plain look-up comes first: a successor's end is not the one we wait for.
             let route = if is_current { &waiting } else { route };
-            let answer =
-                async { Answer::read(self.send(Method::GET, route, String::new()).await?).await }
-                    .await;
+            let answer = async {
+                ApiResponse::read(self.send(Method::GET, route, String::new()).await?).await
+            }
+            .await;
             match answer {
                 Ok(answer) if answer.is("unknown-session") => return Ok(None),
                 Ok(answer) if answer.status.is_success() && is_over(&answer) => {

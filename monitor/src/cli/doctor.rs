@@ -47,7 +47,7 @@ enum Level {
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct Diagnosis {
     level: Level,
     subject: String,
     finding: String,
@@ -55,11 +55,11 @@ struct Finding {
 }
 
 #[derive(Default)]
-struct Findings(Vec<Finding>);
+struct Diagnoses(Vec<Diagnosis>);
 
-impl Findings {
+impl Diagnoses {
     fn ok(&mut self, subject: impl ToString, finding: impl ToString) {
-        self.0.push(Finding {
+        self.0.push(Diagnosis {
             level: Level::Ok,
             subject: subject.to_string(),
             finding: finding.to_string(),
@@ -74,7 +74,7 @@ impl Findings {
         finding: impl ToString,
         remedy: &'static str,
     ) {
-        self.0.push(Finding {
+        self.0.push(Diagnosis {
             level,
             subject: subject.to_string(),
             finding: finding.to_string(),
@@ -88,7 +88,7 @@ impl Findings {
 }
 
 pub async fn run(client: &Client, args: Args) -> Completion {
-    let mut findings = Findings::default();
+    let mut findings = Diagnoses::default();
     check_host(&mut findings);
     check_sources(&mut findings)?;
     check_limits(&mut findings);
@@ -114,7 +114,7 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     if args.json {
         out.write_all(json_line(&findings.0).as_bytes())?;
     }
-    for Finding { level, subject, finding, remedy } in findings.0.iter().filter(|_| !args.json) {
+    for Diagnosis { level, subject, finding, remedy } in findings.0.iter().filter(|_| !args.json) {
         let lines: Vec<_> = finding.lines().map(|line| Inert(line).to_string()).collect();
         writeln!(out, "{level:<4}  {}: {}", Inert(subject), lines.join("\n      "))?;
         remedy.iter().try_for_each(|remedy| writeln!(out, "      remedy: {remedy}"))?;
@@ -126,7 +126,7 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     })
 }
 
-fn check_host(findings: &mut Findings) {
+fn check_host(findings: &mut Diagnoses) {
     if let Err(error) = Host::check_proc() {
         findings.problem(Level::Fail, "/proc", error, "run with a /proc of the same pid namespace");
     }
@@ -168,7 +168,7 @@ fn check_host(findings: &mut Findings) {
     }
 }
 
-fn check_sources(findings: &mut Findings) -> anyhow::Result<()> {
+fn check_sources(findings: &mut Diagnoses) -> anyhow::Result<()> {
     for (source, availability) in Sources::start(None, Limits::default().ring_bytes)?.status {
         let detail = availability.detail;
         let remedy = match source {
@@ -196,7 +196,7 @@ fn check_sources(findings: &mut Findings) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn check_limits(findings: &mut Findings) {
+fn check_limits(findings: &mut Diagnoses) {
     let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
         .ok()
         .and_then(|n| n.trim().parse().ok());
@@ -221,7 +221,7 @@ fn check_limits(findings: &mut Findings) {
 }
 
 /// Scans on a thread of its own, which a hung filesystem may keep.
-fn check_registry(registry: &Arc<Registry>, findings: &mut Findings) {
+fn check_registry(registry: &Arc<Registry>, findings: &mut Diagnoses) {
     let (report, scanned) = std::sync::mpsc::channel();
     let (subject, registry) = (format!("registry {}", registry.name), registry.clone());
     let name = subject.clone();
@@ -243,8 +243,8 @@ fn check_registry(registry: &Arc<Registry>, findings: &mut Findings) {
     }
 }
 
-fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Findings> {
-    let mut findings = Findings::default();
+fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Diagnoses> {
+    let mut findings = Diagnoses::default();
     let mut tree = Tree::new(registry.clone(), usize::MAX)?;
     let files: Vec<_> = tree
         .scan(true)
@@ -289,7 +289,7 @@ fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Findings> 
     Ok(findings)
 }
 
-async fn check_monitor(client: &Client, findings: &mut Findings) {
+async fn check_monitor(client: &Client, findings: &mut Diagnoses) {
     let status = match client
         .get(&Route::new("/v1/status"))
         .await

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     Completion, Exit, Failure,
-    client::{Answer, Client, RETRY, Route},
+    client::{ApiResponse, Client, RETRY, Route},
     narrate, usage,
 };
 use crate::{
@@ -137,7 +137,7 @@ impl Printer<'_> {
             .param("uid", uid.map(|uid| uid.to_string()));
         let response = client.send(Method::GET, &route, String::new()).await?;
         if !response.status().is_success() {
-            return Err(Answer::read(response).await?.failure());
+            return Err(ApiResponse::read(response).await?.failure());
         }
         self.cursor = response
             .headers()

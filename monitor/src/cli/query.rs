@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     Completion, Exit, Failure,
-    client::{Answer, Client, Route},
+    client::{ApiResponse, Client, Route},
     narrate::{self, age, table, text},
 };
 use crate::{config::Period, events::State, text::Inert};
@@ -71,7 +71,7 @@ impl Status {
 
     fn print(
         &self,
-        answer: &Answer,
+        answer: &ApiResponse,
         for_people: impl FnOnce(&Value) -> std::io::Result<()>,
     ) -> Completion {
         if self.json { stdout().write_all(&answer.text) } else { for_people(&answer.json) }?;
@@ -84,7 +84,7 @@ impl Check {
         Route::new("/v1/sessions").segment(&self.name.0).segment(&self.name.1)
     }
 
-    fn print(&self, answer: &Answer) -> Completion {
+    fn print(&self, answer: &ApiResponse) -> Completion {
         self.common.print(answer, |session| match answer.is("unknown-session") {
             true => {
                 writeln!(stdout(), "{}/{} is not known", Inert(&self.name.0), Inert(&self.name.1))
@@ -93,7 +93,7 @@ impl Check {
         })
     }
 
-    async fn look_up(&self, client: &Client) -> Result<Answer, Failure> {
+    async fn look_up(&self, client: &Client) -> Result<ApiResponse, Failure> {
         let answer = client.get(&self.common.narrow(self.route())).await?;
         if answer.is("unknown-session") { Ok(answer) } else { answer.success() }
     }

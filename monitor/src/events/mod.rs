@@ -40,14 +40,14 @@ pub struct OpenJournal {
     /// Events that could not be stored, since the start.
     pub lost: u64,
     limits: Limits,
-    output: Output,
+    output: Sink,
     gap: Option<Gap>,
     feed: broadcast::Sender<Bytes>,
     /// Dropped when the session of that generation ends.
     endings: HashMap<u64, watch::Sender<()>>,
 }
 
-enum Output {
+enum Sink {
     Store(Box<Store>),
     Memory(Vec<Bytes>),
     Closed,
@@ -74,7 +74,7 @@ impl Journal {
         let (store, seq) = Store::open(dir, limits.log_bytes, &mut table)?;
         let had_gap = store.reservation.stored.gap;
         let mut journal =
-            OpenJournal { seq, table, ..OpenJournal::new(limits, Output::Store(Box::new(store))) };
+            OpenJournal { seq, table, ..OpenJournal::new(limits, Sink::Store(Box::new(store))) };
         if had_gap {
             journal.open_gap(None);
         }
@@ -84,7 +84,7 @@ impl Journal {
 
     /// For one pass with no state directory.
     pub fn in_memory(limits: Limits) -> Self {
-        Self(Mutex::new(OpenJournal::new(limits, Output::Memory(Vec::new()))))
+        Self(Mutex::new(OpenJournal::new(limits, Sink::Memory(Vec::new()))))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, OpenJournal> {
@@ -93,7 +93,7 @@ impl Journal {
 }
 
 impl OpenJournal {
-    fn new(limits: Limits, output: Output) -> Self {
+    fn new(limits: Limits, output: Sink) -> Self {
         Self {
             seq: 0,
             table: Table::default(),
@@ -109,7 +109,7 @@ impl OpenJournal {
 
     pub fn set_limits(&mut self, limits: Limits) {
         self.limits = limits;
-        if let Output::Store(store) = &mut self.output {
+        if let Sink::Store(store) = &mut self.output {
             store.size_limit = limits.log_bytes;
         }
     }
@@ -137,8 +137,8 @@ impl OpenJournal {
     /// Stores a change that is not worth an event.
     pub fn remember(&mut self, row: Row) -> Arc<Row> {
         match &mut self.output {
-            Output::Store(store) if self.gap.is_none() => store.remember(&row),
-            Output::Store(store) => store.skip(),
+            Sink::Store(store) if self.gap.is_none() => store.remember(&row),
+            Sink::Store(store) => store.skip(),
             _ => {}
         }
         let row = Arc::new(row);
@@ -171,22 +171,22 @@ impl OpenJournal {
         self.seq += 1;
         let line = what.line(self.seq, about);
         let stored = match &mut self.output {
-            Output::Store(store) if self.gap.is_some() => {
+            Sink::Store(store) if self.gap.is_some() => {
                 store.skip();
                 false
             }
-            Output::Store(store) => {
+            Sink::Store(store) => {
                 if self.seq > store.reservation.stored.reserved {
                     let _ = store.reservation.renew(self.seq, false);
                 }
                 let stored = store.append(self.seq, &line, row);
                 stored.inspect_err(|error| ::log::error!("cannot store events: {error}")).is_ok()
             }
-            Output::Memory(lines) => {
+            Sink::Memory(lines) => {
                 lines.push(line.clone().into());
                 true
             }
-            Output::Closed => return,
+            Sink::Closed => return,
         };
         // Fails only when no one is listening.
         let _ = self.feed.send(line.into());
@@ -202,7 +202,7 @@ impl OpenJournal {
     fn open_gap(&mut self, lost: Option<u64>) {
         self.seq += 1;
         self.gap = Some(Gap { lost, seq: self.seq, line: What::Gap { lost }.line(self.seq, None) });
-        if let Output::Store(store) = &mut self.output {
+        if let Sink::Store(store) = &mut self.output {
             let _ = store.reservation.renew(self.seq, true);
         }
     }
@@ -210,7 +210,7 @@ impl OpenJournal {
     /// Housekeeping, about once a second.
     pub fn maintain(&mut self) {
         self.table.expire(self.limits.sessions_per_user);
-        let Output::Store(store) = &mut self.output else { return };
+        let Sink::Store(store) = &mut self.output else { return };
         let caught_up = store.catch_up(&self.table).is_ok();
         if let Some(gap) =
             self.gap.take_if(|gap| caught_up && store.append(gap.seq, &gap.line, None).is_ok())
@@ -223,13 +223,13 @@ impl OpenJournal {
 
     /// Whether the next numbers are safe from reuse after a power loss, as a fencing token must be.
     pub fn can_fence(&mut self) -> bool {
-        let Output::Store(store) = &mut self.output else { return false };
+        let Sink::Store(store) = &mut self.output else { return false };
         store.reservation.renew(self.seq, self.gap.is_some()).is_ok()
     }
 
     /// The events after `since`, or `None` if some of those are no longer kept.
     pub fn subscribe(&self, since: u64) -> Option<Subscription> {
-        let Output::Store(store) = &self.output else { return None };
+        let Sink::Store(store) = &self.output else { return None };
         let first = store.log.first_seq().unwrap_or(0);
         (since == 0 || (first.saturating_sub(1)..=self.seq).contains(&since)).then(|| {
             Subscription {
@@ -254,14 +254,14 @@ impl OpenJournal {
 
     /// Logs `stopped` and ends every stream. Returns the events of an in-memory journal.
     pub fn close(&mut self) -> Vec<Bytes> {
-        if matches!(self.output, Output::Store(_)) {
+        if matches!(self.output, Sink::Store(_)) {
             self.maintain();
             self.note(None, &What::Stopped {});
         }
         self.feed = broadcast::Sender::new(1);
         self.endings.clear();
-        match std::mem::replace(&mut self.output, Output::Closed) {
-            Output::Store(mut store) => {
+        match std::mem::replace(&mut self.output, Sink::Closed) {
+            Sink::Store(mut store) => {
                 if let Err(error) = store
                     .sync()
                     .and_then(|()| store.reservation.write(self.seq, self.gap.is_some()))
@@ -270,8 +270,8 @@ impl OpenJournal {
                 }
                 Vec::new()
             }
-            Output::Memory(lines) => lines,
-            Output::Closed => Vec::new(),
+            Sink::Memory(lines) => lines,
+            Sink::Closed => Vec::new(),
         }
     }
 }

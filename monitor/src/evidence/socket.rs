@@ -44,6 +44,10 @@ pub fn probe(dir: &Dir, name: &OsStr, was_bound: Option<SocketId>) -> Result<Soc
     Ok(SocketFile { stat, id, bound, _pin: pin })
 }
 
+pub fn identity(dir: &Dir, name: &OsStr) -> Result<SocketId> {
+    dir.pin(name).and_then(|(pin, stat)| identify(&pin, &stat))
+}
+
 fn identify(pin: &OwnedFd, stat: &Stat) -> Result<SocketId> {
     if let Some(birth) = raw::handle_digest(pin) {
         return Ok(SocketId { inode: stat.st_ino, birth, unique: true });

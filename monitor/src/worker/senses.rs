@@ -180,6 +180,14 @@ impl Senses for Look<'_> {
         }
     }
 
+    fn is_still(&mut self, path: &[u8], id: SocketId) -> bool {
+        let found = as_user(self.tracked.uid, || {
+            let (dir, name) = Dir::containing(as_path(path))?;
+            socket::identity(&dir, name)
+        });
+        found == Ok(id)
+    }
+
     fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32> {
         process::socket_at(descriptor.thread, descriptor.fd)
     }

@@ -1,0 +1,37 @@
+//! Checks that the modules import in one direction.
+
+use std::{fs, path::Path};
+
+const ORDER: [&str; 13] = [
+    "text", "sys", "config", "registry", "evidence", "survey", "sources", "reaper", "events",
+    "worker", "monitor", "api", "cli",
+];
+
+fn source_of(path: &Path) -> String {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.map(|entry| source_of(&entry.unwrap().path())).collect(),
+        Err(_) => fs::read_to_string(path.with_extension("rs")).unwrap(),
+    }
+}
+
+/// The modules named by a path that follows `crate::`, which may be a list in braces.
+fn modules_in(path: &str) -> Vec<&str> {
+    let first_word = |text| str::split(text, |c: char| !c.is_alphanumeric()).next().unwrap();
+    let Some(list) = path.strip_prefix('{') else { return vec![first_word(path)] };
+    let mut depth = 0;
+    let items = list.split(';').next().unwrap().split(|c| {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        c == ',' && depth == 0
+    });
+    items.map(|item| first_word(item.trim_start())).filter(|name| !name.is_empty()).collect()
+}
+
+#[test]
+fn each_module_imports_only_those_before_it() {
+    for (index, module) in ORDER.iter().enumerate() {
+        let source = source_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module));
+        for imported in source.split("crate::").skip(1).flat_map(modules_in) {
+            assert!(ORDER[..=index].contains(&imported), "`{module}` imports `{imported}`");
+        }
+    }
+}
