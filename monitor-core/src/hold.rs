@@ -18,7 +18,7 @@ pub enum HiddenFile {
     File {
         stamp: Stamp,
         /// For a companion: a record has the name of its own again, and has no such companion.
-        is_missed: bool,
+        is_wanted_back: bool,
     },
     /// Nothing is bound to it, by a probe that can be trusted there.
     DeadSocket(SocketId),
@@ -70,9 +70,9 @@ impl Hold {
         policy.ban.is_none().then(|| Self { ours: false, ..Self::begin(kind, judged, now) })
     }
 
-    /// Whether a clean stop should wait for it.
-    pub fn is_getting_on(&self) -> bool {
-        !self.has_failed
+    /// If so, a clean stop need not wait for it.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
     }
 
     pub fn step(&mut self, input: HoldInput, now: Moment) -> HoldAction {
@@ -100,7 +100,7 @@ impl Hold {
                 return self.retry(fault, now);
             }
             // A successor may have written its companions just before its record.
-            HiddenFile::File { is_missed: true, .. } => Err(Keep::Successor),
+            HiddenFile::File { is_wanted_back: true, .. } => Err(Keep::Successor),
             _ => Proof::for_hidden(seen, self.kind, self.judged, locks),
         };
         match proof {

@@ -7,16 +7,21 @@
 //! # Why no live file is removed
 //!
 //! 1. A file is removed only with a [`Proof`]. `proof.rs` has every way to make one, and each takes
-//!    the observation of that very step. Nothing that an earlier step concluded is enough.
+//!    the observation of that very step. An earlier death counts only while the record is still the
+//!    version that was attributed to the dead, and nobody has taken it over (`session/succession.rs`).
 //! 2. A proof names one version of one file. The reaper moves the file aside, and puts it back
 //!    unless it is that version.
 //! 3. A record's proof needs the verdict `Dead` from the table in `verdict.rs`, or an operator's
 //!    order for a session in doubt. A socket's needs a probe that found nothing bound to it.
+//!    Companions follow their record, and go back if a record comes to have its name.
 //! 4. The table is given positive findings only. A check that failed or a search that may have
 //!    missed someone arrives as a [`Doubt`] (`owner.rs`, `session/inquiry.rs`).
 //! 5. A finding holds for the version of the file that it was made for. When the file changes, the
 //!    finding is made again (`session/learning.rs`), or the file is left to a successor
 //!    (`session/succession.rs`).
+//!
+//! The caller answers for three things: that [`Senses`] calls a process gone, or a socket unbound,
+//! only if it is; that a search reports its gaps; and that the reaper checks the proof's version.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -44,7 +49,7 @@ pub use observation::{
 pub use owner::{Candidate, Carrier, OwnerSearch, Search};
 pub use proof::{Proof, Target};
 pub use reason::{Death, Doubt, Fault, Keep, Withdrawal};
-pub use session::{Contest, Remembered, Session, Standing};
+pub use session::{ClaimStatus, Remembered, Session, Standing, StoredOwner};
 pub use survey::{Answer, Descriptor, Holder, HolderSearch, NameSearch, Naming, Question, Subject};
 pub use time::Moment;
 pub use verdict::{Endpoint, Evidence, Verdict};

@@ -41,7 +41,7 @@ pub enum Hint {
     /// The socket with this inode was closed for the last time.
     Close(u32),
     /// The owner may have exited.
-    Stir,
+    MaybeExit,
 }
 
 /// To be carried out in order.
@@ -56,7 +56,7 @@ pub enum Action {
     CatchUp,
     /// The session has a new owner, or no longer a known one.
     Adopt(Option<Process>),
-    /// Watch these in place of what was watched. A look follows, for a death just before.
+    /// Watch these in place of what was watched. A look follows a new watch, for a death just before it.
     Watch(Option<Process>, Option<Holder>),
 
     /// Store the session as alive or in this doubt, and log that if it is news.
@@ -79,8 +79,10 @@ pub enum Action {
 
     /// The session's path is no longer its own. With a legacy, a successor is there.
     Vacate(Option<Legacy>),
-    /// Nothing is left to do. With a legacy, its socket may be a stray from now on.
-    Finish(Option<Legacy>),
+    /// The socket at its endpoint is no longer its business, and may be a stray from now on.
+    LeaveSocket(Legacy),
+    /// Nothing is left to do.
+    Finish,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,11 +109,22 @@ pub enum Objection {
     Kept(Keep),
 }
 
+impl Objection {
+    /// Why a reap of all the sessions of one id fails, from each one's objection. A living session
+    /// does not stand in the way of the others.
+    pub fn overall(each: &[Option<Self>]) -> Option<Self> {
+        let is_all_alive = each.iter().all(|objection| *objection == Some(Self::Alive));
+        each.iter().flatten().copied().find(|objection| is_all_alive || *objection != Self::Alive)
+    }
+}
+
 /// What a session knew of its files, for the next one at the same path.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Legacy {
     /// The inode of a record that is also a lock.
     pub(crate) lock_file: Option<u64>,
+    /// A version of the record whose pid several processes had.
+    pub(crate) contested: Option<Stamp>,
     /// A socket that was seen bound, and its owner.
     pub(crate) socket: Option<(SocketId, Option<Process>)>,
 }

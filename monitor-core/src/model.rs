@@ -73,6 +73,8 @@ pub struct Statement {
 pub struct Policy {
     /// Why nothing at all may be removed, even by an operator.
     pub ban: Option<Keep>,
+    /// Its `bind` cannot be waited out, so an unbound socket may be one that is being bound.
+    pub old_kernel: bool,
     pub protected: bool,
     pub grace: Duration,
     pub close_grace: Duration,

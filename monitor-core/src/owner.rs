@@ -118,7 +118,7 @@ fn by_environment(search: &Search<Carrier>, subject: Subject) -> Finding {
             Finding::Owner(owner.process)
         }
         (Some(_), None) => Finding::Unsure(Doubt::OwnerUnknown),
-        _ if !subject.vacant && (subject.early || carriers().next().is_some()) => {
+        _ if subject.early || (!subject.owner_ended && carriers().next().is_some()) => {
             Finding::Unsure(Doubt::OwnerUnknown)
         }
         _ => search.gap.map_or(Finding::Nobody, Finding::Unsure),

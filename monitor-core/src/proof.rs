@@ -36,11 +36,11 @@ pub struct Proof {
 
 /// Who may have a record open as it is removed. Removing a file that is locked, or that someone is
 /// waiting to lock, would give that lock two holders.
-fn tolerance(locks: Option<Locks>, if_free: Openers) -> Result<Option<Openers>, Keep> {
+fn tolerance(locks: Option<Locks>, when_unlocked: Openers) -> Result<Option<Openers>, Keep> {
     let tolerated = |locks| match locks {
         Locks::Failed => Ok(Openers::Nobody),
         Locks::NoneSeen => Ok(Openers::Untold),
-        Locks::Free => Ok(if_free),
+        Locks::Free => Ok(when_unlocked),
         Locks::Held => Err(Keep::LockFile),
     };
     locks.map(tolerated).transpose()
@@ -75,14 +75,14 @@ impl Proof {
         evidence: Evidence,
         origin: Origin,
         locks: Option<Locks>,
-        if_free: Openers,
+        when_unlocked: Openers,
     ) -> Result<Self, Keep> {
         let stamp = seen.stamp().ok_or(Keep::Unreadable)?;
         match (evidence.verdict(), origin) {
             (Verdict::Dead, _) | (Verdict::Indeterminate(_), Origin::Operator) => Ok(Self {
                 target: Target::Record(stamp),
                 origin,
-                tolerates: tolerance(locks, if_free)?,
+                tolerates: tolerance(locks, when_unlocked)?,
             }),
             _ => Err(Keep::Unverifiable),
         }

@@ -14,7 +14,7 @@ pub struct Subject {
     /// The owner may be yet to start, so finding none proves nothing.
     pub(crate) early: bool,
     /// The owner had ended, so whoever is found is a successor.
-    pub(crate) vacant: bool,
+    pub(crate) owner_ended: bool,
     /// The tick after which a process must have started to be that successor.
     pub(crate) after: Option<u64>,
 }

@@ -40,6 +40,9 @@ impl Session {
             self.ask_locks(step);
         }
         let overlay = self.socket.as_ref().filter(|s| !s.was_bound && seen.socket().is_some());
+        if overlay.is_some() && self.policy.old_kernel {
+            return Some(Evidence { distrust: Some(Doubt::OldKernel), ..evidence });
+        }
         let overlay = overlay.map(|socket| socket.overlay);
         let needs = Question {
             subject: self.subject(seen, step.now),
@@ -119,14 +122,14 @@ impl Session {
     /// Nothing is said of a record before its owner is sought. One that was rewritten as its owner
     /// ended may be a successor's, with the same pid.
     fn lacks_owner(&self, seen: &Observation) -> bool {
-        let is_open = self.is_unattributed(seen) && !self.is_disputed(seen);
+        let is_open = self.is_unattributed(seen) && !self.is_writer_unknown(seen);
         (self.owner == Owner::Unsought && !self.has_ended()) || (seen.owner_has_ended() && is_open)
     }
 
-    fn is_disputed(&self, seen: &Observation) -> bool {
+    pub(super) fn is_writer_unknown(&self, seen: &Observation) -> bool {
         self.record
             .as_ref()
-            .is_some_and(|record| record.disputed && Some(record.searched) == seen.stamp())
+            .is_some_and(|record| record.writer_unknown && Some(record.searched) == seen.stamp())
     }
 
     /// Whether a search is worth making, though the verdict need not wait for it.
@@ -163,15 +166,15 @@ impl Session {
     fn subject(&self, seen: &Observation, now: Moment) -> Subject {
         let is_fresh = matches!(seen.record, Some(Reading::File { age, .. }) if age <= SPAWN_LAG);
         let had_owner = matches!(self.owner, Owner::Known { .. } | Owner::EarlierBoot);
-        let vacant = seen.owner_has_ended() && (had_owner || self.has_ended());
+        let owner_ended = seen.owner_has_ended() && (had_owner || self.has_ended());
         let last_alive = self.ended().map_or(0, |ended| ended.tick.saturating_sub(1));
         Subject {
             stamp: seen.stamp(),
             socket: self.socket(),
             bound: seen.is_bound(),
             early: self.statement.starting || (is_fresh && now < self.met + SPAWN_LAG),
-            vacant,
-            after: self.owner().filter(|_| vacant).map(|owner| owner.start.max(last_alive)),
+            owner_ended,
+            after: self.owner().filter(|_| owner_ended).map(|owner| owner.start.max(last_alive)),
         }
     }
 
@@ -187,7 +190,7 @@ impl Session {
         }
         if let Some(owners) = &answer.owner {
             let holder = search.map_or(self.holder(), |search| search.found?.process());
-            let holder = holder.filter(|_| is_same_socket && subject.bound);
+            let holder = holder.filter(|_| is_same_socket);
             self.settle_owner(owners, subject, holder, step);
         }
         match search {
@@ -213,27 +216,29 @@ impl Session {
     ) {
         let (known, has_ended) = (self.owner(), self.has_ended());
         // An owner that writes after its session has ended has begun another.
-        let Some(record) = self.record.as_mut().filter(|_| subject.vacant || !has_ended) else {
+        let Some(record) = self.record.as_mut().filter(|_| subject.owner_ended || !has_ended)
+        else {
             return;
         };
         let stamp = subject.stamp.unwrap_or(record.attributed);
-        let contested = record.contested && stamp == record.attributed;
-        let finding = search.conclude(subject, holder, contested);
-        (record.searched, record.disputed) = (stamp, false);
-        if subject.vacant || known.is_some() {
+        let finding = search.conclude(subject, holder, record.contested == Some(stamp));
+        if finding == Finding::Unsure(Doubt::PidAmbiguous) {
+            record.contested = Some(stamp);
+        }
+        (record.searched, record.writer_unknown) = (stamp, false);
+        if subject.owner_ended || known.is_some() {
             // The session keeps its owner. The question was whether the new version is that one's.
             match finding {
                 Finding::Owner(process) if Some(process) == known => record.attributed = stamp,
                 Finding::Nobody => record.attributed = stamp,
-                Finding::Unsure(Doubt::OwnerUnknown | Doubt::CheckFailed(_)) if subject.vacant => {
-                    record.disputed = true
+                Finding::Unsure(Doubt::OwnerUnknown | Doubt::CheckFailed(_)) => {
+                    record.writer_unknown = subject.owner_ended
                 }
-                _ => record.superseded |= subject.vacant,
+                _ => record.superseded |= subject.owner_ended,
             }
             return step.actions.extend(has_ended.then_some(Action::Remember));
         }
         record.attributed = stamp;
-        record.contested = contested || finding == Finding::Unsure(Doubt::PidAmbiguous);
         match finding {
             Finding::Owner(process) => self.adopt(Some(process), step),
             Finding::Nobody => self.owner = Owner::Nobody,
@@ -303,7 +308,7 @@ impl Session {
         if let Owner::Unsure { stale, .. } = &mut self.owner {
             *stale = true;
         }
-        self.record.iter_mut().for_each(|record| record.disputed = false);
+        self.record.iter_mut().for_each(|record| record.writer_unknown = false);
         if let Some(socket) = &mut self.socket {
             socket.overlay = socket.overlay.filter(|answer| *answer == Ok(false));
         }

@@ -1,9 +1,6 @@
 //! Acting on the verdict for a session that has not ended.
 
-use super::{
-    Session, Step,
-    state::{Lock, Phase},
-};
+use super::{Session, Step, state::Phase};
 use crate::{
     Action, Death, Doubt, Ending, Evidence, Keep, Kind, Liveness, Locks, Objection, Observation,
     Origin, Part, Verdict, Withdrawal, time::Backoff,
@@ -19,29 +16,23 @@ impl Session {
     ) {
         // A claim is its owner's alone, whatever has become of the endpoint.
         let is_lapsed_claim = self.kind == Kind::Claim && seen.owner_has_ended();
-        let doubt = match if is_lapsed_claim { Verdict::Dead } else { evidence.verdict() } {
-            Verdict::Dead => return self.die(seen, evidence, locks, step),
-            Verdict::Indeterminate(_) if step.origin == Origin::Operator => {
+        let verdict = if is_lapsed_claim { Verdict::Dead } else { evidence.verdict() };
+        match (verdict, step.origin) {
+            (Verdict::Dead, _) => return self.die(seen, evidence, locks, step),
+            (Verdict::Indeterminate(_), Origin::Operator) => {
                 return self.overrule(seen, evidence, locks, step);
             }
-            Verdict::Indeterminate(doubt) => Some(Some(doubt)),
-            Verdict::Alive => Some(None),
-            Verdict::LookAgain => None,
-        };
-        step.refuse(Objection::Alive);
-        self.seen_living |= matches!(seen.owner, Some(Liveness::Runs | Liveness::Leaving));
-        match doubt {
-            _ if self.awaits_unbind(seen, step) => {}
-            None => _ = self.look_again(Backoff::TEARDOWN, step),
-            // A lock can be seen only while its holder lives, so that comes before any announcement.
-            Some(_) if self.waits.locks && self.lock_is_unchecked() => {}
-            Some(None) => self.live(seen, step),
-            Some(Some(doubt)) => self.stay_in_doubt(doubt, step),
+            _ => step.refuse(Objection::Alive),
         }
-    }
-
-    fn lock_is_unchecked(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| record.lock == Lock::Unchecked)
+        self.seen_living |= matches!(seen.owner, Some(Liveness::Runs | Liveness::Leaving));
+        match verdict {
+            _ if self.awaits_unbind(seen, step) => {}
+            Verdict::LookAgain => _ = self.look_again(Backoff::TEARDOWN, step),
+            // A lock can be seen only while its holder lives, so that comes before any announcement.
+            _ if self.waits.locks => {}
+            Verdict::Indeterminate(doubt) => self.stay_in_doubt(doubt, step),
+            _ => self.live(seen, step),
+        }
     }
 
     pub(super) fn cause_of_death(&self, seen: &Observation) -> Death {

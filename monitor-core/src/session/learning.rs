@@ -2,7 +2,7 @@
 
 use super::{
     Session, Step,
-    state::{Lock, Owner, Socket, SocketFate},
+    state::{Lock, Owner, Socket},
 };
 use crate::{Action, Content, Hint, Keep, Kind, Liveness, Locks, Observation, Reading};
 
@@ -41,7 +41,9 @@ impl Session {
         }
         let is_owners = rewritten && self.is_written_by_owner(seen);
         if let Some((record, stamp)) = self.record.as_mut().zip(seen.stamp()) {
-            record.parsed = Some(stamp);
+            if record.parsed.replace(stamp).is_some_and(|earlier| earlier != stamp) {
+                self.met = step.now;
+            }
             if is_owners {
                 record.attributed = stamp;
             }
@@ -86,11 +88,8 @@ impl Session {
             if earlier.is_some_and(|socket| socket.holder.is_some()) {
                 self.watch(step);
             }
-            if let Some(ended) = self.ended_mut() {
-                (ended.socket, ended.socket_kept) = (SocketFate::Pending, None);
-                if bound {
-                    self.keep_socket(Keep::Successor, step);
-                }
+            if bound && self.has_ended() {
+                self.keep_socket(Keep::Successor, step);
             }
         }
         let (named, owner) = (self.is_named(), self.owner());

@@ -15,7 +15,8 @@ pub struct Remembered {
     pub own_socket: bool,
     /// The version of the record that the owner was found for. 0 once the record has gone.
     pub stamp: Stamp,
-    pub contested: bool,
+    /// A version whose pid several processes had.
+    pub contested: Option<Stamp>,
     pub stuck: bool,
     /// The record's inode, if it was seen locked.
     pub lock_file: Option<u64>,
@@ -31,6 +32,13 @@ pub enum Standing {
     Withdrawn,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum StoredOwner {
+    None,
+    OfThisBoot(Process),
+    OfEarlierBoot,
+}
+
 impl Session {
     pub fn remembered(&self) -> Remembered {
         let record = self.record.as_ref();
@@ -38,7 +46,7 @@ impl Session {
             socket: self.socket(),
             own_socket: self.socket.as_ref().is_some_and(|socket| socket.was_own),
             stamp: record.map_or(0, |record| record.attributed),
-            contested: record.is_some_and(|record| record.contested),
+            contested: record.and_then(|record| record.contested),
             stuck: matches!(self.phase, Phase::Doubt { stuck: true, .. }),
             lock_file: record.and_then(|record| match record.lock {
                 Lock::Seen(inode) | Lock::Reported(inode) => Some(inode),
@@ -47,12 +55,11 @@ impl Session {
         }
     }
 
-    /// `owner` is the stored one, if there is one: its process, or `None` if the host has booted since.
     pub fn restore(
         kind: Kind,
         statement: Statement,
         standing: Standing,
-        owner: Option<Option<Process>>,
+        owner: StoredOwner,
         stored: Remembered,
         now: Moment,
     ) -> Self {
@@ -65,19 +72,19 @@ impl Session {
             Standing::Withdrawn => ended(Ending::Withdrawn(Withdrawal::Reaped)),
         };
         session.owner = match owner {
-            Some(process) => process.map_or(Owner::EarlierBoot, Owner::known),
+            StoredOwner::OfThisBoot(process) => Owner::known(process),
+            StoredOwner::OfEarlierBoot => Owner::EarlierBoot,
             // It was found dead, and a process that has the pid by now is a stranger.
-            None if standing == Standing::Dead => Owner::Nobody,
-            None => Owner::Unsought,
+            StoredOwner::None if standing == Standing::Dead => Owner::Nobody,
+            StoredOwner::None => Owner::Unsought,
         };
         session.socket = stored.socket.map(|id| Socket::new(id, stored.own_socket, now));
         let had_parted = session.has_ended() && stored.stamp == 0;
         session.record = (kind.has_record() && !had_parted).then(|| Record {
             attributed: stored.stamp,
-            contested: stored.contested,
             // Nothing was proven of a withdrawn session, so a record at its path is judged anew.
             superseded: standing == Standing::Withdrawn,
-            ..Record::new(stored.lock_file.map_or(Lock::Unchecked, Lock::Seen))
+            ..Record::new(stored.lock_file.map_or(Lock::Unchecked, Lock::Seen), stored.contested)
         });
         session
     }

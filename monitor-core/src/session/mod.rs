@@ -15,7 +15,7 @@ mod succession;
 
 use alloc::{sync::Arc, vec::Vec};
 
-pub use self::memory::{Remembered, Standing};
+pub use self::memory::{Remembered, Standing, StoredOwner};
 use self::state::{Ended, Lock, Owner, Phase, Record, Socket, SocketFate, Waits};
 use crate::{
     Action, Ending, Evidence, Input, Keep, Kind, Legacy, Moment, Objection, Observation, Origin,
@@ -34,9 +34,9 @@ pub struct Session {
     /// The file that was last seen at the endpoint.
     socket: Option<Socket>,
     waits: Waits,
-    /// When this run of the monitor first met it.
+    /// When this run of the monitor first read the present version of its record.
     met: Moment,
-    /// Whether it has shown a sign of life since.
+    /// Whether it has shown a sign of life since the monitor started.
     seen_living: bool,
     /// As of the last look that got as far as a verdict.
     evidence: Option<Evidence>,
@@ -44,7 +44,7 @@ pub struct Session {
 
 /// How a claim stands to a process that asks for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Contest {
+pub enum ClaimStatus {
     Free,
     AlreadyHeld,
     HeldByAnother,
@@ -89,7 +89,7 @@ impl Session {
             policy: Arc::new(Policy { ban: Some(Keep::ObserveOnly), ..Policy::default() }),
             phase: Phase::Resolving,
             owner: inherited.and_then(|(_, owner)| owner).map_or(Owner::Unsought, Owner::known),
-            record: kind.has_record().then(|| Record::new(lock)),
+            record: kind.has_record().then(|| Record::new(lock, legacy.contested)),
             socket: inherited.map(|(id, _)| Socket::new(id, true, now)),
             waits: Waits::default(),
             met: now,
@@ -138,7 +138,7 @@ impl Session {
             }
             Input::Withdraw(withdrawal) => {
                 self.end_if_announced(Ending::Withdrawn(withdrawal), 0, step);
-                self.finish(false, step);
+                self.finish(step);
             }
         }
         let mut actions = core::mem::take(&mut step.actions);
@@ -150,8 +150,12 @@ impl Session {
     }
 
     fn examine(&mut self, seen: &Observation, step: &mut Step) {
+        // Until it is announced, it counts as alive.
+        if step.origin == Origin::Operator && matches!(self.phase, Phase::Resolving) {
+            return step.refuse(Objection::Alive);
+        }
         if self.kind == Kind::Stray && seen.guarded {
-            return self.finish(false, step);
+            return self.finish(step);
         }
         if let Some(loss) = self.loss(seen) {
             return self.lose(seen, loss, step);
@@ -189,10 +193,8 @@ impl Session {
         }
     }
 
-    fn finish(&mut self, leaves_socket: bool, step: &mut Step) {
-        let socket = self.socket.as_ref().filter(|socket| socket.was_bound);
-        let socket = socket.map(|socket| (socket.id, self.owner()));
-        step.push(Action::Finish(leaves_socket.then_some(Legacy { lock_file: None, socket })));
+    fn finish(&mut self, step: &mut Step) {
+        step.push(Action::Finish);
         self.phase = Phase::Finished;
     }
 
@@ -263,20 +265,16 @@ impl Session {
 
     /// Whether the socket file at its endpoint is its business, so that others must leave it.
     pub fn guards_endpoint(&self) -> bool {
-        let is_pending = self.ended().is_none_or(|ended| ended.socket == SocketFate::Pending);
-        match self.kind {
-            Kind::Record => is_pending || self.record.is_some(),
-            Kind::Claim => is_pending,
-            _ => false,
-        }
+        matches!(self.kind, Kind::Record | Kind::Claim)
+            && self.ended().is_none_or(|ended| ended.socket == SocketFate::Pending)
     }
 
     /// Ask just after a look.
-    pub fn contest(&self, claimant: Process) -> Contest {
+    pub fn claim_status(&self, claimant: Process) -> ClaimStatus {
         match self.phase {
-            Phase::Ended(_) | Phase::Finished => Contest::Free,
-            _ if self.owner() == Some(claimant) => Contest::AlreadyHeld,
-            _ => Contest::HeldByAnother,
+            Phase::Ended(_) | Phase::Finished => ClaimStatus::Free,
+            _ if self.owner() == Some(claimant) => ClaimStatus::AlreadyHeld,
+            _ => ClaimStatus::HeldByAnother,
         }
     }
 }

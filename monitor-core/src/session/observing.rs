@@ -75,6 +75,7 @@ impl Session {
         let Some(evidence) = self.evidence.filter(|_| !self.is_waiting()) else { return false };
         match (self.ended(), evidence.endpoint) {
             (Some(_), Endpoint::Bound | Endpoint::Doomed | Endpoint::Unknown(_)) => true,
+            _ if self.record.as_ref().is_some_and(|record| record.writer_unknown) => true,
             (Some(ended), _) => [ended.record_kept, ended.socket_kept].iter().any(|kept| {
                 matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
                     || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
@@ -86,7 +87,7 @@ impl Session {
     }
 
     /// Whether a quick check that its owner runs and its socket is bound may stand in for a look.
-    pub fn is_at_ease(&self, now: Moment) -> bool {
+    pub fn allows_quick_check(&self, now: Moment) -> bool {
         let seeks_holder = self.socket.as_ref().is_some_and(|socket| socket.is_due_a_search(now));
         matches!(self.phase, Phase::Live) && self.waits.since.is_none() && !seeks_holder
     }

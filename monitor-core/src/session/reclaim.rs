@@ -5,8 +5,8 @@ use super::{
     state::{Lock, Retraction, SocketFate},
 };
 use crate::{
-    Action, Death, Ending, Evidence, Keep, Kind, Liveness, Locks, Objection, Observation, Openers,
-    Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal, time::Backoff,
+    Action, Death, Ending, Evidence, Keep, Kind, Legacy, Liveness, Locks, Objection, Observation,
+    Openers, Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal, time::Backoff,
 };
 
 impl Session {
@@ -22,7 +22,14 @@ impl Session {
             if evidence.verdict() == Verdict::Alive {
                 return self.lose(seen, Withdrawal::Replaced, step);
             }
+            if self.is_writer_unknown(seen) {
+                self.look_again(Backoff::DOUBT, step);
+            }
             match self.record_proof(seen, evidence, locks, step) {
+                // A record that has resisted before does not hold up the socket again.
+                Ok(proof) if step.origin == Origin::Autonomous && self.has_resisted() => {
+                    step.push(Action::Remove(proof));
+                }
                 Ok(proof) => return step.push(Action::Remove(proof)),
                 Err(keep) if step.origin == Origin::Operator => {
                     return step.refuse(Objection::Kept(keep));
@@ -38,6 +45,10 @@ impl Session {
             self.reclaim_socket(seen, evidence, step);
         }
         self.finish_if_done(step);
+    }
+
+    fn has_resisted(&self) -> bool {
+        matches!(self.kept(Part::Record), Some(Keep::RemoveFailed(_) | Keep::LockFile))
     }
 
     pub(super) fn record_proof(
@@ -59,9 +70,9 @@ impl Session {
         // A writer may be waiting for a lock that was released before we could see it.
         let was_watched = self.record.as_ref().is_some_and(|record| record.lock == Lock::NeverSeen)
             && self.ended().is_some_and(|ended| ended.ending != Ending::Dead(Death::FoundDead));
-        let if_free =
+        let when_unlocked =
             if was_watched || !is_autonomous { Openers::Writers } else { Openers::Readers };
-        Proof::for_record(seen, evidence, step.origin, locks, if_free)
+        Proof::for_record(seen, evidence, step.origin, locks, when_unlocked)
     }
 
     fn permission(&self, step: &mut Step) -> Result<(), Keep> {
@@ -185,7 +196,10 @@ impl Session {
         };
         match step.origin {
             Origin::Operator => step.refuse(Objection::Kept(keep)),
-            Origin::Autonomous => self.keep_record(keep, step),
+            Origin::Autonomous => {
+                step.look = self.statement.endpoint.is_some() && !self.has_resisted();
+                self.keep_record(keep, step);
+            }
         }
     }
 
@@ -207,6 +221,8 @@ impl Session {
         }
         if why == Keep::Successor {
             self.settle_socket(SocketFate::Taken, step);
+            step.actions
+                .extend((!self.kind.is_socket()).then_some(Action::LeaveSocket(Legacy::default())));
         }
         self.retry_if_passing(why, step);
     }
@@ -224,13 +240,12 @@ impl Session {
     }
 
     fn finish_if_done(&mut self, step: &mut Step) {
-        match self.ended().map(|ended| ended.socket).filter(|_| self.record.is_none()) {
-            Some(SocketFate::Gone) => self.finish(false, step),
-            Some(SocketFate::Taken) => {
-                self.socket = None;
-                self.finish(!self.kind.is_socket(), step);
-            }
-            _ => {}
+        if self.record.is_none()
+            && self.ended().is_some_and(|ended| {
+                ended.socket != SocketFate::Pending && ended.retraction.is_none()
+            })
+        {
+            self.finish(step);
         }
     }
 }

@@ -88,10 +88,10 @@ pub struct Record {
     pub attributed: Stamp,
     /// The version that the last search for the owner was for.
     pub searched: Stamp,
-    /// Several processes had the pid of the `attributed` version.
-    pub contested: bool,
+    /// A version whose pid several processes had.
+    pub contested: Option<Stamp>,
     /// The owner has died, and the `searched` version may or may not be a successor's.
-    pub disputed: bool,
+    pub writer_unknown: bool,
     /// The file has been found to be another session's.
     pub superseded: bool,
     pub lock: Lock,
@@ -103,13 +103,13 @@ pub struct Record {
 const NO_VERSION: Stamp = Stamp::MAX;
 
 impl Record {
-    pub fn new(lock: Lock) -> Self {
+    pub fn new(lock: Lock, contested: Option<Stamp>) -> Self {
         Self {
             parsed: None,
             attributed: NO_VERSION,
             searched: NO_VERSION,
-            contested: false,
-            disputed: false,
+            contested,
+            writer_unknown: false,
             superseded: false,
             lock,
             lock_report: None,

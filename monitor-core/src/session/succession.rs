@@ -1,9 +1,6 @@
 //! Whether a session's file is still its own, and how the session ends if it is not.
 
-use super::{
-    Session, Step,
-    state::{Lock, Retraction},
-};
+use super::{Remembered, Session, Step, state::Retraction};
 use crate::{
     Action, Content, Death, Ending, Keep, Legacy, Liveness, Observation, Origin, Part, Probe,
     Reading, Stamp, Statement, Withdrawal,
@@ -88,15 +85,23 @@ impl Session {
             let file = if self.kind.is_socket() { Part::Socket } else { Part::Record };
             step.push(Action::Kept(file, Keep::Successor));
         }
-        let lock_file = match self.record.take().map(|record| record.lock) {
-            Some(Lock::Seen(inode) | Lock::Reported(inode)) => Some(inode),
-            _ => None,
-        };
-        step.push(Action::Vacate(has_successor.then_some(Legacy { lock_file, socket: None })));
-        match self.kind.is_socket() {
+        let Remembered { lock_file, contested, .. } = self.remembered();
+        self.record = None;
+        step.push(Action::Vacate(has_successor.then_some(Legacy {
+            lock_file,
+            contested,
+            socket: None,
+        })));
+        if self.kind.is_socket() {
+            self.finish(step);
+        } else if is_dead {
             // Its socket's turn comes after the successor has been read, which may name it too.
-            false if is_dead => step.look = true,
-            is_socket => self.finish(!is_socket, step),
+            step.look = true;
+        } else {
+            let socket = self.socket.as_ref().filter(|socket| socket.was_bound);
+            let socket = socket.map(|socket| (socket.id, self.owner()));
+            step.push(Action::LeaveSocket(Legacy { socket, ..Legacy::default() }));
+            self.finish(step);
         }
     }
 

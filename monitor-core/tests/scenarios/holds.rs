@@ -7,7 +7,7 @@ use crate::scene::*;
 const START: Moment = Moment::ZERO;
 
 fn file(stamp: Stamp) -> HiddenFile {
-    HiddenFile::File { stamp, is_missed: false }
+    HiddenFile::File { stamp, is_wanted_back: false }
 }
 
 fn look(hold: &mut Hold, seen: HiddenFile, locks: Option<Locks>, after: u64) -> HoldAction {
@@ -27,7 +27,7 @@ fn a_file_is_held_for_a_second_and_goes_back_at_once_if_it_changes() {
         assert_eq!(look(hold, file(5), None, 999), LookAt(START + HOLD));
         assert_eq!(look(hold, file(6), None, 0), PutBack(Keep::Successor));
         assert_eq!(
-            look(hold, HiddenFile::File { stamp: 5, is_missed: true }, None, 0),
+            look(hold, HiddenFile::File { stamp: 5, is_wanted_back: true }, None, 0),
             PutBack(Keep::Successor)
         );
         assert_eq!(look(hold, HiddenFile::Missing, None, 0), Finish);
@@ -67,7 +67,7 @@ fn a_record_that_was_locked_meanwhile_goes_back() {
 fn a_failure_is_logged_once_and_tried_again() {
     let hold = &mut Hold::begin(FileKind::Record, 5, START);
     assert_eq!(
-        (look(hold, HiddenFile::Failed(FAULT), None, 999), hold.is_getting_on()),
+        (look(hold, HiddenFile::Failed(FAULT), None, 999), !hold.has_failed()),
         (LookAt(START + HOLD), true)
     );
     assert_eq!(
@@ -75,7 +75,7 @@ fn a_failure_is_logged_once_and_tried_again() {
         Retry(Some(FAULT), START + ms(31_000))
     );
     assert_eq!(
-        (unlink(hold, None, Removal::Failed(FAULT)), hold.is_getting_on()),
+        (unlink(hold, None, Removal::Failed(FAULT)), !hold.has_failed()),
         (Retry(None, START + ms(30_000)), false)
     );
 }

@@ -137,7 +137,7 @@ fn a_holder_that_is_missed_is_sought_soon_and_then_rarely() {
         ("alive", "holder", None, 0)
     );
     assert_eq!(
-        [29_999, 30_000].map(|later| scene.session.is_at_ease(scene.now + ms(later))),
+        [29_999, 30_000].map(|later| scene.session.allows_quick_check(scene.now + ms(later))),
         [true, false]
     );
     scene.holder = held_by(OWNER);

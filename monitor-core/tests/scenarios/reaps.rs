@@ -40,6 +40,22 @@ fn it_never_overrides_life() {
 }
 
 #[test]
+fn a_session_that_is_not_yet_announced_counts_as_alive() {
+    let mut scene = Scene::named().with(Scene::close).with(|scene| scene.is_slow = true);
+    scene.start();
+    assert_eq!(scene.reap(), "Refuse(Alive)");
+}
+
+#[test]
+fn a_living_session_does_not_shield_others_of_its_id() {
+    let (alive, kept) = (Some(Objection::Alive), Some(Objection::Kept(Keep::LockFile)));
+    assert_eq!(
+        [&[][..], &[alive, None], &[alive, alive], &[alive, None, kept]].map(Objection::overall),
+        [None, None, alive, kept]
+    );
+}
+
+#[test]
 fn a_refusal_changes_nothing() {
     for (change, why) in [
         (

@@ -43,7 +43,7 @@ fn each_policy_keeps_both_files_and_says_so_once() {
 }
 
 #[test]
-fn a_kept_record_guards_its_endpoint_and_gives_up_its_watches() {
+fn a_kept_record_whose_socket_is_gone_guards_and_watches_nothing() {
     let mut scene =
         Scene::named().with(|scene| scene.policy.protected = true).alive().with(Scene::kill);
     scene.probe = Probe::Missing;
@@ -55,7 +55,7 @@ fn a_kept_record_guards_its_endpoint_and_gives_up_its_watches() {
         (&*scene.look(), scene.watch_changes, scene.session.kept(Part::Socket)),
         ("", 0, None)
     );
-    assert!(scene.session.guards_endpoint() && scene.session.holds_path());
+    assert!(!scene.session.guards_endpoint() && scene.session.holds_path());
 }
 
 #[test]
@@ -82,27 +82,23 @@ fn an_earlier_verdict_is_not_enough() {
 }
 
 #[test]
-fn a_failed_removal_is_tried_again() {
-    let failed = format!("RemoveFailed({FAULT:?})");
+fn a_failed_removal_is_tried_again_and_holds_up_no_other() {
+    let (failed, why) = (Removal::Failed(FAULT), format!("RemoveFailed({FAULT:?})"));
+    let mut scene = dying().with(|scene| scene.removals = [failed; 3].into());
+    let again = format!("try Record, try Socket, kept Socket {why}");
+    assert_eq!(scene.look(), format!("try Record, Dead(ProcessExit), kept Record {why}, {again}"));
+    assert!(scene.session.needs_polling(true, true) && scene.wake == Some(ms(50)));
+    scene.removals = [failed].into();
+    assert_eq!(
+        scene.reap(),
+        format!(
+            "try Record, Refuse(Kept({why})), try Record, try Socket, removed Record, removed Socket, finish"
+        )
+    );
+
     let mut scene = dying();
-    scene.removals = [
-        Removal::Failed(FAULT),
-        Removal::Done,
-        Removal::Failed(FAULT),
-        Removal::Changed,
-        Removal::Vanished,
-    ]
-    .into();
-    assert_eq!(
-        (scene.look(), scene.wake),
-        (format!("try Record, Dead(ProcessExit), kept Record {failed}"), Some(ms(50)))
-    );
-    assert_eq!(
-        scene.after(50),
-        format!("try Record, removed Record, try Socket, kept Socket {failed}")
-    );
-    assert!(scene.session.needs_polling(true, true) && scene.wake.is_some());
-    assert_eq!(scene.after(50), "try Socket, finish");
+    scene.removals = [Removal::Done, Removal::Changed, Removal::Vanished].into();
+    assert_eq!(scene.look(), "try Record, Dead(ProcessExit), removed Record, try Socket, finish");
 
     let mut scene = dying().with(|scene| scene.removals = [Removal::Changed].into());
     assert_eq!(scene.look(), BOTH_GO.replace("removed Record", "try Record, removed Record"));
@@ -138,10 +134,10 @@ fn a_record_with_no_pid_goes_back_if_a_successor_bound_as_it_went() {
         scene.look()
     };
     let start = "try Record, Dead(ProcessExit), removed Record, kept Socket Successor";
-    assert_eq!(raced(Scene::unnamed()), format!("{start}, PutBack, leave"));
+    assert_eq!(raced(Scene::unnamed()), format!("{start}, leave, PutBack, finish"));
     assert_eq!(
         raced(Scene::named()),
-        format!("{start}, try Companion(0), leave, removed Companion(0)")
+        format!("{start}, leave, try Companion(0), finish, removed Companion(0)")
     );
     assert_eq!(Scene::unnamed().alive().with(Scene::kill).look(), BOTH_GO);
 }
@@ -151,9 +147,9 @@ fn a_socket_that_another_session_guards_is_left_to_it() {
     let mut scene = dying().with(|scene| scene.guarded = true);
     assert_eq!(
         scene.look(),
-        "try Record, Dead(ProcessExit), removed Record, kept Socket Successor, leave"
+        "try Record, Dead(ProcessExit), removed Record, kept Socket Successor, leave, finish"
     );
-    assert_eq!(scene.legacy, Legacy::default());
+    assert_eq!(scene.left, Legacy::default());
     assert_eq!(
         Scene::new(Kind::Stray, false, true).with(|scene| scene.guarded = true).start(),
         "finish"

@@ -8,8 +8,14 @@ fn a_death_in_between_is_found_dead() {
     assert_eq!(Scene::named().alive().with(Scene::close).restart(Standing::Alive), found);
     let mut scene = Scene::pid_only().alive();
     let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
-    scene.session =
-        Session::restore(Kind::Record, statement, Standing::Alive, Some(None), stored, scene.now);
+    scene.session = Session::restore(
+        Kind::Record,
+        statement,
+        Standing::Alive,
+        StoredOwner::OfEarlierBoot,
+        stored,
+        scene.now,
+    );
     assert_eq!(scene.start(), format!("{found}, finish"));
 }
 
@@ -17,8 +23,14 @@ fn a_death_in_between_is_found_dead() {
 fn a_record_rewritten_since_an_earlier_boot_is_a_successors() {
     let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
     let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
-    scene.session =
-        Session::restore(Kind::Record, statement, Standing::Alive, Some(None), stored, scene.now);
+    scene.session = Session::restore(
+        Kind::Record,
+        statement,
+        Standing::Alive,
+        StoredOwner::OfEarlierBoot,
+        stored,
+        scene.now,
+    );
     assert_eq!(scene.start(), "Dead(FoundDead), kept Record Successor, successor, finish");
 }
 
@@ -55,7 +67,8 @@ fn a_dead_record_does_not_revive_with_its_pid() {
 
 #[test]
 fn a_record_at_the_path_of_a_session_that_had_ended_without_one_is_anothers() {
-    assert_eq!(Scene::pid_only().alive().restart(Standing::Withdrawn), "successor, leave");
+    let withdrawn = Scene::pid_only().alive().with(Scene::kill).restart(Standing::Withdrawn);
+    assert_eq!(withdrawn, "successor, leave, finish");
     let mut scene = Scene::named().alive().with(Scene::close);
     scene.look();
     assert_eq!((&*scene.restart(Standing::Dead), scene.session.holds_path()), ("", false));
@@ -68,7 +81,7 @@ fn a_hidden_record_tells_of_an_ending_that_was_not_stored() {
         (scene.companions, scene.probe) = (vec![Ok(Some(5))], socket(2, true));
         scene.feed(Input::FoundRetracted(stamp, origin))
     };
-    let rest = "kept Socket Successor, try Companion(0), leave";
+    let rest = "kept Socket Successor, leave, try Companion(0), finish";
     assert_eq!(
         found(10, Origin::Autonomous),
         format!("Dead(FoundDead), {rest}, removed Companion(0)")

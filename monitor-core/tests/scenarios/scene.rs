@@ -161,7 +161,9 @@ pub struct Scene {
     pub question: Option<Question>,
     pub watched: (Option<Process>, Option<Holder>),
     pub adopted: Option<Process>,
+    /// For its successor, and for a stray at its endpoint.
     pub legacy: Legacy,
+    pub left: Legacy,
 }
 
 impl std::ops::Deref for Scene {
@@ -251,6 +253,7 @@ impl Scene {
             watched,
             adopted,
             legacy,
+            left: legacy,
         }
     }
 
@@ -283,12 +286,16 @@ impl Scene {
 
     /// The next session at the same path.
     pub fn succeed(&mut self, kind: Kind) -> String {
-        self.session = Session::new(kind, self.statement.clone(), self.legacy, self.now);
+        let legacy = if self.left == Legacy::default() { self.legacy } else { self.left };
+        self.session = Session::new(kind, self.statement.clone(), legacy, self.now);
         self.start()
     }
 
     pub fn restart(&mut self, standing: Standing) -> String {
-        let (old, owner) = (&self.session, self.session.owner().map(Some));
+        let (old, owner) = (
+            &self.session,
+            self.session.owner().map_or(StoredOwner::None, StoredOwner::OfThisBoot),
+        );
         self.session = Session::restore(
             old.kind(),
             old.statement().clone(),
@@ -343,7 +350,8 @@ impl Scene {
     }
 
     pub fn reap(&mut self) -> String {
-        self.run(Some(self.report_locks()), true)
+        self.session.step(self.report_locks(), self.now);
+        self.run(None, true)
     }
 
     /// Gives the oldest answer that is waiting.
@@ -432,11 +440,11 @@ impl Scene {
                 self.legacy = legacy?;
                 return Some("successor".into());
             }
-            Action::Finish(legacy) => {
-                self.legacy =
-                    legacy.filter(|legacy| *legacy != Legacy::default()).unwrap_or(self.legacy);
-                return Some(if legacy.is_some() { "leave" } else { "finish" }.into());
+            Action::LeaveSocket(legacy) => {
+                self.left = legacy;
+                return Some("leave".into());
             }
+            Action::Finish => return Some("finish".into()),
             other @ (Action::Stuck | Action::PutBack | Action::Refuse(_)) => {
                 return Some(format!("{other:?}"));
             }

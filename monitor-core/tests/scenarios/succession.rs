@@ -2,7 +2,7 @@
 
 use crate::scene::*;
 
-const WITHDRAWN: &str = "Withdrawn(Replaced), successor, leave";
+const WITHDRAWN: &str = "Withdrawn(Replaced), successor, leave, finish";
 const DIED: &str = "Dead(ProcessExit), kept Record Successor, successor";
 
 #[test]
@@ -12,7 +12,7 @@ fn a_record_that_goes_is_withdrawn_unless_its_owner_provably_ended() {
         scene.reading = Some(Reading::Missing);
         scene.look()
     };
-    let withdrawn = "Withdrawn(RecordRemoved), leave";
+    let withdrawn = "Withdrawn(RecordRemoved), leave, finish";
     assert_eq!(removed(Scene::pid_only(), |scene| scene.owner = Liveness::Leaving), withdrawn);
     assert_eq!(removed(Scene::named(), Scene::close), withdrawn);
     assert_eq!(removed(Scene::unnamed(), |scene| scene.owner = Liveness::Gone), withdrawn);
@@ -40,7 +40,7 @@ fn a_record_that_goes_is_withdrawn_unless_its_owner_provably_ended() {
     );
     assert_eq!(
         Scene::pid_only().with(|scene| scene.reading = Some(Reading::Missing)).start(),
-        "leave"
+        "leave, finish"
     );
 }
 
@@ -48,7 +48,7 @@ fn a_record_that_goes_is_withdrawn_unless_its_owner_provably_ended() {
 fn a_record_that_stops_matching_is_withdrawn_even_by_the_dead() {
     let mut scene = Scene::pid_only().alive().with(Scene::kill);
     scene.reading = Some(scene.file(Content::NoSession));
-    assert_eq!(scene.look(), "Withdrawn(StoppedMatching), leave");
+    assert_eq!(scene.look(), "Withdrawn(StoppedMatching), leave, finish");
 }
 
 #[test]
@@ -98,10 +98,10 @@ fn a_session_that_closed_before_it_was_replaced_died() {
         scene.feed(Input::Hint(hint)).split(',').next().unwrap().to_owned()
     };
     let (dead, withdrawn) = ("Dead(SocketClosed)", "Withdrawn(Replaced)");
-    assert_eq!(replaced(Scene::named().alive(), Hint::Stir, socket(1, false)), dead);
+    assert_eq!(replaced(Scene::named().alive(), Hint::MaybeExit, socket(1, false)), dead);
     assert_eq!(replaced(Scene::named().alive(), Hint::Close(SOCKET), socket(2, true)), dead);
     assert_eq!(replaced(Scene::named().alive(), Hint::Close(SOCKET), socket(1, true)), withdrawn);
-    assert_eq!(replaced(Scene::named().alive(), Hint::Stir, socket(2, false)), withdrawn);
+    assert_eq!(replaced(Scene::named().alive(), Hint::MaybeExit, socket(2, false)), withdrawn);
     let strangers = Scene::named().with(|scene| scene.holder = held_by(OTHER)).alive();
     assert_eq!(replaced(strangers, Hint::Close(SOCKET), socket(1, false)), withdrawn);
 }
@@ -123,6 +123,43 @@ fn a_rewrite_is_the_owners_only_if_nobody_else_could_have_made_it() {
         assert_eq!((&*scene.look(), &*scene.look(), &*scene.asked), ("alive", "alive", ""));
         assert_eq!(scene.exit(&[]), format!("{DIED}, finish"));
     }
+}
+
+#[test]
+fn a_twin_does_not_inherit_a_rewrite_that_could_be_eithers() {
+    let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
+    scene.candidates.push(candidate(OTHER));
+    scene.look();
+    scene.kill();
+    scene.look();
+    assert_eq!(scene.succeed(Kind::Record), "PidAmbiguous");
+}
+
+#[test]
+fn a_rewrite_under_a_strangers_socket_takes_a_search() {
+    let mut scene =
+        Scene::named().with(|scene| scene.holder = held_by(OTHER)).alive().with(Scene::rewrite);
+    assert_eq!((&*scene.look(), &*scene.asked), ("alive", "owner"));
+}
+
+#[test]
+fn a_record_that_is_rewritten_ahead_of_a_successor_waits_for_it() {
+    let rewritten = |protected| {
+        let mut scene =
+            Scene::by_environment().with(|scene| scene.policy.protected = protected).alive();
+        scene.after(10_000);
+        scene.kill();
+        scene.rewrite();
+        scene.age = ms(0);
+        (scene.look(), scene)
+    };
+    let (said, mut scene) = rewritten(false);
+    assert_eq!((&*said, &*scene.after(2999)), ("Dead(ProcessExit), kept Record Unverifiable", ""));
+    assert_eq!(scene.after(1), "try Record, removed Record, finish");
+    let (_, mut scene) = rewritten(true);
+    assert!(scene.wake == Some(ms(50)) && scene.session.needs_polling(true, true));
+    scene.carriers = vec![carrier(Process { pid: 9, start: 1000 })];
+    assert_eq!(scene.after(50), "kept Record Successor, successor, finish");
 }
 
 #[test]
@@ -191,7 +228,10 @@ fn a_new_socket_under_a_record_with_no_pid_is_a_successors_unless_the_owner_hold
         (scene.probe, scene.owner, scene.holder) = (socket(2, true), owner, held_by(holder));
         (scene.look(), scene)
     };
-    assert_eq!(rebound(Liveness::Gone, OTHER).0, format!("{DIED}, kept Socket Successor, leave"));
+    assert_eq!(
+        rebound(Liveness::Gone, OTHER).0,
+        format!("{DIED}, kept Socket Successor, leave, finish")
+    );
     assert_eq!(rebound(Liveness::Runs, OTHER).0, WITHDRAWN);
     let (said, mut scene) = rebound(Liveness::Runs, OWNER);
     assert_eq!((&*said, scene.watch_changes), ("alive", 2));
@@ -215,11 +255,11 @@ fn the_files_of_a_kept_session_can_be_taken_over() {
     let taken = "kept Record Successor, successor";
     assert_eq!(
         kept(Scene::unnamed(), Scene::kill, rebind),
-        format!("{taken}, kept Socket Successor, leave")
+        format!("{taken}, kept Socket Successor, leave, finish")
     );
     assert_eq!(
         kept(Scene::named(), Scene::close, rebind),
-        format!("{taken}, kept Socket Successor, leave")
+        format!("{taken}, kept Socket Successor, leave, finish")
     );
     assert_eq!(kept(Scene::named(), Scene::close, Scene::rewrite), taken);
     assert_eq!(
@@ -249,7 +289,7 @@ fn the_files_of_a_kept_session_can_be_taken_over() {
     let goes = "try Record, removed Record";
     assert_eq!(
         kept(Scene::named(), Scene::kill, rebind),
-        format!("kept Socket Successor, {goes}, leave")
+        format!("kept Socket Successor, leave, {goes}, finish")
     );
     assert_eq!(
         kept(Scene::unnamed(), Scene::kill, Scene::rewrite),

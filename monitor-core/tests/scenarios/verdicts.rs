@@ -54,7 +54,7 @@ fn a_new_session_is_resolved_watched_and_announced() {
     assert_eq!(scene.watched, (Some(OWNER), held_by(OWNER).found));
     assert_eq!((&*scene.look(), &*scene.asked, scene.watch_changes), ("alive", "", 0));
     assert_eq!(scene.was_bound, scene.session.socket());
-    assert!(scene.was_bound.is_some() && scene.session.is_at_ease(scene.now));
+    assert!(scene.was_bound.is_some() && scene.session.allows_quick_check(scene.now));
     assert_eq!(scene.session.evidence().map(Evidence::verdict), Some(Verdict::Alive));
     assert_eq!((&*scene.start(), scene.watch_changes), ("alive", 1));
 }
@@ -63,7 +63,9 @@ fn a_new_session_is_resolved_watched_and_announced() {
 fn nothing_is_said_or_asked_twice_while_an_answer_is_out() {
     let mut scene = Scene::named().with(|scene| scene.is_slow = true);
     assert_eq!((&*scene.start(), &*scene.look(), &*scene.asked), ("", "", ""));
-    assert!(!scene.session.is_at_ease(scene.now) && !scene.session.needs_polling(false, false));
+    assert!(
+        !scene.session.allows_quick_check(scene.now) && !scene.session.needs_polling(false, false)
+    );
     assert_eq!((&*scene.deliver(), scene.session.is_waiting()), ("", true));
     assert_eq!((&*scene.deliver(), scene.session.is_waiting()), ("alive", false));
 }
@@ -84,7 +86,7 @@ fn it_is_polled_only_where_no_watch_would_see_its_end() {
 fn a_doubt_is_looked_at_ever_less_often_and_is_stuck_once() {
     let mut scene = Scene::named().with(|scene| scene.probe = Probe::Missing);
     assert_eq!((&*scene.start(), scene.wake), ("EndpointMissing", Some(ms(50))));
-    assert!(!scene.session.is_at_ease(scene.now));
+    assert!(!scene.session.allows_quick_check(scene.now));
     assert_eq!((&*scene.after(4000), scene.wake), ("EndpointMissing", Some(ms(2000))));
     assert_eq!((&*scene.after(4000), scene.wake), ("EndpointMissing", Some(ms(592_000))));
     assert_eq!(
@@ -133,6 +135,13 @@ fn an_unbound_socket_counts_only_outside_an_upper_directory() {
 }
 
 #[test]
+fn an_old_kernel_proves_the_close_only_of_a_socket_that_was_seen_bound() {
+    let old = || Scene::unnamed().with(|scene| scene.policy.old_kernel = true);
+    assert_eq!(old().with(Scene::close).start(), "OldKernel");
+    assert_eq!(old().alive().with(Scene::kill).look(), BOTH_GO);
+}
+
+#[test]
 fn an_answer_about_one_socket_file_says_nothing_of_the_next() {
     let mut scene = Scene::unnamed().with(|scene| {
         scene.close();
@@ -155,9 +164,9 @@ fn an_exit_that_is_only_suggested_changes_nothing() {
     let mut scene = Scene::named().alive();
     scene.owner = Liveness::Leaving;
     assert_eq!((&*scene.look(), scene.wake), ("", Some(ms(1) / 2)));
-    assert!(!scene.session.is_at_ease(scene.now));
+    assert!(!scene.session.allows_quick_check(scene.now));
     assert_eq!((&*scene.after(60_000), scene.wake), ("", None));
-    assert_eq!((&*scene.feed(Input::Hint(Hint::Stir)), scene.wake), ("", Some(ms(1) / 2)));
+    assert_eq!((&*scene.feed(Input::Hint(Hint::MaybeExit)), scene.wake), ("", Some(ms(1) / 2)));
 }
 
 #[test]
@@ -262,8 +271,8 @@ fn a_free_name_is_believed_only_of_the_version_that_it_was_sought_for() {
 fn a_claim_is_granted_in_one_step_and_ends_with_its_owner() {
     let mut scene = Scene::new(Kind::Claim, true, true).with(|scene| scene.is_slow = true).alive();
     assert_eq!(
-        [OWNER, OTHER].map(|process| scene.session.contest(process)),
-        [Contest::AlreadyHeld, Contest::HeldByAnother]
+        [OWNER, OTHER].map(|process| scene.session.claim_status(process)),
+        [ClaimStatus::AlreadyHeld, ClaimStatus::HeldByAnother]
     );
     assert!(scene.session.guards_endpoint() && !scene.session.holds_path());
     assert_eq!((&*scene.look(), &*scene.deliver()), ("", "alive"));
@@ -276,8 +285,8 @@ fn a_claim_is_granted_in_one_step_and_ends_with_its_owner() {
     assert_eq!((scene.watched, scene.session.socket()), ((Some(OWNER), None), None));
     scene.kill();
     assert_eq!(
-        (&*scene.look(), scene.session.contest(OTHER)),
-        ("Dead(ProcessExit), finish", Contest::Free)
+        (&*scene.look(), scene.session.claim_status(OTHER)),
+        ("Dead(ProcessExit), finish", ClaimStatus::Free)
     );
 
     let mut released = Scene::new(Kind::Claim, true, false).alive();

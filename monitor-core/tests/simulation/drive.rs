@@ -86,7 +86,7 @@ impl Sim {
             for action in actions {
                 trace!(self, "  -> {action:?}");
                 self.may_crash()?;
-                is_finished |= matches!(action, Action::Finish(_));
+                is_finished |= action == Action::Finish;
                 inputs.extend(self.carry_out(action, key, &mut tracked, pins, &mut sequels)?);
             }
         }
@@ -165,14 +165,14 @@ impl Sim {
                 self.monitor.legacies.extend(legacy.map(|legacy| (path, legacy)));
                 sequels.extend(legacy.map(|_| Sequel::Successor(path)));
             }
-            Action::Finish(legacy) => {
-                tracked.row.into_iter().for_each(|row| self.monitor.rows[row].is_finished = true);
-                if let Some(legacy) =
-                    legacy.filter(|_| tracked.session.statement().endpoint.is_some())
-                {
+            Action::LeaveSocket(legacy) => {
+                if tracked.session.statement().endpoint.is_some() {
                     self.monitor.legacies.insert(Name::Socket(slot), legacy);
                     self.monitor.jobs.push_back(Job::Visit(Name::Socket(slot)));
                 }
+            }
+            Action::Finish => {
+                tracked.row.into_iter().for_each(|row| self.monitor.rows[row].is_finished = true)
             }
             Action::Kept(_, Keep::LockFile) => self.truth.tally.lock_files_kept += 1,
             Action::Adopt(_) | Action::Stuck | Action::Removed(..) | Action::Kept(..) => {}

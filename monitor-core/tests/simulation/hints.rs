@@ -37,7 +37,7 @@ impl Sim {
     pub fn report_gone(&mut self, task: usize) {
         let process = self.kernel.tasks[task].process;
         if self.monitor.sees_exits {
-            self.report(|(owner, _)| owner == Some(process), &Hint::Stir);
+            self.report(|(owner, _)| owner == Some(process), &Hint::MaybeExit);
         }
     }
 

@@ -356,7 +356,7 @@ impl Sim {
                     file.content.is_none() || is_lock || excuse
                 }
                 Name::Socket(slot) => {
-                    !self.setting.has_socket_glob || self.kernel.at(Name::Record(slot)).is_some()
+                    !self.setting.has_socket_glob || self.monitor.is_guarded(slot)
                 }
                 Name::Companion(_) => true,
                 Name::Hidden(_) => {

@@ -7,7 +7,7 @@ use std::{
 
 use presenced_core::{
     Doubt, FileKind, Hold, Holder, Input, Kind, Legacy, Moment, Policy, Process, Remembered,
-    Session, Standing, Statement,
+    Session, Standing, Statement, StoredOwner,
 };
 
 use crate::{Sim, Style, kernel::Name, programs::endpoint, survey::Inquiry, trace};
@@ -136,7 +136,10 @@ impl Sim {
         for index in (0..self.monitor.rows.len()).rev() {
             let row = &self.monitor.rows[index];
             if !row.is_finished {
-                let (owner, lives) = (row.owner.map(Some), row.lives.clone());
+                let (owner, lives) = (
+                    row.owner.map_or(StoredOwner::None, StoredOwner::OfThisBoot),
+                    row.lives.clone(),
+                );
                 let session = Session::restore(
                     row.kind,
                     row.statement.clone(),

@@ -104,14 +104,14 @@ impl Sim {
 
     pub fn look_at_hold(&mut self, hidden: Name, locks: Option<Locks>) -> Result<(), Crash> {
         let Some(Hiding { kind, slot, original, .. }) = self.hiding(hidden) else { return Ok(()) };
-        let is_missed = kind == FileKind::Companion
+        let is_wanted_back = kind == FileKind::Companion
             && self.kernel.at(Name::Record(slot)).is_some()
             && self.kernel.at(original).is_none();
         let seen = match self.kernel.at(hidden) {
             _ if self.fails() => HiddenFile::Failed(FAULT),
             None => HiddenFile::Missing,
             Some(file) if kind != FileKind::Socket => {
-                HiddenFile::File { stamp: self.kernel.files[file].stamp, is_missed }
+                HiddenFile::File { stamp: self.kernel.files[file].stamp, is_wanted_back }
             }
             Some(file) if self.kernel.is_bound(file) => HiddenFile::Other,
             Some(file) => HiddenFile::DeadSocket(self.kernel.socket_id(file)),

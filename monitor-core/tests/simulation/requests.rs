@@ -1,6 +1,6 @@
 //! Claims, and an operator's reaps.
 
-use presenced_core::{Contest, Input, Session, Withdrawal};
+use presenced_core::{ClaimStatus, Input, Session, Withdrawal};
 
 use crate::{SLOTS, Sim, kernel::Name, monitor::Crash, trace};
 
@@ -14,7 +14,7 @@ impl Sim {
                 .monitor
                 .sessions
                 .get(&key)
-                .is_some_and(|t| t.session.contest(process) != Contest::Free)
+                .is_some_and(|t| t.session.claim_status(process) != ClaimStatus::Free)
             {
                 return Ok(());
             }
@@ -53,7 +53,8 @@ impl Sim {
             let (had_ended, row) = (tracked.session.has_ended(), tracked.row);
             let report = self.lock_report(tracked.inode);
             self.note_lock_report(key, report);
-            let objection = self.advance(key, Some(Input::Locks(report)), true);
+            let told = self.drive(key, Some(Input::Locks(report)), false);
+            let objection = told.and_then(|_| self.advance(key, None, true));
             let objection = self.survive(objection)?;
             self.judge_reap(row.filter(|_| !had_ended), objection);
         }

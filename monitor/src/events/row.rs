@@ -82,9 +82,9 @@ pub struct Memory {
     /// Milliseconds since boot.
     pub began: u64,
     pub stuck: bool,
-    /// Several processes had the pid of that version.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub contested: bool,
+    /// A version whose pid several processes had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contested: Option<Stamp>,
     /// The record's inode, if it was seen locked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lock_file: Option<u64>,

@@ -96,9 +96,9 @@ impl Hidden {
             }
             let file = RecordFile::open(&self.path)?;
             let exists = |path: &Path| file.dir.stat_of(name(path)).is_ok();
-            let is_missed =
+            let is_wanted_back =
                 record.is_some_and(exists) && !self.original.as_deref().is_some_and(exists);
-            Ok((HiddenFile::File { stamp: file.stamp, is_missed }, Some(Pinned::File(file))))
+            Ok((HiddenFile::File { stamp: file.stamp, is_wanted_back }, Some(Pinned::File(file))))
         });
         seen.unwrap_or_else(|error| match error {
             Errno::NOTSOCK => (HiddenFile::Other, None),

@@ -39,7 +39,7 @@ impl Scene {
         let path = self.0.path().join(name);
         fs::write(&path, "dead").unwrap();
         let file = RecordFile::open(&path).unwrap();
-        let seen = HiddenFile::File { stamp: file.stamp, is_missed: false };
+        let seen = HiddenFile::File { stamp: file.stamp, is_wanted_back: false };
         let proof = proof(judge(FileKind::Record, file.stamp, seen));
         (path, file, proof)
     }

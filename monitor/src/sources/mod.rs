@@ -71,7 +71,7 @@ impl Report {
                 Hint::Exit { process: ebpf::process_of(exit), doomed }
             }
             News::Close(socket) => Hint::Close(*socket),
-            News::PidfdReadable => Hint::Stir,
+            News::PidfdReadable => Hint::MaybeExit,
         }
     }
 }

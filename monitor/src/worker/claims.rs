@@ -2,12 +2,12 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use presenced_core::{Contest, Input, Liveness, Process, Session, Statement, Withdrawal};
+use presenced_core::{ClaimStatus, Input, Liveness, Process, Session, Statement, Withdrawal};
 use rustix::io::Errno;
 
 use super::{Handle, Refusal, Worker, agenda::Timer, requests::Granted, tracked::Tracked};
 use crate::{
-    events::{Meta, View},
+    events::{Meta, State, View},
     evidence::process::{self, Stat},
     sources::Key,
     sys,
@@ -43,7 +43,10 @@ impl Handle {
         self.ask_afresh(
             move |_| vec![key],
             move |worker| {
-                let view = worker.view(key).ok_or(Refusal::NoSuchProcess)?;
+                let view = worker
+                    .view(key)
+                    .filter(|view| view.state != State::Dead)
+                    .ok_or(Refusal::NoSuchProcess)?;
                 worker.after(EXEC_LAG, Timer::Session(key));
                 Ok(if is_new { Claimed::New(view) } else { Claimed::Already(view) })
             },
@@ -83,14 +86,14 @@ impl Worker {
         let ClaimRequest { id, uid, endpoint, meta, .. } = request;
         for key in self.sessions.with_id(&id, Some(uid)) {
             let Some(tracked) = self.sessions.get_mut(key) else { continue };
-            match tracked.session.contest(owner) {
-                Contest::Free => {}
-                Contest::HeldByAnother => {
+            match tracked.session.claim_status(owner) {
+                ClaimStatus::Free => {}
+                ClaimStatus::HeldByAnother => {
                     return Err(self
                         .view(key)
                         .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
                 }
-                Contest::AlreadyHeld => {
+                ClaimStatus::AlreadyHeld => {
                     tracked.meta = meta.or(tracked.meta.take());
                     self.advance(key, endpoint.map(Input::Redirect), None);
                     return Ok((key, false));

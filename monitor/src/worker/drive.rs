@@ -23,7 +23,9 @@ pub struct Sequel {
     pub look: bool,
     pub objection: Option<Objection>,
     successor: Option<(Arc<Path>, Role)>,
-    finish: Option<Option<Legacy>>,
+    /// What it knew of a socket that it leaves behind.
+    left: Option<Legacy>,
+    is_finished: bool,
 }
 
 impl Worker {
@@ -91,12 +93,17 @@ impl Worker {
                 inputs.extend(self.carry_out(action, &mut tracked, &pins, operator, &mut sequel));
             }
         }
-        match sequel.finish {
-            Some(legacy) => self.retire(tracked, legacy),
-            None => {
-                self.sweeps.classify(&tracked);
-                self.sessions.put_back(tracked);
-            }
+        let place = tracked.place.as_ref().map(|(place, _)| *place);
+        let stray = sequel.left.and_then(|_| self.tree.socket_path(tracked.endpoint()?, place?));
+        if sequel.is_finished {
+            self.retire(tracked);
+        } else {
+            self.sweeps.classify(&tracked);
+            self.sessions.put_back(tracked);
+        }
+        if let Some((path, legacy)) = stray.zip(sequel.left) {
+            self.sessions.bequeath(path.clone(), legacy);
+            self.queue_file(path, Role::Socket);
         }
         sequel
     }
@@ -165,22 +172,17 @@ impl Worker {
                     (tracked.path.clone(), role)
                 });
             }
-            Action::Finish(legacy) => sequel.finish = Some(legacy),
+            Action::LeaveSocket(legacy) => sequel.left = Some(legacy),
+            Action::Finish => sequel.is_finished = true,
         }
         None
     }
 
-    fn retire(&mut self, mut tracked: Box<Tracked>, legacy: Option<Legacy>) {
+    fn retire(&mut self, mut tracked: Box<Tracked>) {
         self.announce_finished(&tracked);
-        let place = tracked.place.as_ref().map(|(place, _)| *place);
-        let stray = legacy.and_then(|_| self.tree.socket_path(tracked.endpoint()?, place?));
         self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
         self.sweeps.forget(tracked.key);
         self.agenda.clear_timer(Timer::Session(tracked.key));
         self.sessions.forget(&mut tracked);
-        if let Some((path, legacy)) = stray.zip(legacy) {
-            self.sessions.bequeath(path.clone(), legacy);
-            self.queue_file(path, Role::Socket);
-        }
     }
 }

@@ -192,7 +192,7 @@ impl Worker {
 
     /// Sits out the holds, so that a clean stop leaves nothing of ours behind.
     pub(super) fn finish_holds(&mut self) {
-        let holds = self.holds.iter().filter(|(_, held)| held.machine.is_getting_on());
+        let holds = self.holds.iter().filter(|(_, held)| !held.machine.has_failed());
         let due = |(path, _): (&Arc<Path>, _)| {
             (self.agenda.deadline(&Timer::Hold(path.clone())), path.clone())
         };

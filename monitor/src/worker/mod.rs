@@ -250,6 +250,7 @@ impl Worker {
         ];
         Policy {
             ban: bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban)),
+            old_kernel: HOST.is_too_old,
             protected: registry.protected.contains(id),
             grace: registry.grace.0,
             close_grace: registry.close_grace.0,

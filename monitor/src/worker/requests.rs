@@ -37,22 +37,16 @@ impl Handle {
     /// Succeeds if the id has a session that is not alive, and all such have lost their own file.
     pub async fn reap(&self, id: Arc<str>, uid: u32, by: Actor) -> Granted<()> {
         let locks = tokio::task::spawn_blocking(LockTable::read).await.or(Err(Stalled))?;
-        self.ask(move |worker| {
+        let select = move |worker: &mut Worker| worker.sessions.with_id(&id, Some(uid));
+        self.ask_afresh(select.clone(), move |worker| {
             let mut objections = Vec::new();
-            for key in worker.sessions.with_id(&id, Some(uid)) {
-                let file = worker.sessions.get(key).and_then(|tracked| tracked.file);
-                objections.push(worker.advance(
-                    key,
-                    file.map(|f| Input::Locks(locks.report(f))),
-                    Some(&by),
-                ));
+            for key in select(worker) {
+                if let Some(file) = worker.sessions.get(key).and_then(|tracked| tracked.file) {
+                    worker.drive(key, Some(Input::Locks(locks.report(file))), None);
+                }
+                objections.push(worker.advance(key, None, Some(&by)));
             }
-            let is_all_alive =
-                objections.iter().all(|objection| *objection == Some(Objection::Alive));
-            let mut objections = objections.into_iter().flatten();
-            objections
-                .find(|o| is_all_alive || *o != Objection::Alive)
-                .map_or(Ok(()), |o| Err(Refusal::NotReaped(o)))
+            Objection::overall(&objections).map_or(Ok(()), |why| Err(Refusal::NotReaped(why)))
         })
         .await
     }

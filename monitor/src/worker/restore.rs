@@ -2,7 +2,9 @@
 
 use std::{cmp::Reverse, os::unix::ffi::OsStrExt, sync::Arc, time::Duration};
 
-use presenced_core::{Doubt, Input, Kind, Remembered, Session, Standing, Statement, Withdrawal};
+use presenced_core::{
+    Doubt, Input, Kind, Remembered, Session, Standing, Statement, StoredOwner, Withdrawal,
+};
 
 use super::{
     Worker,
@@ -96,11 +98,17 @@ fn restored(row: Arc<Row>) -> Tracked {
         own_socket: memory.seen_bound,
         stamp: memory.stamp,
         // The first release stored only the reason.
-        contested: memory.contested || reason == Some(Doubt::PidAmbiguous.name()),
+        contested: memory
+            .contested
+            .or((reason == Some(Doubt::PidAmbiguous.name())).then_some(memory.stamp)),
         stuck: memory.stuck,
         lock_file: memory.lock_file,
     };
-    let process = owner.as_ref().map(|owner| is_in_sight(owner).then_some(owner.process));
+    let process = match &owner {
+        None => StoredOwner::None,
+        Some(owner) if is_in_sight(owner) => StoredOwner::OfThisBoot(owner.process),
+        Some(_) => StoredOwner::OfEarlierBoot,
+    };
     let session =
         Session::restore(memory.kind, statement, standing, process, remembered, sys::now());
     Tracked {

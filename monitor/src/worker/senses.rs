@@ -3,8 +3,8 @@
 use std::{path::Path, time::Duration};
 
 use presenced_core::{
-    Content, Descriptor, Doubt, Fault, Liveness, Observation, Probe, Process, Reading, Senses,
-    SocketId, Stamp,
+    Content, Descriptor, Fault, Liveness, Observation, Probe, Process, Reading, Senses, SocketId,
+    Stamp,
 };
 use rustix::{io::Errno, time::ClockId};
 
@@ -15,7 +15,6 @@ use super::{
 use crate::{
     config::Role,
     evidence::{
-        HOST,
         process::{self, Stat},
         socket::{self, SocketFile},
     },
@@ -166,9 +165,6 @@ impl Senses for Look<'_> {
         let is_the_session = self.tracked.session.kind().is_socket();
         match probed {
             Ok((_, file)) if is_the_session && file.stat.st_uid != uid => Probe::Foreign,
-            Ok((_, file)) if HOST.is_too_old && !file.bound && was_bound != Some(file.id) => {
-                Probe::Failed(Doubt::OldKernel)
-            }
             Ok(pinned) => {
                 let (_, file) = self.pins.socket.insert(pinned);
                 Probe::Socket { id: file.id, bound: file.bound }

@@ -175,7 +175,7 @@ fn socket_dir(tracked: &Tracked) -> Option<&OsStr> {
 
 fn owner_still_runs(tracked: &Tracked, now: Moment) -> bool {
     let has_socket = tracked.endpoint().is_some();
-    tracked.session.is_at_ease(now)
+    tracked.session.allows_quick_check(now)
         && match tracked.session.owner() {
             None => has_socket,
             Some(owner) if !tracked.watches.sees_exit() => {
