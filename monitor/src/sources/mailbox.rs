@@ -31,6 +31,10 @@ impl Mailbox {
         std::mem::take(&mut self.reports.lock())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.reports.lock().is_empty()
+    }
+
     /// Shows one session's reports, and leaves them to be taken.
     pub fn peek(&self, key: Key, show: impl FnMut(&Report)) {
         self.reports.lock().iter().filter(|report| report.key == key).for_each(show);

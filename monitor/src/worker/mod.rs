@@ -128,7 +128,11 @@ impl Worker {
         self.agenda.push(Job::Scanned(0));
         self.schedule_sweep();
         while self.stage < Stage::Stopping {
-            let patience = self.agenda.patience(sys::now());
+            // Reports that this thread drained from the ring itself came with no bell.
+            let patience = match self.link.mailbox.is_empty() {
+                true => self.agenda.patience(sys::now()),
+                false => Duration::ZERO,
+            };
             if !patience.is_zero() {
                 self.link.pulse.rest();
                 priority::rest();
