@@ -15,7 +15,7 @@
 //!    order for a session in doubt. A socket's needs a probe that found nothing bound to it.
 //!    Companions follow their record, and go back if a record comes to have its name.
 //! 4. The table is given positive findings only. A check that failed or a search that may have
-//!    missed someone arrives as a [`Doubt`] (`owner.rs`, `session/inquiry.rs`).
+//!    missed someone arrives as a [`Doubt`] (`owner.rs`, `session/answers.rs`).
 //! 5. A finding holds for the version of the file that it was made for. When the file changes, the
 //!    finding is made again (`session/learning.rs`), or the file is left to a successor
 //!    (`session/succession.rs`).

@@ -59,7 +59,7 @@ const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         safeguard: "the rule that a holder who was not found is not the owner's",
-        file: "monitor-core/src/session/inquiry.rs",
+        file: "monitor-core/src/session/answers.rs",
         from: "process == Some(owner) ||",
         to: "process.is_none_or(|process| process == owner) ||",
         test: "--test simulation",

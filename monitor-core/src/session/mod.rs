@@ -3,7 +3,9 @@
 //! A look goes through the other files here in this order: `succession` (is the file still this
 //! session's?), `learning` (what has changed?), `inquiry` (what must be found out first?),
 //! `judgement` (does it live?) and, once it has ended, `reclaim` (what may go?).
+//! `answers` takes in what `inquiry` asked for.
 
+mod answers;
 mod inquiry;
 mod judgement;
 mod learning;

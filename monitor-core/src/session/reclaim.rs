@@ -5,8 +5,9 @@ use super::{
     state::{Lock, Retraction, SocketFate},
 };
 use crate::{
-    Action, Death, Ending, Evidence, Keep, Kind, Legacy, Liveness, Locks, Objection, Observation,
-    Openers, Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal, time::Backoff,
+    Action, Death, Ending, Endpoint, Evidence, Keep, Kind, Legacy, Liveness, Locks, Objection,
+    Observation, Openers, Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal,
+    time::Backoff,
 };
 
 impl Session {
@@ -121,7 +122,9 @@ impl Session {
         match proof {
             Err(Keep::Bound) if close_reported && self.look_again(Backoff::UNBIND, step) => {}
             Err(Keep::Bound) if seen.owner == Some(Liveness::Exiting) => {
-                self.look_again(Backoff::TEARDOWN, step);
+                // The close of a doomed socket is watched for, so polling is only the backstop.
+                let is_watched = evidence.endpoint == Endpoint::Doomed;
+                self.look_again(if is_watched { Backoff::DOUBT } else { Backoff::TEARDOWN }, step);
             }
             Err(keep) => self.keep_socket(keep, step),
             // The record stays for now, and must not be left to look like a missing endpoint's.

@@ -2,36 +2,26 @@
 
 use crate::scene::*;
 
+fn reboot(scene: &mut Scene) -> String {
+    let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
+    let owner = StoredOwner::OfEarlierBoot;
+    scene.session =
+        Session::restore(Kind::Record, statement, Standing::Alive, owner, stored, scene.now);
+    scene.start()
+}
+
 #[test]
 fn a_death_in_between_is_found_dead() {
     let found = "try Record, Dead(FoundDead), removed Record";
     assert_eq!(Scene::named().alive().with(Scene::close).restart(Standing::Alive), found);
     let mut scene = Scene::pid_only().alive();
-    let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
-    scene.session = Session::restore(
-        Kind::Record,
-        statement,
-        Standing::Alive,
-        StoredOwner::OfEarlierBoot,
-        stored,
-        scene.now,
-    );
-    assert_eq!(scene.start(), format!("{found}, finish"));
+    assert_eq!(reboot(&mut scene), format!("{found}, finish"));
 }
 
 #[test]
 fn a_record_rewritten_since_an_earlier_boot_is_a_successors() {
     let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
-    let (statement, stored) = (scene.statement.clone(), scene.session.remembered());
-    scene.session = Session::restore(
-        Kind::Record,
-        statement,
-        Standing::Alive,
-        StoredOwner::OfEarlierBoot,
-        stored,
-        scene.now,
-    );
-    assert_eq!(scene.start(), "Dead(FoundDead), kept Record Successor, successor, finish");
+    assert_eq!(reboot(&mut scene), "Dead(FoundDead), kept Record Successor, successor, finish");
 }
 
 #[test]

@@ -174,7 +174,7 @@ fn a_doomed_socket_lets_the_record_go_first() {
     let mut scene = Scene::named().alive();
     scene.process_checks = 0;
     assert_eq!(scene.exit(&[SOCKET]), "try Record, Dead(ProcessExit), removed Record");
-    assert_eq!((scene.process_checks, scene.wake), (0, Some(ms(1) / 2)));
+    assert_eq!((scene.process_checks, scene.wake), (0, Some(ms(50))));
     assert!(scene.session.guards_endpoint() && scene.session.needs_polling(true, true));
     scene.kill();
     assert_eq!(scene.look(), "try Socket, removed Socket, finish");
