@@ -16,6 +16,11 @@ pub static OBJECT: &[u8] = {
 /// How many of one process's sockets the exit probe can prove doomed.
 pub const SOCKET_SLOTS: usize = 8;
 
+/// The counters of the `DROPPED` map: reports that did not fit the ring, and those of them that are
+/// not in `SPILLED` either.
+pub const OVERFLOWS: u32 = 0;
+pub const LOSSES: u32 = 1;
+
 /// Where the running kernel keeps the fields that the probes read, in bytes.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -101,7 +106,7 @@ impl Exited {
     }
 }
 
-/// A watched socket was released. The ring buffer's two messages differ in size.
+/// A watched socket was released. The ring buffer's messages differ in size.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct Released {

@@ -11,6 +11,7 @@ pub mod cli;
 mod config;
 mod events;
 mod evidence;
+mod json;
 #[cfg(test)]
 mod layers;
 mod monitor;

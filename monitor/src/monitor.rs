@@ -1,24 +1,35 @@
-//! The running monitor: its workers, and what starts, reloads and stops them.
+//! The running monitor: its registries, and what starts, reloads and stops them.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 use presenced_core::Keep;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 
 use crate::{
     config::{Config, LOCAL, Registry, Settings},
-    events::{Time, Words},
+    events::{Row, Time, Words},
     evidence::HOST,
     text::ShownPath,
-    worker::{Explanation, Handle, Services},
+    worker::{Explanation, Handle, Located, Services, Stalled},
 };
 
 pub struct Monitor {
     pub services: Services,
     pub started: Time,
     current: RwLock<Current>,
+    /// The first scan is over.
+    is_ready: AtomicBool,
 }
 
 #[derive(Serialize)]
@@ -30,7 +41,7 @@ pub struct Explained {
 
 struct Current {
     settings: Settings,
-    workers: BTreeMap<Arc<str>, Handle>,
+    handles: BTreeMap<Arc<str>, Handle>,
 }
 
 impl Monitor {
@@ -42,92 +53,103 @@ impl Monitor {
         if !services.once {
             registries.push(Arc::new(Registry::local()));
         }
-        let mut journal = services.journal.lock();
-        let mut unwatched: Vec<_> =
-            journal.table.rows().filter(|row| row.memory.finished.is_none()).cloned().collect();
-        unwatched
-            .retain(|row| registries.iter().all(|registry| registry.name != row.session.registry));
-        unwatched.iter().for_each(|row| journal.abandon(row));
-        drop(journal);
-        let workers = registries
+        abandon(&services, |name| registries.iter().all(|registry| *registry.name != *name));
+        let handles = registries
             .into_iter()
             .map(|r| Ok((r.name.clone(), Handle::spawn(services.clone(), r, settings)?)));
-        let current = Current { settings, workers: workers.collect::<Result<_>>()? };
-        Ok(Self { services, started: Time::now(), current: RwLock::new(current) })
+        let current = RwLock::new(Current { settings, handles: handles.collect::<Result<_>>()? });
+        Ok(Self { services, started: Time::now(), current, is_ready: false.into() })
     }
 
     pub fn settings(&self) -> Settings {
         self.current.read().settings
     }
 
-    pub fn worker(&self, registry: &str) -> Option<Handle> {
-        self.current.read().workers.get(registry).cloned()
+    pub fn registry(&self, name: &str) -> Option<Handle> {
+        self.current.read().handles.get(name).cloned()
     }
 
-    pub fn workers(&self) -> Vec<Handle> {
-        self.current.read().workers.values().cloned().collect()
+    pub fn registries(&self) -> Vec<Handle> {
+        self.current.read().handles.values().cloned().collect()
     }
 
-    /// Waits for every first scan, and returns the registries that hung instead.
-    pub async fn scanned(&self) -> Vec<Arc<str>> {
-        let mut stalled = Vec::new();
-        for worker in self.workers() {
-            if worker.scanned().await.is_err() {
-                log::warn!(
-                    "the registry `{}` is stalled: its filesystem is not answering",
-                    worker.registry.name
-                );
-                stalled.push(worker.registry.name.clone());
-            }
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    /// Waits for the first scan of one user's files, or of all. A stalled registry is not waited for.
+    pub async fn scanned(&self, user: Option<u32>) {
+        if !self.is_ready() {
+            join_all(self.registries().iter().map(|handle| handle.scanned(user))).await;
+            self.is_ready.fetch_or(user.is_none(), Relaxed);
         }
-        stalled
     }
 
-    /// A registry that keeps its name keeps its worker, and with it every session and watch.
+    /// Logs the registries that are stalled, and returns whether there are any.
+    pub fn report_stalls(&self) -> bool {
+        let stalled = self.registries().into_iter().filter(|handle| handle.is_stalled(None));
+        let report = |Handle { registry, .. }| {
+            log::warn!(
+                "the registry `{}` is stalled: its filesystem is not answering",
+                registry.name
+            )
+        };
+        stalled.map(report).count() > 0
+    }
+
+    /// A registry that keeps its name keeps its workers, and with them every session and watch.
     /// Returns once the new configuration is in force, except in the stalled registries that it names.
     pub async fn reload(&self, config: Config) -> Result<Vec<Arc<str>>> {
         let Config { settings, registries, .. } = config;
-        let mut old = self.current.read().workers.clone();
-        let mut workers = BTreeMap::new();
+        let mut old = self.current.read().handles.clone();
+        let mut handles = BTreeMap::new();
         // What can fail comes first, so that a failure leaves the old configuration whole.
         for registry in registries.iter().filter(|registry| !old.contains_key(&registry.name)) {
-            let spawned = Handle::spawn(self.services.clone(), registry.clone(), settings);
-            let worker = spawned
-                .inspect_err(|_| workers.values().for_each(|new: &Handle| new.stop(true)))?;
-            workers.insert(registry.name.clone(), worker);
+            match Handle::spawn(self.services.clone(), registry.clone(), settings) {
+                Ok(handle) => handles.insert(registry.name.clone(), handle),
+                Err(error) => {
+                    self.retire(handles).await;
+                    return Err(error);
+                }
+            };
         }
         for registry in registries.into_iter().chain([old[LOCAL].registry.clone()]) {
-            if let Some(mut worker) = old.remove(&registry.name) {
-                worker.reconfigure(registry, settings);
-                workers.insert(worker.registry.name.clone(), worker);
+            if let Some(mut handle) = old.remove(&registry.name) {
+                handle.reconfigure(registry, settings);
+                handles.insert(handle.registry.name.clone(), handle);
             }
         }
         self.services.journal.lock().set_limits(settings.limits);
-        old.values().for_each(|worker| worker.stop(true));
-        let mut stalled = Vec::new();
-        for worker in workers.values() {
-            if worker.caught_up().await.is_err() {
-                stalled.push(worker.registry.name.clone());
-            }
-        }
-        *self.current.write() = Current { settings, workers };
-        for worker in old.values() {
-            let _ = worker.stopped().await;
-        }
-        Ok(stalled)
+        *self.current.write() = Current { settings, handles: handles.clone() };
+        self.retire(old).await;
+        let settle = async |(name, handle): (Arc<str>, Handle)| {
+            let _ = handle.scanned(None).await;
+            handle.settled(None).await.err().map(|Stalled| name)
+        };
+        Ok(join_all(handles.into_iter().map(settle)).await.into_iter().flatten().collect())
     }
 
-    /// `user` sees only their own files.
-    pub async fn explain(&self, path: Arc<Path>, user: Option<u32>) -> Explained {
-        let mut explained = Explained {
-            path: ShownPath(path.clone()),
-            registries: Vec::new(),
-            stalled: Vec::new(),
-        };
-        for worker in self.workers() {
-            match worker.explain(path.clone(), user).await {
+    /// Ends the sessions of these registries, even those whose worker is stalled.
+    async fn retire(&self, handles: BTreeMap<Arc<str>, Handle>) {
+        handles.values().for_each(|handle| handle.stop(true));
+        join_all(handles.values().map(Handle::stopped)).await;
+        abandon(&self.services, |name| handles.contains_key(name));
+    }
+
+    /// `user` sees only their own files. Each of `walks` allows one path to be hung at a time.
+    pub async fn explain(
+        &self,
+        path: Arc<Path>,
+        user: Option<u32>,
+        walks: Arc<Semaphore>,
+    ) -> Explained {
+        let file = Located::find(path.clone(), user, walks).await;
+        let mut explained =
+            Explained { path: ShownPath(path), registries: Vec::new(), stalled: Vec::new() };
+        for handle in self.registries() {
+            match async { handle.explain(file.as_ref().or(Err(Stalled))?).await }.await {
                 Ok(found) => explained.registries.extend(found),
-                Err(_) => explained.stalled.push(worker.registry.name.clone()),
+                Err(Stalled) => explained.stalled.push(handle.registry.name.clone()),
             }
         }
         explained
@@ -135,10 +157,16 @@ impl Monitor {
 
     /// A worker that is stuck in a filesystem is left behind.
     pub async fn stop(&self) {
-        let workers = self.workers();
-        workers.iter().for_each(|worker| worker.stop(false));
-        for worker in workers {
-            let _ = worker.stopped().await;
-        }
+        let handles = self.registries();
+        handles.iter().for_each(|handle| handle.stop(false));
+        join_all(handles.iter().map(Handle::stopped)).await;
     }
+}
+
+/// Ends the stored sessions of registries that no worker will look at.
+fn abandon(services: &Services, is_unwatched: impl Fn(&str) -> bool) {
+    let is_left =
+        |row: &&Arc<Row>| row.memory.finished.is_none() && is_unwatched(&row.session.registry);
+    let rows: Vec<_> = services.journal.lock().table.rows(None).filter(is_left).cloned().collect();
+    rows.iter().for_each(|row| services.journal.lock().abandon(row));
 }

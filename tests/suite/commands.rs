@@ -255,7 +255,7 @@ fn the_service_manager_is_told(world: World) {
     let manager = std::os::unix::net::UnixDatagram::bind(world.path("run/notify")).unwrap();
     manager.set_read_timeout(Some(presenced_testkit::PATIENCE)).unwrap();
     let mut command = world.presenced();
-    command.env("NOTIFY_SOCKET", world.path("run/notify"));
+    command.env("NOTIFY_SOCKET", world.path("run/notify")).env("WATCHDOG_USEC", "9000000");
     let monitor = world.start_with(command, REG, &[]);
     let hear = |word: &str| {
         let mut buffer = [0; 256];

@@ -237,9 +237,10 @@ fn an_overflow_of_the_ring_misses_nothing(world: World) {
     servers.iter().for_each(|server| server.kill());
     monitor.process.thaw();
     world.expect_only("reg", &[]);
-    assert_eq!(world.count(json!({ "type": "dead", "reason": "process-exit" })), servers.len());
+    let with_sender =
+        json!({ "type": "dead", "exit": { "sender": { "pid": std::process::id() } } });
+    assert_eq!(world.count(with_sender), servers.len());
     assert!(monitor.get("/v1/status")["drops"]["ring"].as_u64() > Some(0));
-    assert!(monitor.stderr().contains("the ring buffer is full"), "{}", monitor.stderr());
 }
 
 fn an_overflow_of_inotify_misses_nothing(world: World) {

@@ -1,8 +1,8 @@
 //! Registries on other filesystems: local, layered, shared and hung.
 
-use std::{ffi::CString, fs, os::fd::AsRawFd};
+use std::{ffi::CString, fs};
 
-use presenced_testkit::{Op, actor::Process, wait_until};
+use presenced_testkit::Op;
 use serde_json::json;
 
 use crate::{Suite, world::*};
@@ -85,11 +85,6 @@ fn an_overlay_that_only_a_container_sees_is_noticed(mut world: World) {
     world.expect_reclaimed("a", "found-dead");
 }
 
-fn fuse_device() -> fs::File {
-    let opened = fs::File::options().read(true).write(true).open("/dev/fuse");
-    opened.unwrap_or_else(|error| skip("fuse", error))
-}
-
 /// Its `statfs` gives the type of the host's filesystem.
 fn a_9p_share_is_indeterminate_unless_assumed_local(mut world: World) {
     need_guest("it mounts a directory of QEMU's host");
@@ -103,14 +98,9 @@ fn a_9p_share_is_indeterminate_unless_assumed_local(mut world: World) {
 }
 
 fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
-    let (bindfs, backing, point) =
-        (need_program_for("fuse", "bindfs"), world.shared_dir("backing"), world.path("reg"));
-    world.unshare_mounts();
-    drop(fuse_device());
+    let backing = world.shared_dir("backing");
     fs::write(backing.join("a.json"), json!({ "pid": world.dead_pid() }).to_string()).unwrap();
-    let _server = Process::spawn(world.program(bindfs).arg("-f").args([&backing, &point]));
-    world.mounted(&point);
-    wait_until("the mount", || world.record("a").exists());
+    let _server = world.bindfs(&backing, &world.path("reg"), &[]);
     let monitor = world.start(REG);
     world.expect_unharmed(&monitor, "a", Some("network-filesystem"));
     monitor.stop();
@@ -119,12 +109,7 @@ fn a_fuse_registry_is_indeterminate_unless_assumed_local(mut world: World) {
 }
 
 fn a_hung_filesystem_stalls_only_its_own_registry(mut world: World) {
-    need_root();
-    // A FUSE server that never says a word.
-    let device = fuse_device();
-    let options =
-        format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
-    world.mount("fuse", "hung", &world.path("hung"), &CString::new(options).unwrap());
+    let _hung = world.hang("hung", 0);
     let monitor =
         world.start(&format!("{REG}[[registry]]\nname = 'hung'\nrecords = ['@/hung/*.json']"));
     let server = world.serve("a");

@@ -13,6 +13,7 @@ mod early;
 mod faults;
 mod filesystems;
 mod hidden;
+mod isolation;
 mod limits;
 mod locks;
 mod moves;
@@ -26,6 +27,7 @@ mod schedule;
 mod survive;
 mod tools;
 mod upgrade;
+mod upkeep;
 mod users;
 mod world;
 
@@ -72,6 +74,16 @@ impl Suite {
         test: F,
     ) {
         let name = std::any::type_name::<F>().trim_start_matches("suite::").to_owned() + &suffix;
+        self.named(name, mode, signs, test);
+    }
+
+    fn named(
+        &mut self,
+        name: String,
+        mode: Mode,
+        signs: &'static [Sign],
+        test: impl Fn(World) + Send + 'static,
+    ) {
         self.0.push(Trial::ignorable_test(name.clone(), move || {
             // A thread of its own, so that a test can enter a private mount namespace.
             let thread =
@@ -111,7 +123,9 @@ fn main() {
         faults::register,
         hidden::register,
         upgrade::register,
+        upkeep::register,
         limits::register,
+        isolation::register,
         api::register,
         claims::register,
         policy::register,

@@ -6,15 +6,21 @@ use std::{
     fmt, fs,
     os::{
         fd::AsRawFd,
-        unix::{net::UnixListener, process::CommandExt},
+        unix::{fs::MetadataExt, net::UnixListener, process::CommandExt},
     },
     path::{Path, PathBuf},
     process::{Command, Output},
     sync::LazyLock,
 };
 
-use presenced_testkit::{Actor, Monitor, Op, Sandbox, sandbox::names_in, wait_for, wait_until};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use presenced_testkit::{
+    Actor, Monitor, Op, Sandbox,
+    actor::Process,
+    mounts::{self, HungMount},
+    sandbox::names_in,
+    wait_for, wait_until,
+};
+use rustix::mount::{self, MountFlags, UnmountFlags};
 use serde_json::{Value, json};
 
 pub const ALICE: u32 = 61_001;
@@ -348,14 +354,28 @@ impl World {
     pub fn unshare_mounts(&self) {
         need_root();
         if self.mounts.is_empty() {
-            #[expect(unsafe_code, reason = "unshare is unsafe only for the descriptor table")]
-            // SAFETY: the descriptor table stays shared.
-            let unshared =
-                unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) };
-            unshared.unwrap_or_else(|error| skip("namespaces", error));
-            mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-                .unwrap();
+            mounts::unshare().unwrap_or_else(|error| skip("namespaces", error));
         }
+    }
+
+    /// Mounts a filesystem of this user's that never answers.
+    pub fn hang(&mut self, name: &str, uid: u32) -> HungMount {
+        self.unshare_mounts();
+        self.mounted(&self.path(name));
+        HungMount::new(&self.path(name), uid).unwrap_or_else(|error| skip("fuse", error))
+    }
+
+    /// Shows `backing` at `point` through FUSE, and returns the server.
+    pub fn bindfs(&mut self, backing: &Path, point: &Path, options: &[&str]) -> Process {
+        let bindfs = need_program_for("fuse", "bindfs");
+        drop(self.hang("trial", 0));
+        let device = || fs::metadata(point).unwrap().dev();
+        let before = device();
+        let server =
+            Process::spawn(self.program(bindfs).arg("-f").args(options).args([backing, point]));
+        self.mounted(point);
+        wait_until("the mount", || device() != before);
+        server
     }
 }
 

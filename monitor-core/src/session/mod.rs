@@ -245,6 +245,10 @@ impl Session {
         self.evidence
     }
 
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Live)
+    }
+
     pub fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended(_) | Phase::Finished)
     }

@@ -79,6 +79,7 @@ fn it_is_polled_only_where_no_watch_would_see_its_end() {
     assert_eq!(polled(Scene::named().alive()), [true, false]);
     let mut doubted = Scene::named().with(|scene| scene.probe = Probe::Missing);
     assert_eq!(doubted.start(), "EndpointMissing");
+    assert!(Scene::named().alive().session.is_live() && !doubted.session.is_live());
     assert_eq!(polled(doubted), [true, true]);
 }
 

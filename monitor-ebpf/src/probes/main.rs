@@ -18,11 +18,12 @@ use aya_ebpf::{
     programs::{BtfTracePointContext, FEntryContext, FExitContext},
 };
 use aya_log_ebpf::warn;
-use presenced_ebpf::{Exited, Released, Watch};
+use presenced_ebpf::{Exited, LOSSES, OVERFLOWS, Released, Watch};
 
 use crate::kernel::{field, offset};
 
 const WATCH_LIMIT: u32 = 1 << 17;
+const SPILL_LIMIT: u32 = 1 << 15;
 
 #[map]
 static PROCESSES: HashMap<u32, Watch> = HashMap::with_max_entries(WATCH_LIMIT, BPF_F_NO_PREALLOC);
@@ -35,8 +36,12 @@ static SOCKETS: HashMap<u32, u32> = HashMap::with_max_entries(WATCH_LIMIT, BPF_F
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 
+/// Exits that did not fit the ring, so that a mass kill loses no cause of death.
 #[map]
-static DROPPED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+static SPILLED: HashMap<u64, Exited> = HashMap::with_max_entries(SPILL_LIMIT, BPF_F_NO_PREALLOC);
+
+#[map]
+static DROPPED: PerCpuArray<u64> = PerCpuArray::with_max_entries(2, 0);
 
 #[btf_tracepoint(function = "sched_process_exit")]
 fn exit(ctx: BtfTracePointContext) -> u32 {
@@ -93,7 +98,11 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
     };
     // Racing threads, and both exit hooks, can get this far. Only one of them deletes the entry.
     PROCESSES.remove(pid).ok()?;
-    push(ctx, &event);
+    if EVENTS.output::<Exited>(&event, 0).is_err() {
+        // With the start time, since the pid may be reused before this is read.
+        let key = event.start_boottime_ns << 22 | u64::from(pid);
+        overflow(ctx, SPILLED.insert(key, &event, 0).is_err());
+    }
     Some(())
 }
 
@@ -106,27 +115,29 @@ fn report_release(ctx: &FExitContext) -> Option<()> {
     SOCKETS.get_ptr(inode)?;
     SOCKETS.remove(inode).ok()?;
     let event = Released { monotonic_ns: now(), inode, padding: 0 };
-    push(ctx, &event);
+    if EVENTS.output::<Released>(&event, 0).is_err() {
+        overflow(ctx, true);
+    }
     Some(())
 }
 
-#[inline(always)]
-fn push<C, T>(ctx: &C, event: &T) {
-    if EVENTS.output::<T>(event, 0).is_err() {
-        count_drop(ctx);
+#[inline(never)]
+fn overflow<C>(ctx: &C, is_lost: bool) {
+    if is_lost && count(LOSSES) % 1024 == 1 {
+        warn!(ctx, "the ring buffer is full; all sessions will be rechecked");
     }
+    count(OVERFLOWS);
+    // The ring may have been emptied since. If it is still full, its reader is yet to come.
+    let _ = EVENTS.output::<u64>(&0, 0);
 }
 
-#[inline(never)]
-fn count_drop<C>(ctx: &C) {
-    if let Some(dropped) = DROPPED.get_ptr_mut(0) {
-        // SAFETY: the slot is this CPU's own, and valid until the program returns.
-        let dropped = unsafe { &mut *dropped };
-        *dropped += 1;
-        if *dropped % 1024 == 1 {
-            warn!(ctx, "the ring buffer is full; all sessions will be rechecked");
-        }
-    }
+#[inline(always)]
+fn count(counter: u32) -> u64 {
+    let Some(count) = DROPPED.get_ptr_mut(counter) else { return 0 };
+    // SAFETY: the slot is this CPU's own, and valid until the program returns.
+    let count = unsafe { &mut *count };
+    *count += 1;
+    *count
 }
 
 #[inline(always)]

@@ -7,12 +7,12 @@ use axum::{
     response::IntoResponse,
 };
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::{Caller, Error, Reply, WithMonitor, json, server::PATIENCE, sessions::Name, worker};
+use super::{Caller, Error, Reply, WithMonitor, json, registry, server::PATIENCE, sessions::Name};
 use crate::{
     config::LOCAL,
     events::Meta,
+    json::Plain,
     monitor::Monitor,
     registry::record::{ID_LIMIT, as_pid, is_endpoint, number},
     worker::{ClaimRequest, Claimed, Handle},
@@ -24,13 +24,13 @@ const META_LIMIT: usize = 4 << 10;
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ClaimBody {
-    pid: Option<Value>,
+    pid: Option<Plain>,
     endpoint: Option<String>,
-    meta: Option<Value>,
+    meta: Option<Plain>,
 }
 
-fn local(monitor: &Monitor, registry: &str) -> Result<Handle, Error> {
-    let worker = worker(monitor, registry)?;
+fn local(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
+    let handle = registry(monitor, name)?;
     let refusal = || {
         Error::new(
             StatusCode::METHOD_NOT_ALLOWED,
@@ -38,7 +38,7 @@ fn local(monitor: &Monitor, registry: &str) -> Result<Handle, Error> {
             "claims are in the registry `local`",
         )
     };
-    (registry == LOCAL).then_some(worker).ok_or_else(refusal)
+    (name == LOCAL).then_some(handle).ok_or_else(refusal)
 }
 
 pub async fn take(
@@ -47,20 +47,21 @@ pub async fn take(
     Path((registry, id)): Name,
     body: Body,
 ) -> Reply {
-    let worker = local(&monitor, &registry)?;
+    let claims = local(&monitor, &registry)?;
     if id.len() > ID_LIMIT {
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
     let ClaimBody { pid, endpoint, meta } = read_body(body).await?;
-    let pid = pid.map(|pid| {
+    let pid = pid.map(|Plain(pid)| {
         number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
     });
     let endpoint = endpoint.filter(|path| !path.is_empty());
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
     }
+    let meta = meta.map(|Plain(meta)| serde_json::value::to_raw_value(&meta)).transpose();
     let meta =
-        meta.map(|meta| serde_json::value::to_raw_value(&meta).expect("it was JSON a moment ago"));
+        meta.map_err(|error| Error::bad_request(format!("`meta` cannot be kept: {error}")))?;
     if meta.as_ref().is_some_and(|meta| meta.get().len() > META_LIMIT) {
         return Err(Error::too_large("`meta` is at most 4 KiB"));
     }
@@ -75,7 +76,7 @@ pub async fn take(
         endpoint: endpoint.map(|path| path.as_bytes().into()),
         meta: meta.map(|meta| Meta(meta.into())),
     };
-    Ok(match worker.claim(request).await?? {
+    Ok(match claims.claim(request).await?? {
         Claimed::New(view) => json(StatusCode::CREATED, &view),
         Claimed::Already(view) => json(StatusCode::OK, &view),
     })

@@ -81,10 +81,13 @@ impl From<Refusal> for Error {
                 "too-many-sessions",
                 format!("a user may hold {limit} claims"),
             ),
-            Refusal::NoFence => {
-                let message =
-                    "the state directory cannot be written, so no fencing token can be given";
+            Refusal::NotStored => {
+                let message = "the state directory cannot be written, so no claim can be stored";
                 Self::new(S::SERVICE_UNAVAILABLE, "storage-failed", message)
+            }
+            Refusal::Behind => {
+                let message = "some files that could hold the answer have not been read: see `presenced status`";
+                Self::new(S::SERVICE_UNAVAILABLE, "behind", message)
             }
             Refusal::NotReaped(Objection::Alive) => {
                 Self::new(S::CONFLICT, "alive", "the session is alive")

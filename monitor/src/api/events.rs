@@ -13,10 +13,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Caller, Error, Reply, WithMonitor, worker};
+use super::{Caller, Error, Reply, WithMonitor, registry};
 use crate::{
     events::{Filter, Header, Journal, Subscription},
-    sys::priority,
+    json,
     text::json_line,
 };
 
@@ -39,15 +39,15 @@ pub async fn stream(
         id: given(filter.id),
         r#type: given(filter.r#type),
     };
-    if let Some(registry) = &filter.registry {
-        worker(&monitor, registry)?;
+    if let Some(name) = &filter.registry {
+        registry(&monitor, name)?;
     }
     if let Some(message) = filter.unknown_type() {
         return Err(Error::bad_request(message));
     }
     let journal = monitor.services.journal.clone();
     let (cursor, subscription) = {
-        let locked = journal.lock();
+        let mut locked = journal.lock();
         let cursor = position.since.unwrap_or(if position.follow { locked.seq } else { 0 });
         (cursor, locked.subscribe(cursor))
     };
@@ -79,7 +79,6 @@ struct Reader {
 impl Reader {
     async fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
         while let Some(batch) = self.next_batch().await? {
-            priority::charge();
             let mut visible = Vec::new();
             batch
                 .split_inclusive(|byte| *byte == b'\n')
@@ -128,7 +127,7 @@ impl Reader {
 
     /// The line without its sender, if that is another user's process.
     fn redact(&self, line: &[u8]) -> Option<String> {
-        let mut event: Value = serde_json::from_slice(line).ok()?;
+        let mut event = json::parse_reply(line).ok()?;
         let sender = event
             .pointer_mut("/exit/sender")
             .filter(|s| s.is_object() && s["uid"] != self.caller.peer.uid)?;

@@ -1,4 +1,4 @@
-//! Selection, looking up, waiting for and reaping sessions.
+//! Looking up, waiting for and reaping sessions.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -7,60 +7,17 @@ use axum::{
     http::StatusCode,
 };
 use presenced_core::Doubt;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::{Caller, Error, Reply, WithMonitor, json, worker};
+use super::{Caller, Error, Reply, WithMonitor, json, registry};
 use crate::{
-    config::Period,
+    config::{LOCAL, Period},
     events::{self, View, Words},
     monitor::Monitor,
     worker::{Handle, Refusal},
 };
 
 pub type Name = Path<(String, Arc<str>)>;
-
-#[derive(Deserialize)]
-pub struct Selection {
-    registry: Option<String>,
-    state: Option<String>,
-}
-
-pub async fn list(
-    State(monitor): WithMonitor,
-    caller: Caller,
-    Query(query): Query<Selection>,
-) -> Reply {
-    #[derive(Serialize)]
-    struct SessionList<'a> {
-        seq: u64,
-        sessions: Vec<&'a View>,
-    }
-    let registry = query.registry.filter(|name| !name.is_empty());
-    if let Some(registry) = &registry {
-        worker(&monitor, registry)?.scanned().await?;
-    }
-    let state = query.state.filter(|name| !name.is_empty()).map(|name| {
-        let unknown = |_| Error::bad_request("`state` is one of alive, indeterminate and dead");
-        <events::State as clap::ValueEnum>::from_str(&name, false).map_err(unknown)
-    });
-    let state = state.transpose()?;
-    let wanted = |view: &View| {
-        caller.sees(view.uid)
-            && registry.as_deref().is_none_or(|name| *name == *view.registry)
-            && state.map_or(view.state != events::State::Dead, |state| state == view.state)
-    };
-    let (seq, rows) = {
-        let journal = monitor.services.journal.lock();
-        (
-            journal.seq,
-            journal.table.rows().filter(|row| wanted(&row.session)).cloned().collect::<Vec<_>>(),
-        )
-    };
-    Ok(json(
-        StatusCode::OK,
-        &SessionList { seq, sessions: rows.iter().map(|row| &row.session).collect() },
-    ))
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -77,15 +34,11 @@ pub struct Waiting {
 pub async fn look_up(
     State(monitor): WithMonitor,
     caller: Caller,
-    Path((registry, id)): Name,
+    Path((name, id)): Name,
     Query(query): Query<Waiting>,
 ) -> Reply {
-    let worker = worker(&monitor, &registry)?;
-    let checked = worker.check(id.clone(), caller.scope).await;
-    let mut view = match (best(&monitor, &worker, &id, caller), checked) {
-        (Err(_), Err(stalled)) => return Err(stalled.into()),
-        (view, _) => view?,
-    };
+    let handle = registry(&monitor, &name)?;
+    let mut view = find(&monitor, &handle, &id, caller).await?;
     if let Some(Until::Ended) = query.wait {
         let mut ending = monitor.services.journal.lock().ending_of(&view);
         let _ = tokio::time::timeout(
@@ -95,22 +48,22 @@ pub async fn look_up(
         .await;
         view = latest(&monitor, view);
     }
-    if view.state != events::State::Dead && worker.is_stalled() {
+    if view.state != events::State::Dead && handle.is_stalled(Some(view.uid)) {
         (view.state, view.reason) =
             (events::State::Indeterminate, Some(Doubt::RegistryStalled.name().into()));
     }
     Ok(json(StatusCode::OK, &view))
 }
 
-pub async fn reap(
-    State(monitor): WithMonitor,
-    caller: Caller,
-    Path((registry, id)): Name,
-) -> Reply {
-    let worker = worker(&monitor, &registry)?;
-    worker.check(id.clone(), caller.scope).await?;
-    let view = best(&monitor, &worker, &id, caller)?;
-    worker.reap(id.clone(), view.uid, caller.actor()).await??;
+pub async fn reap(State(monitor): WithMonitor, caller: Caller, Path((name, id)): Name) -> Reply {
+    let handle = registry(&monitor, &name)?;
+    // The dead are what it is for, so a search that falls short does not stop it.
+    let searched = handle.search(id.clone(), caller.scope).await;
+    let view = match best(&monitor, &handle, &id, caller)? {
+        Some(view) => view,
+        None => return Err(searched?.err().unwrap_or(Refusal::NotFound).into()),
+    };
+    handle.reap(id.clone(), view.uid, caller.actor()).await??;
     Ok(json(StatusCode::OK, &latest(&monitor, view)))
 }
 
@@ -118,19 +71,46 @@ fn latest(monitor: &Monitor, view: View) -> View {
     monitor.services.journal.lock().table.get(&view).map_or(view.clone(), |row| row.session.clone())
 }
 
+/// The session, checked now. It is called gone only if no living one can have been missed.
+async fn find(
+    monitor: &Monitor,
+    handle: &Handle,
+    id: &Arc<str>,
+    caller: Caller,
+) -> Result<View, Error> {
+    let best = || best(monitor, handle, id, caller);
+    let is_alive = |view: &View| view.state == events::State::Alive;
+    // No file that is yet to be read can better this answer.
+    if let Some(known) = best().ok().flatten().filter(is_alive)
+        && handle.recheck(id.clone(), known.uid).await.is_ok()
+        && let Some(view) = best()?.filter(is_alive)
+    {
+        return Ok(view);
+    }
+    let searched = handle.search(id.clone(), caller.scope).await;
+    let view = best()?;
+    // Every claim is in the table.
+    if view.as_ref().is_none_or(|view| view.state == events::State::Dead)
+        && *handle.registry.name != *LOCAL
+    {
+        searched??;
+    }
+    Ok(view.ok_or(Refusal::NotFound)?)
+}
+
 /// Of the sessions with this id, the one in the best state, and of those the newest.
-fn best(monitor: &Monitor, worker: &Handle, id: &Arc<str>, caller: Caller) -> Result<View, Error> {
+fn best(
+    monitor: &Monitor,
+    handle: &Handle,
+    id: &Arc<str>,
+    caller: Caller,
+) -> Result<Option<View>, Error> {
     let journal = monitor.services.journal.lock();
-    let rows: Vec<_> = journal
-        .table
-        .named(&worker.registry.name, id)
-        .filter(|row| caller.sees(row.session.uid))
-        .collect();
-    let best = rows
-        .iter()
-        .map(|row| &row.session)
-        .min_by_key(|view| (view.state, Reverse(view.generation)));
-    let best = best.ok_or(Refusal::NotFound)?;
+    let rows: Vec<_> = journal.table.named(&handle.registry.name, id, caller.scope).collect();
+    let views = rows.iter().map(|row| &row.session);
+    let Some(best) = views.min_by_key(|view| (view.state, Reverse(view.generation))) else {
+        return Ok(None);
+    };
     // Another user's session that is over and done with does not count.
     if rows.iter().any(|row| row.session.uid != best.uid && row.memory.finished.is_none()) {
         return Err(Error::new(
@@ -139,5 +119,5 @@ fn best(monitor: &Monitor, worker: &Handle, id: &Arc<str>, caller: Caller) -> Re
             "several users have this id: name one's uid",
         ));
     }
-    Ok(best.clone())
+    Ok(Some(best.clone()))
 }

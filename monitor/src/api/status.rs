@@ -6,18 +6,20 @@ use std::{
 };
 
 use axum::{
+    Extension,
     extract::{RawQuery, State},
     http::StatusCode,
 };
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Caller, Error, Reply, WithMonitor};
+use super::{Caller, Error, Reply, WithMonitor, account::Account};
 use crate::{
     events::{self, Time},
     monitor::Monitor,
-    sources::watcher::INOTIFY_OVERFLOWS,
+    sys::notify,
     text::decode_path,
+    worker::is_making_progress,
 };
 
 #[derive(Default, Serialize)]
@@ -34,8 +36,8 @@ pub struct RegistryStatus {
 
 pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, RegistryStatus> {
     let mut registries = BTreeMap::new();
-    for worker in monitor.workers() {
-        let health = worker.health();
+    for handle in monitor.registries() {
+        let health = handle.health();
         let errors = health
             .errors
             .into_iter()
@@ -43,14 +45,14 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
             .map(|(_, error)| error)
             .collect();
         let (stalled, reap, last_scan) =
-            (worker.is_stalled(), worker.registry.reap, health.last_scan);
+            (handle.is_stalled(caller.scope), handle.registry.reap, handle.last_scan());
         registries.insert(
-            worker.registry.name.clone(),
+            handle.registry.name.clone(),
             RegistryStatus { stalled, reap, last_scan, errors, ..Default::default() },
         );
     }
     let journal = monitor.services.journal.lock();
-    for view in journal.table.rows().map(|row| &row.session).filter(|view| caller.sees(view.uid)) {
+    for view in journal.table.rows(caller.scope).map(|row| &row.session) {
         let Some(status) = registries.get_mut(&view.registry) else { continue };
         match view.state {
             events::State::Alive => status.alive += 1,
@@ -69,7 +71,7 @@ pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
     let ring = monitor.services.sources.probes.as_ref().map_or(0, |probes| probes.dropped());
     [
         ("ring", ring),
-        ("inotify", INOTIFY_OVERFLOWS.load(Relaxed)),
+        ("inotify", notify::OVERFLOWS.load(Relaxed)),
         ("log", monitor.services.journal.lock().lost),
     ]
     .into()
@@ -90,8 +92,18 @@ pub async fn status(State(monitor): WithMonitor, caller: Caller) -> Reply {
     Ok(super::json(StatusCode::OK, &status))
 }
 
+/// The one route that does not wait for the first scan.
+pub async fn progress(State(monitor): WithMonitor) -> Reply {
+    let ready = monitor.is_ready();
+    Ok(super::json(
+        StatusCode::OK,
+        &json!({ "ready": ready, "advancing": !ready && is_making_progress() }),
+    ))
+}
+
 pub async fn explain(
     State(monitor): WithMonitor,
+    Extension(account): Extension<Arc<Account>>,
     caller: Caller,
     RawQuery(query): RawQuery,
 ) -> Reply {
@@ -101,5 +113,6 @@ pub async fn explain(
     let path =
         path.map(|path| decode_path(&path.replace('+', " "))).filter(|path| path.is_absolute());
     let path = path.ok_or(Error::bad_request("`path` must be an absolute path"))?;
-    Ok(super::json(StatusCode::OK, &monitor.explain(path, caller.scope).await))
+    let explained = monitor.explain(path, caller.scope, account.path_walks.clone()).await;
+    Ok(super::json(StatusCode::OK, &explained))
 }

@@ -1,6 +1,9 @@
 //! Asking the monitor.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::anyhow;
 use bytes::Bytes;
@@ -12,10 +15,12 @@ use serde_json::Value;
 use tokio::net::UnixStream;
 
 use super::{Exit, Failure};
-use crate::config::paths;
+use crate::{config::paths, json};
 
-/// The monitor answers only after its first scan, which can be long on a large host.
+/// For a reply. The time that a starting monitor spends getting on with its first scan is added.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Between questions to a monitor that has not replied yet.
+const PROGRESS_POLL: Duration = Duration::from_secs(5);
 /// Between attempts to reach a monitor that is restarting.
 pub const RETRY: Duration = Duration::from_millis(100);
 
@@ -57,7 +62,13 @@ impl ApiResponse {
     pub async fn read(response: Response<Incoming>) -> Result<Self, Failure> {
         let status = response.status();
         let text = response.into_body().collect().await.map_err(unreachable)?.to_bytes();
-        Ok(Self { status, json: serde_json::from_slice(&text).unwrap_or_default(), text })
+        let unreadable =
+            |error| Failure(Exit::CannotTell, anyhow!("cannot read the monitor's reply: {error}"));
+        // Some refusals have a status and nothing else.
+        let is_bare = text.is_empty() && !status.is_success();
+        let json =
+            if is_bare { Value::Null } else { json::parse_reply(&text).map_err(unreadable)? };
+        Ok(Self { status, json, text })
     }
 
     pub fn is(&self, error: &str) -> bool {
@@ -124,10 +135,34 @@ impl Client {
         route: &Route,
         body: String,
     ) -> Result<ApiResponse, Failure> {
-        let call = async { ApiResponse::read(self.send(method, route, body).await?).await };
-        tokio::time::timeout(PATIENCE, call)
-            .await
-            .map_err(|_| unreachable("no answer within 30 seconds"))?
+        tokio::select! {
+            reply = self.exchange(method, route, body) => reply,
+            () = self.lose_patience() => Err(unreachable("no answer within 30 seconds")),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        route: &Route,
+        body: String,
+    ) -> Result<ApiResponse, Failure> {
+        ApiResponse::read(self.send(method, route, body).await?).await
+    }
+
+    async fn lose_patience(&self) {
+        let (mut since, route) = (Instant::now(), Route::new("/v1/progress"));
+        while let Some(left) = PATIENCE.checked_sub(since.elapsed()) {
+            let ask = async {
+                tokio::time::sleep(PROGRESS_POLL).await;
+                self.exchange(Method::GET, &route, String::new()).await
+            };
+            if let Ok(Ok(progress)) = tokio::time::timeout(left, ask).await
+                && progress.json["advancing"] == true
+            {
+                since = Instant::now();
+            }
+        }
     }
 
     pub async fn get(&self, route: &Route) -> Result<ApiResponse, Failure> {
@@ -148,11 +183,7 @@ impl Client {
         loop {
             // After a break, a plain look-up comes first: a successor's end is not the one we wait for.
             let route = if is_current { &waiting } else { route };
-            let answer = async {
-                ApiResponse::read(self.send(Method::GET, route, String::new()).await?).await
-            }
-            .await;
-            match answer {
+            match self.exchange(Method::GET, route, String::new()).await {
                 Ok(answer) if answer.is("unknown-session") => return Ok(None),
                 Ok(answer) if answer.status.is_success() && is_over(&answer) => {
                     return Ok((answer.json["state"] == "dead").then_some(answer));

@@ -1,6 +1,7 @@
 //! `presenced doctor`. It tries things for real, and changes nothing.
 
 use std::{
+    collections::BTreeSet,
     io::{Write, stdout},
     path::Path,
     sync::Arc,
@@ -17,14 +18,18 @@ use super::{
 use crate::{
     config::{Config, ConfigArgs, Limits, Registry},
     evidence::{HOST, Host},
-    registry::tree::{Change, Tree},
+    registry::{
+        plan::Plan,
+        tree::{Change, Notice, Relist, Tree},
+    },
     sources::{Source, Sources},
-    sys::{diag::Diag, dir::Dir, raw},
+    sys::{bell::Bell, diag::Diag, dir::Dir, notify::Hub, raw},
     text::{Inert, json_line},
 };
 
 /// A descriptor and a watch for each of 10,000 sessions, with room to spare.
 const AMPLE: u64 = 16_384;
+/// For one step of a scan.
 const SCAN_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -225,16 +230,18 @@ fn check_registry(registry: &Arc<Registry>, findings: &mut Diagnoses) {
     let (report, scanned) = std::sync::mpsc::channel();
     let (subject, registry) = (format!("registry {}", registry.name), registry.clone());
     let name = subject.clone();
-    std::thread::spawn(move || report.send(scan(&name, registry)));
-    match scanned.recv_timeout(SCAN_PATIENCE) {
-        Ok(Ok(found)) => findings.0.extend(found.0),
-        Ok(Err(error)) => findings.problem(
+    std::thread::spawn(move || {
+        report.send(Some(scan(&name, registry, || drop(report.send(None)))))
+    });
+    match std::iter::from_fn(|| scanned.recv_timeout(SCAN_PATIENCE).ok()).flatten().next() {
+        Some(Ok(found)) => findings.0.extend(found.0),
+        Some(Err(error)) => findings.problem(
             Level::Fail,
             subject,
             format!("inotify: {error}"),
             "raise the sysctl fs.inotify.max_user_instances",
         ),
-        Err(_) => findings.problem(
+        None => findings.problem(
             Level::Fail,
             subject,
             "its filesystem is not answering",
@@ -243,20 +250,24 @@ fn check_registry(registry: &Arc<Registry>, findings: &mut Diagnoses) {
     }
 }
 
-fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Diagnoses> {
+fn scan(subject: &str, registry: Arc<Registry>, pulse: impl Fn()) -> rustix::io::Result<Diagnoses> {
     let mut findings = Diagnoses::default();
-    let mut tree = Tree::new(registry.clone(), usize::MAX)?;
-    let files: Vec<_> = tree
-        .scan(true)
-        .into_iter()
-        .filter_map(|change| match change {
-            Change::File { path, .. } => Some(path),
+    let plan = Plan::new(registry.clone());
+    let mut tree = Tree::new(plan.clone(), usize::MAX, Hub::new()?.feed(&Bell::new()?), false);
+    tree.scan(Relist::All, true);
+    while tree.is_busy() {
+        tree.step();
+        pulse();
+    }
+    let files: BTreeSet<_> = (tree.take_changes().into_iter())
+        .filter_map(|(_, change)| match change {
+            Change::File { path, notice: Notice::Listed, .. } => Some(path),
             _ => None,
         })
         .collect();
     for (index, (_, pattern)) in registry.patterns().enumerate() {
-        match files.iter().filter(|path| tree.pattern_matches(index, path)).count() {
-            0 if tree.reached[index] => findings.warn(
+        match files.iter().filter(|path| plan.pattern_matches(index, path)).count() {
+            0 if tree.reaches(index) => findings.warn(
                 subject,
                 format!("{pattern} matches nothing, though its directory exists"),
                 "check the glob, unless no session is running",
@@ -269,10 +280,10 @@ fn scan(subject: &str, registry: Arc<Registry>) -> rustix::io::Result<Diagnoses>
             count => findings.ok(subject, format!("{pattern} matches {count}")),
         }
     }
-    for (path, obstacle) in &tree.obstacles {
+    for obstacle in tree.obstacles() {
         findings.warn(
             subject,
-            format!("{}: {}", path.display(), obstacle.error),
+            format!("{}: {}", obstacle.path.display(), obstacle.error),
             "let the monitor read it, or narrow the glob",
         );
     }

@@ -9,7 +9,6 @@ use anyhow::{Context, anyhow};
 use http_body_util::BodyExt;
 use hyper::{Method, Response, body::Incoming};
 use jiff::{Timestamp, Zoned, civil, tz::TimeZone};
-use serde_json::Value;
 
 use super::{
     Completion, Exit, Failure,
@@ -19,6 +18,7 @@ use super::{
 use crate::{
     config::Period,
     events::{Filter, Header, log::Log},
+    json,
 };
 
 #[derive(clap::Args)]
@@ -87,10 +87,18 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     loop {
         match printer.connect(client).await {
             Ok(response) => {
-                was_connected = true;
-                let whole = printer.relay(response).await?;
-                if whole && !args.follow {
-                    return Ok(Exit::Yes);
+                let (is_retry, start) =
+                    (std::mem::replace(&mut was_connected, true), printer.cursor);
+                match printer.relay(response).await? {
+                    _ if args.follow => {}
+                    true => return Ok(Exit::Yes),
+                    false if is_retry && printer.cursor == start => {
+                        return Err(Failure(
+                            Exit::CannotTell,
+                            anyhow!("the monitor cannot read its log"),
+                        ));
+                    }
+                    false => {}
                 }
             }
             Err(Failure(Exit::CannotTell, _)) if was_connected && args.follow => {}
@@ -168,7 +176,7 @@ impl Printer<'_> {
                 continue;
             };
             self.cursor = Some(header.seq);
-            let event: Value = serde_json::from_slice(line)?;
+            let event = json::parse_reply(line)?;
             let is_early = matches!(self.args.since, Some(Since::Time(since)) if narrate::time(&event["time"]) < Some(since));
             let is_others =
                 self.args.uid.zip(header.uid).is_some_and(|(wanted, uid)| wanted != uid);

@@ -7,6 +7,7 @@ use std::{
 };
 
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use super::{
     Completion, Exit, Failure,
@@ -33,9 +34,12 @@ pub struct Args {
 pub async fn run(client: &Client, args: Args) -> Completion {
     let path = std::path::absolute(&args.path)?;
     let mut reply = ask(client, &args, &path).await?;
+    // A filesystem that hangs for the monitor would hang this command too.
+    let may_look = reply["stalled"][0].is_null();
     // The registry may know the file by the path without links or `..` in it.
-    let real = path.parent().and_then(|dir| Some(dir.canonicalize().ok()?.join(path.file_name()?)));
-    if let Some(real) = real.filter(|real| *real != path && reply["registries"][0].is_null()) {
+    let dir = path.parent().filter(|_| may_look && reply["registries"][0].is_null());
+    let real = dir.and_then(|dir| Some(dir.canonicalize().ok()?.join(path.file_name()?)));
+    if let Some(real) = real.filter(|real| *real != path) {
         reply = ask(client, &args, &real).await?;
     }
     let items = |field: &str| reply[field].as_array().into_iter().flatten();
@@ -48,7 +52,8 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     if args.json {
         return Ok(out.write_all(json_line(&reply).as_bytes()).map(|()| exit)?);
     }
-    let missing = path.symlink_metadata().err().map_or(String::new(), |error| format!(": {error}"));
+    let missing = may_look.then(|| path.symlink_metadata().err()).flatten();
+    let missing = missing.map_or(String::new(), |error| format!(": {error}"));
     writeln!(out, "{}{missing}", text(&reply["path"]))?;
     for found in items("registries") {
         writeln!(out, "  registry: {}, as a {}", text(&found["registry"]), text(&found["kind"]))?;
@@ -64,7 +69,7 @@ pub async fn run(client: &Client, args: Args) -> Completion {
         writeln!(out, "  why: {}{kept}", text(&found["why"]))?;
     }
     items("stalled").try_for_each(|name| {
-        writeln!(out, "  the registry {} is stalled, and cannot say", text(name))
+        writeln!(out, "  the registry {} cannot say, because a filesystem is stalled", text(name))
     })?;
     if exit == Exit::No {
         writeln!(out, "  no registry covers this file, so presenced never touches it")?;
@@ -79,8 +84,8 @@ async fn ask(client: &Client, args: &Args, path: &std::path::Path) -> Result<Val
     }
     let monitor =
         sweep::start_once(&ConfigArgs { config: args.config.clone(), dirs: Vec::new() }, true)?;
-    monitor.scanned().await;
-    let explained = monitor.explain(path.into(), None).await;
+    monitor.scanned(None).await;
+    let explained = monitor.explain(path.into(), None, Semaphore::new(1).into()).await;
     monitor.stop().await;
     Ok(serde_json::to_value(explained)?)
 }

@@ -154,8 +154,9 @@ pub async fn check(client: &Client, args: Check) -> Completion {
     let _ = args.print(&answer);
     Ok(match answer.json["state"].as_str() {
         Some("alive") => Exit::Yes,
-        Some("dead") | None => Exit::No,
-        Some(_) => Exit::CannotTell,
+        Some("dead") => Exit::No,
+        _ if answer.is("unknown-session") => Exit::No,
+        _ => Exit::CannotTell,
     })
 }
 

@@ -2,7 +2,6 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
@@ -12,17 +11,18 @@ use tokio::{
 
 use super::{Completion, Exit, block_on, usage};
 use crate::{
-    api::server::ApiSocket,
+    api::{server, socket::ApiSocket},
     config::{Config, ConfigArgs, paths},
     events::{Journal, What},
     evidence::{HOST, Host},
     monitor::Monitor,
     sources::{Source, Sources},
     sys::{identity, priority},
-    worker::Services,
+    worker::{Services, is_making_progress},
 };
 
-const HOUSEKEEPING: Duration = Duration::from_secs(1);
+/// How much longer systemd is asked to wait, each second that a scan gets on.
+const EXTENSION: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,6 +63,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
         let sources =
             Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
         identity::drop_capabilities()?;
+        journal.keep_up()?;
 
         let (version, boot_id) = (env!("CARGO_PKG_VERSION"), HOST.boot_id.clone());
         journal.lock().note(
@@ -74,57 +75,52 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
             config,
         )?);
         let (stop, stopping) = watch::channel(());
-        let mut server = tokio::spawn(serve(socket, socket_path, monitor.clone(), stopping));
-
-        let period =
-            sd_notify::watchdog_enabled().map_or(HOUSEKEEPING, |limit| HOUSEKEEPING.min(limit / 3));
-        let mut tick = tokio::time::interval(period);
-        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut server = tokio::spawn(server::serve(socket, monitor.clone(), stopping));
         let (reload, reloads) = watch::channel(());
+        tokio::spawn(report_start(monitor.clone(), socket_path));
         tokio::spawn(reload_when_told(monitor.clone(), args.watched, reloads));
+        if let Some(limit) = sd_notify::watchdog_enabled() {
+            tokio::spawn(feed_watchdog(monitor.clone(), limit / 3));
+        }
         let [terminate, interrupt] = &mut signals;
         loop {
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
                 _ = hangup.recv() => reload.send_replace(()),
-                _ = tick.tick() => {
-                    monitor.services.journal.lock().maintain();
-                    notify(&[NotifyState::Watchdog]);
-                }
                 failed = &mut server => return Ok(failed?.map(|()| Exit::No)?),
             }
         }
         notify(&[NotifyState::Stopping]);
-        monitor.stop().await;
-        monitor.services.journal.lock().close();
+        with_extensions(monitor.stop()).await;
+        monitor.services.journal.close();
         drop(stop);
         server.await??;
         Ok(Exit::Yes)
     })
 }
 
-async fn serve(
-    socket: ApiSocket,
-    path: PathBuf,
-    monitor: Arc<Monitor>,
-    stopping: watch::Receiver<()>,
-) -> Result<()> {
-    monitor.scanned().await;
-    crate::sys::raw::release_memory();
-    let sources: Vec<&str> =
-        monitor.services.sources.active().into_iter().map(Into::into).collect();
-    let registries: Vec<_> =
-        monitor.workers().iter().map(|worker| worker.registry.name.clone()).collect();
-    log::info!(
-        "watching {} with {}; listening on {}",
-        registries.join(", "),
-        sources.join(", "),
-        path.display()
-    );
-    priority::enable();
-    notify(&[NotifyState::Ready]);
-    socket.serve(monitor, stopping).await
+/// Every thread needs the journal, so its lock shows that none is stuck in it.
+async fn feed_watchdog(monitor: Arc<Monitor>, period: Duration) {
+    loop {
+        drop(monitor.services.journal.lock());
+        notify(&[NotifyState::Watchdog]);
+        tokio::time::sleep(period).await;
+    }
+}
+
+/// Keeps systemd waiting for as long as the registries' threads get on.
+async fn with_extensions<T>(work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    loop {
+        match tokio::time::timeout(Duration::from_secs(1), &mut work).await {
+            Ok(done) => return done,
+            Err(_) if is_making_progress() => {
+                notify(&[NotifyState::ExtendTimeoutUsec(EXTENSION.as_micros() as u32)])
+            }
+            Err(_) => {}
+        }
+    }
 }
 
 async fn reload_when_told(
@@ -133,25 +129,43 @@ async fn reload_when_told(
     mut told: watch::Receiver<()>,
 ) {
     while told.changed().await.is_ok() {
-        notify(
-            &[NotifyState::Reloading]
-                .into_iter()
-                .chain(NotifyState::monotonic_usec_now())
-                .collect::<Vec<_>>(),
-        );
-        match async { monitor.reload(Config::load(&watched)?).await }.await {
-            Ok(stalled) if stalled.is_empty() => log::info!("reloaded the configuration"),
-            Ok(stalled) => log::warn!(
-                "the new configuration is in force, except in the stalled {}, which will take it up on waking",
-                stalled.join(", ")
-            ),
-            Err(error) => {
-                log::error!("the old configuration stays in force, because the new one is bad:");
-                format!("{error:#}").lines().for_each(|line| log::error!("  {line}"));
-            }
-        }
-        notify(&[NotifyState::Ready]);
+        reload(&monitor, &watched).await;
     }
+}
+
+async fn report_start(monitor: Arc<Monitor>, socket: PathBuf) {
+    with_extensions(monitor.scanned(None)).await;
+    monitor.report_stalls();
+    crate::sys::raw::release_memory();
+    let sources: Vec<&str> =
+        monitor.services.sources.active().into_iter().map(Into::into).collect();
+    let registries: Vec<_> =
+        monitor.registries().iter().map(|handle| handle.registry.name.clone()).collect();
+    log::info!(
+        "watching {} with {}; listening on {}",
+        registries.join(", "),
+        sources.join(", "),
+        socket.display()
+    );
+    priority::enable();
+    notify(&[NotifyState::Ready]);
+}
+
+async fn reload(monitor: &Monitor, watched: &ConfigArgs) {
+    let states = [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now());
+    notify(&states.collect::<Vec<_>>());
+    match with_extensions(async { monitor.reload(Config::load(watched)?).await }).await {
+        Ok(stalled) if stalled.is_empty() => log::info!("reloaded the configuration"),
+        Ok(stalled) => log::warn!(
+            "the new configuration is in force, except in the stalled {}, which will take it up on waking",
+            stalled.join(", ")
+        ),
+        Err(error) => {
+            log::error!("the old configuration stays in force, because the new one is bad:");
+            format!("{error:#}").lines().for_each(|line| log::error!("  {line}"));
+        }
+    }
+    notify(&[NotifyState::Ready]);
 }
 
 fn notify(states: &[NotifyState]) {

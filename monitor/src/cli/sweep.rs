@@ -48,15 +48,16 @@ pub fn start_once(watched: &ConfigArgs, dry_run: bool) -> Result<Monitor, Failur
 
 pub async fn run(args: Args) -> Completion {
     let monitor = start_once(&args.watched, args.dry_run)?;
-    let stalled = monitor.scanned().await;
+    monitor.scanned(None).await;
+    let is_stalled = monitor.report_stalls();
     monitor.stop().await;
-    let lines = monitor.services.journal.lock().close();
+    let lines = monitor.services.journal.close();
     let events: Vec<Value> =
         lines.iter().map(|line| serde_json::from_slice(line)).collect::<Result<_, _>>()?;
     let errors: Vec<_> = monitor
-        .workers()
+        .registries()
         .iter()
-        .flat_map(|worker| worker.health().errors)
+        .flat_map(|handle| handle.health().errors)
         .map(|(_, e)| e)
         .collect();
 
@@ -73,7 +74,7 @@ pub async fn run(args: Args) -> Completion {
         out.write_all(report.as_bytes())?;
     }
     let failed = events.iter().any(|event| event["reason"] == "remove-failed");
-    Ok(if failed || !stalled.is_empty() { Exit::No } else { Exit::Yes })
+    Ok(if failed || is_stalled { Exit::No } else { Exit::Yes })
 }
 
 fn report(events: &[Value], errors: &[String]) -> String {

@@ -22,6 +22,8 @@ use serde::Deserialize;
 pub const LOCAL: &str = "local";
 
 const FILE_LIMIT: u64 = 1 << 20;
+/// Any shorter, and the sweeps would take a core.
+const SWEEP_FLOOR: Duration = Duration::from_millis(10);
 
 /// Where the configuration comes from. A reload reads it again.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -110,6 +112,10 @@ impl Config {
         let stuck_after = stuck_after.map_or(Duration::from_secs(600), |period| period.0);
         let sweep_interval = sweep_interval.map(|period| period.0);
         ensure!(sweep_interval != Some(Duration::ZERO), "sweep_interval must be longer than zero");
+        if sweep_interval.is_some_and(|interval| interval < SWEEP_FLOOR) {
+            log::warn!("sweep_interval is raised to its floor of {SWEEP_FLOOR:?}");
+        }
+        let sweep_interval = sweep_interval.map(|interval| interval.max(SWEEP_FLOOR));
         ensure!(limits.sessions_per_user > 0, "limits.sessions_per_user must be at least 1");
         ensure!(limits.connections_per_user > 0, "limits.connections_per_user must be at least 1");
         ensure!(limits.log_bytes >= 4096, "limits.log_bytes must be at least 4096");

@@ -8,21 +8,37 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use globset::{Glob, GlobMatcher, GlobSet};
+use globset::{Glob, GlobSet};
 use serde::Deserialize;
+
+/// Four times the longest name. The glob library recurses once for each brace.
+const GLOB_LIMIT: usize = 1024;
+
+fn compile(globs: &[impl AsRef<str>]) -> Result<GlobSet> {
+    let parse = |text: &str| {
+        ensure!(text.len() <= GLOB_LIMIT, "a glob for one name is at most {GLOB_LIMIT} bytes");
+        Ok(Glob::new(text)?)
+    };
+    Ok(GlobSet::new(globs.iter().map(|text| parse(text.as_ref())).collect::<Result<Vec<_>>>()?)?)
+}
 
 #[derive(Clone)]
 pub enum Component {
     Literal(OsString),
     /// Shared, because a copy would have to warm up a cache of its own.
-    Glob(Arc<GlobMatcher>),
+    Glob {
+        glob: Arc<GlobSet>,
+        sees_hidden: bool,
+    },
 }
 
 impl Component {
     fn parse(text: &str) -> Result<Self> {
         ensure!(text != "**", "`**` is not supported: write one `*` for each level");
         Ok(match text.contains(['*', '?', '[', '{', '\\']) {
-            true => Self::Glob(Glob::new(text)?.compile_matcher().into()),
+            true => {
+                Self::Glob { glob: compile(&[text])?.into(), sees_hidden: text.starts_with('.') }
+            }
             false => Self::Literal(text.into()),
         })
     }
@@ -30,9 +46,9 @@ impl Component {
     pub fn matches(&self, name: &OsStr) -> bool {
         match self {
             Self::Literal(literal) => literal == name,
-            Self::Glob(glob) => {
+            Self::Glob { glob, sees_hidden } => {
                 let hidden = name.as_encoded_bytes().starts_with(b".");
-                (!hidden || glob.glob().glob().starts_with('.')) && glob.is_match(name)
+                (!hidden || *sees_hidden) && glob.is_match(name)
             }
         }
     }
@@ -104,11 +120,10 @@ pub fn leads_to(steps: &[Component], path: &Path) -> bool {
 pub struct Names(GlobSet);
 
 impl TryFrom<Vec<String>> for Names {
-    type Error = globset::Error;
+    type Error = anyhow::Error;
 
-    fn try_from(globs: Vec<String>) -> Result<Self, Self::Error> {
-        let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>()?;
-        GlobSet::new(globs).map(Self)
+    fn try_from(globs: Vec<String>) -> Result<Self> {
+        compile(&globs).map(Self)
     }
 }
 

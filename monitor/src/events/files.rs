@@ -2,8 +2,8 @@
 
 use std::{
     fs::File,
-    io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
@@ -12,18 +12,27 @@ use serde::Deserialize;
 
 use super::event::FORMAT;
 
-pub fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+/// The largest integer that every reader of JSON takes exactly. No monitor counts that far.
+const SEQ_LIMIT: u64 = 1 << 53;
+
+/// Writes go to the file's real end, so that another program's truncation leaves no hole.
+pub fn open_for_appending(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create(true).mode(0o600).open(path)
 }
 
 /// Writes all of `line` or none of it.
-pub fn append(file: &File, length: &mut u64, line: &str) -> io::Result<()> {
-    if let Err(error) = file.write_all_at(line.as_bytes(), *length) {
-        file.set_len(*length)?;
+pub fn append(mut file: &File, length: &mut u64, line: &str) -> io::Result<()> {
+    if let Err(error) = file.write_all(line.as_bytes()) {
+        cut_back(file, *length)?;
         return Err(error);
     }
     *length += line.len() as u64;
     Ok(())
+}
+
+/// A file that is short enough is left alone, and so keeps the room that is reserved past its end.
+pub fn cut_back(file: &File, length: u64) -> io::Result<()> {
+    if file.metadata()?.len() > length { file.set_len(length) } else { Ok(()) }
 }
 
 /// Refuses a line from a later release, whatever else has changed in it.
@@ -36,6 +45,16 @@ pub fn check_format(line: &[u8], path: &Path) -> Result<()> {
     ensure!(
         version <= FORMAT.into(),
         "{} has format version {version}, and this presenced reads only version {FORMAT}: upgrade it",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Refuses a number from which fencing tokens could wrap around.
+pub fn check_seq(number: u64, field: &str, path: &Path) -> Result<()> {
+    ensure!(
+        number <= SEQ_LIMIT,
+        "{} is damaged: `{field}` is {number}, past the limit of 2^53",
         path.display()
     );
     Ok(())

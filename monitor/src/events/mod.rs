@@ -4,6 +4,8 @@
 mod event;
 pub mod exit;
 mod files;
+#[cfg(test)]
+mod fuzz;
 pub mod log;
 mod metrics;
 mod reservation;
@@ -11,6 +13,7 @@ mod row;
 mod state;
 mod store;
 mod table;
+mod upkeep;
 mod words;
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
@@ -24,13 +27,22 @@ pub use row::{KnownOwner, Memory, Meta, Row, State, View};
 use tokio::sync::{broadcast, watch};
 pub use words::Words;
 
-use self::{log::History, metrics::Metrics, store::Store, table::Table};
+use self::{
+    log::History,
+    metrics::Metrics,
+    store::{Resumption, Store},
+    table::Table,
+};
 use crate::config::Limits;
 
 /// A subscriber that is further behind than this catches up from the log.
 const FEED_LENGTH: usize = 1024;
 
-pub struct Journal(Mutex<OpenJournal>);
+pub struct Journal {
+    open: Mutex<OpenJournal>,
+    /// Held for a whole round of upkeep, which lets go of the other lock in between.
+    upkeep: Mutex<()>,
+}
 
 /// The journal, to whoever has its lock.
 pub struct OpenJournal {
@@ -71,24 +83,25 @@ impl Journal {
     pub fn open(dir: &Path, limits: Limits) -> Result<Self> {
         // The workers, which write to it too, have a working directory of their own.
         let (dir, mut table) = (&std::path::absolute(dir)?, Table::default());
-        let (store, seq) = Store::open(dir, limits.log_bytes, &mut table)?;
-        let had_gap = store.reservation.stored.gap;
-        let mut journal =
+        let (store, Resumption { seq, has_gap }) = Store::open(dir, limits.log_bytes, &mut table)?;
+        let mut open =
             OpenJournal { seq, table, ..OpenJournal::new(limits, Sink::Store(Box::new(store))) };
-        if had_gap {
-            journal.open_gap(None);
+        if has_gap {
+            open.open_gap(None);
         }
+        let journal = Self { open: Mutex::new(open), upkeep: Mutex::default() };
         journal.maintain();
-        Ok(Self(Mutex::new(journal)))
+        Ok(journal)
     }
 
     /// For one pass with no state directory.
     pub fn in_memory(limits: Limits) -> Self {
-        Self(Mutex::new(OpenJournal::new(limits, Sink::Memory(Vec::new()))))
+        let open = Mutex::new(OpenJournal::new(limits, Sink::Memory(Vec::new())));
+        Self { open, upkeep: Mutex::default() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, OpenJournal> {
-        self.0.lock()
+        self.open.lock()
     }
 }
 
@@ -136,13 +149,12 @@ impl OpenJournal {
 
     /// Stores a change that is not worth an event.
     pub fn remember(&mut self, row: Row) -> Arc<Row> {
-        match &mut self.output {
-            Sink::Store(store) if self.gap.is_none() => store.remember(&row),
-            Sink::Store(store) => store.skip(),
-            _ => {}
-        }
         let row = Arc::new(row);
         self.table.put(row.clone());
+        if let Sink::Store(store) = &mut self.output {
+            // The next round of upkeep makes up for a failure.
+            let _ = store.state.append(&row, None, self.table.len());
+        }
         row
     }
 
@@ -167,20 +179,20 @@ impl OpenJournal {
         self.metrics.observe_delay(about, delay);
     }
 
-    fn publish(&mut self, about: Option<&About>, what: &What, row: Option<&Row>) {
+    fn publish(&mut self, about: Option<&About>, what: &What, row: Option<&Arc<Row>>) {
         self.seq += 1;
         let line = what.line(self.seq, about);
         let stored = match &mut self.output {
-            Sink::Store(store) if self.gap.is_some() => {
-                store.skip();
-                false
-            }
             Sink::Store(store) => {
-                if self.seq > store.reservation.stored.reserved {
-                    let _ = store.reservation.renew(self.seq, false);
-                }
-                let stored = store.append(self.seq, &line, row);
-                stored.inspect_err(|error| ::log::error!("cannot store events: {error}")).is_ok()
+                // Without it, `can_store` refuses the claims whose tokens could repeat.
+                let _ = store.reservation.cover(self.seq);
+                // The log gets an event only once the state has its change.
+                store.state.is_behind |= self.gap.is_some();
+                let change = row.map(|row| store.state.append(row, Some(&line), self.table.len()));
+                let store_line = |_| store.log(self.seq, &line);
+                let warn = |error: &_| ::log::error!("cannot store events: {error}");
+                self.gap.is_none()
+                    && change.transpose().and_then(store_line).inspect_err(warn).is_ok()
             }
             Sink::Memory(lines) => {
                 lines.push(line.clone().into());
@@ -203,32 +215,24 @@ impl OpenJournal {
         self.seq += 1;
         self.gap = Some(Gap { lost, seq: self.seq, line: What::Gap { lost }.line(self.seq, None) });
         if let Sink::Store(store) = &mut self.output {
-            let _ = store.reservation.renew(self.seq, true);
+            let _ = store.reservation.update(|stored| stored.gap = true);
         }
     }
 
-    /// Housekeeping, about once a second.
-    pub fn maintain(&mut self) {
-        self.table.expire(self.limits.sessions_per_user);
-        let Sink::Store(store) = &mut self.output else { return };
-        let caught_up = store.catch_up(&self.table).is_ok();
-        if let Some(gap) =
-            self.gap.take_if(|gap| caught_up && store.append(gap.seq, &gap.line, None).is_ok())
-        {
-            ::log::warn!("events are being stored again");
-            let _ = self.feed.send(gap.line.into());
-        }
-        let _ = store.reservation.renew(self.seq, self.gap.is_some());
+    /// Whether a claim would be stored now, with a token that is safe from reuse after a power loss.
+    pub fn can_store(&mut self) -> bool {
+        let is_at_home = self.inspect();
+        let Sink::Store(store) = &self.output else { return false };
+        is_at_home && self.has_stored_all() && store.reservation.cover(self.seq + 1).is_ok()
     }
 
-    /// Whether the next numbers are safe from reuse after a power loss, as a fencing token must be.
-    pub fn can_fence(&mut self) -> bool {
-        let Sink::Store(store) = &mut self.output else { return false };
-        store.reservation.renew(self.seq, self.gap.is_some()).is_ok()
+    pub fn has_stored_all(&self) -> bool {
+        matches!(&self.output, Sink::Store(store) if self.gap.is_none() && !store.state.is_behind)
     }
 
     /// The events after `since`, or `None` if some of those are no longer kept.
-    pub fn subscribe(&self, since: u64) -> Option<Subscription> {
+    pub fn subscribe(&mut self, since: u64) -> Option<Subscription> {
+        self.inspect();
         let Sink::Store(store) = &self.output else { return None };
         let first = store.log.first_seq().unwrap_or(0);
         (since == 0 || (first.saturating_sub(1)..=self.seq).contains(&since)).then(|| {
@@ -249,29 +253,6 @@ impl OpenJournal {
         match self.table.get(view).filter(|row| row.session.state != State::Dead) {
             Some(_) => self.endings.entry(view.generation).or_default().subscribe(),
             None => watch::channel(()).1,
-        }
-    }
-
-    /// Logs `stopped` and ends every stream. Returns the events of an in-memory journal.
-    pub fn close(&mut self) -> Vec<Bytes> {
-        if matches!(self.output, Sink::Store(_)) {
-            self.maintain();
-            self.note(None, &What::Stopped {});
-        }
-        self.feed = broadcast::Sender::new(1);
-        self.endings.clear();
-        match std::mem::replace(&mut self.output, Sink::Closed) {
-            Sink::Store(mut store) => {
-                if let Err(error) = store
-                    .sync()
-                    .and_then(|()| store.reservation.write(self.seq, self.gap.is_some()))
-                {
-                    ::log::error!("cannot store the final state: {error}");
-                }
-                Vec::new()
-            }
-            Sink::Memory(lines) => lines,
-            Sink::Closed => Vec::new(),
         }
     }
 }

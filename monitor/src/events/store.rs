@@ -4,77 +4,83 @@ use std::{
     fs::{DirBuilder, File, Permissions, TryLockError},
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Row, log::Log, reservation::Reservation, state::StateFile, table::Table};
-use crate::sys::identity::own_uid;
+use super::{log::Log, reservation::Reservation, state::StateFile, table::Table};
+use crate::sys::{dir::is_named, identity::own_uid};
 
 pub struct Store {
+    dir: PathBuf,
+    lock: File,
     pub log: Log,
-    pub reservation: Reservation,
-    state: StateFile,
+    pub reservation: Arc<Reservation>,
+    pub state: StateFile,
     pub size_limit: u64,
-    _lock: File,
+}
+
+/// Where the last run left off.
+pub struct Resumption {
+    pub seq: u64,
+    /// The log lacks events, and does not say so.
+    pub has_gap: bool,
 }
 
 impl Store {
-    /// Fills `table`, and returns the number that `seq` continues from.
-    pub fn open(dir: &Path, size_limit: u64, table: &mut Table) -> Result<(Self, u64)> {
-        let lock = lock(dir)
-            .with_context(|| format!("cannot use the state directory {}", dir.display()))?;
-        let (mut log, mut reservation) = (Log::open(dir)?, Reservation::open(dir)?);
+    /// Fills `table`.
+    pub fn open(dir: &Path, size_limit: u64, table: &mut Table) -> Result<(Self, Resumption)> {
+        let lock = lock(dir).with_context(|| unusable(dir))?;
+        let (mut log, (reservation, stored)) = (Log::open(dir)?, Reservation::open(dir)?);
         let (state, last_event) = StateFile::open(dir, table)?;
-        let generations = table.rows().map(|row| row.session.generation);
-        let numbers = [
-            log.last_seq,
-            reservation.stored.reserved,
-            last_event.as_ref().map_or(0, |(seq, _)| *seq),
-        ];
+        let generations = table.rows(None).map(|row| row.session.generation);
+        let numbers =
+            [log.last_seq, stored.reserved, last_event.as_ref().map_or(0, |(seq, _)| *seq)];
         let seq = generations.chain(numbers).max().unwrap_or(0);
-        let unlogged = last_event.filter(|(seq, _)| *seq > log.last_seq && !log.is_absent());
+        // An empty log has no hole: a subscriber from before it is told that its events are gone.
+        let mut has_gap = stored.gap || (1..stored.logged).contains(&log.last_seq);
+        let unlogged = last_event.filter(|(seq, _)| (1..*seq).contains(&log.last_seq));
         if let Some((seq, line)) = unlogged {
-            reservation.stored.gap |= log.append(seq, &line, size_limit).is_err();
+            has_gap |= log.append(seq, &line, size_limit).is_err();
         }
-        let mut store = Self { log, reservation, state, size_limit, _lock: lock };
-        if let Err(error) = store.catch_up(table) {
-            log::warn!("cannot write to {}: {error}", dir.display());
-        }
-        Ok((store, seq))
+        let (dir, reservation) = (dir.to_owned(), Arc::new(reservation));
+        Ok((Self { dir, lock, log, reservation, state, size_limit }, Resumption { seq, has_gap }))
     }
 
-    /// Stores an event, with the change that it reports. Unless both are stored, the log has neither.
-    pub fn append(&mut self, seq: u64, line: &str, row: Option<&Row>) -> io::Result<()> {
-        if let Some(row) = row {
-            self.state.append(row, Some(line))?;
-        }
+    pub fn log(&mut self, seq: u64, line: &str) -> io::Result<()> {
         self.log.append(seq, line, self.size_limit)
     }
 
-    /// Stores a change that is no event. If that fails, the next `catch_up` makes up for it.
-    pub fn remember(&mut self, row: &Row) {
-        let _ = self.state.append(row, None);
-    }
-
-    pub fn skip(&mut self) {
-        self.state.fall_behind();
-    }
-
-    /// Rewrites the sessions if they are behind or mostly out of date.
-    pub fn catch_up(&mut self, table: &Table) -> io::Result<()> {
-        if self.state.is_current() && !self.state.is_bloated(table) {
-            return Ok(());
+    /// Makes the directory again if it has gone. Returns whether the log still has all its events.
+    pub fn inspect(&mut self) -> Result<bool> {
+        if !is_named(&self.lock, &self.dir) {
+            self.lock = lock(&self.dir).with_context(|| unusable(&self.dir))?;
+            log::warn!("the state directory {} had gone, and is made again", self.dir.display());
+            if let Err(error) = self.log.copy_back() {
+                log::error!("cannot copy the event log back: {error}");
+            }
         }
-        self.state
-            .rewrite(table)
-            .or_else(|error| if self.state.is_current() { Ok(()) } else { Err(error) })
+        self.state.inspect();
+        self.reservation.inspect();
+        let is_whole = self.log.is_whole();
+        if !is_whole {
+            self.log = Log::open(&self.dir)?;
+        }
+        Ok(is_whole)
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.state.sync().and(self.log.sync())
+    pub fn close(self, seq: u64, gap: bool) -> io::Result<()> {
+        self.state.sync().and(self.log.sync())?;
+        self.reservation.update(|stored| {
+            (stored.reserved, stored.gap, stored.logged) = (seq, gap, self.log.last_seq)
+        })
     }
+}
+
+fn unusable(dir: &Path) -> String {
+    format!("cannot use the state directory {}", dir.display())
 }
 
 fn lock(dir: &Path) -> Result<File> {
@@ -87,7 +93,7 @@ fn lock(dir: &Path) -> Result<File> {
         Err(TryLockError::WouldBlock) => bail!("another monitor is using it"),
         locked => locked?,
     }
-    if metadata.mode() & 0o077 != 0 {
+    if metadata.mode() & 0o777 != 0o700 {
         lock.set_permissions(Permissions::from_mode(0o700))?;
     }
     Ok(lock)

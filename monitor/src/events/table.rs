@@ -14,7 +14,8 @@ const AFTERLIFE: Duration = Duration::from_secs(600);
 /// How many ids are remembered beyond that, to name a later session's predecessor.
 const LINEAGE_LIMIT: usize = 50_000;
 
-type RowKey = (Arc<str>, Arc<str>, u32, u64);
+/// The uid comes first, so that no user's question walks another's sessions.
+type RowKey = (u32, Arc<str>, Arc<str>, u64);
 
 #[derive(Default)]
 pub struct Table {
@@ -26,7 +27,7 @@ pub struct Table {
 }
 
 fn key(view: &View) -> RowKey {
-    (view.registry.clone(), view.id.clone(), view.uid, view.generation)
+    (view.uid, view.registry.clone(), view.id.clone(), view.generation)
 }
 
 fn name_digest(view: &View) -> u64 {
@@ -35,16 +36,45 @@ fn name_digest(view: &View) -> u64 {
 
 impl Table {
     pub fn len(&self) -> usize {
-        self.rows.len() + self.lineage.len()
+        self.rows.len()
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = &Arc<Row>> {
-        self.rows.values()
+    fn onward(
+        &self,
+        uid: u32,
+        registry: Arc<str>,
+        id: Arc<str>,
+    ) -> impl Iterator<Item = &Arc<Row>> {
+        self.rows.range((uid, registry, id, 0)..).map(|(_, row)| row)
     }
 
-    pub fn named(&self, registry: &Arc<str>, id: &Arc<str>) -> impl Iterator<Item = &Arc<Row>> {
-        let bound = |uid, generation| (registry.clone(), id.clone(), uid, generation);
-        self.rows.range(bound(0, 0)..=bound(u32::MAX, u64::MAX)).map(|(_, row)| row)
+    /// One user, or all who have a session.
+    fn users(&self, user: Option<u32>) -> impl Iterator<Item = u32> {
+        let first_from = |uid| Some(self.onward(uid, "".into(), "".into()).next()?.session.uid);
+        let next = move |uid: &u32| first_from(uid.checked_add(1).filter(|_| user.is_none())?);
+        std::iter::successors(user.or_else(|| first_from(0)), next)
+    }
+
+    pub fn rows(&self, user: Option<u32>) -> impl Iterator<Item = &Arc<Row>> {
+        let rows = self.onward(user.unwrap_or(0), "".into(), "".into());
+        rows.take_while(move |row| user.is_none_or(|uid| uid == row.session.uid))
+    }
+
+    pub fn unfinished(&self, registry: &str, user: Option<u32>) -> impl Iterator<Item = &Arc<Row>> {
+        self.rows(user)
+            .filter(move |row| row.memory.finished.is_none() && *row.session.registry == *registry)
+    }
+
+    pub fn named(
+        &self,
+        registry: &Arc<str>,
+        id: &Arc<str>,
+        user: Option<u32>,
+    ) -> impl Iterator<Item = &Arc<Row>> {
+        self.users(user).flat_map(move |uid| {
+            let bound = |generation| (uid, registry.clone(), id.clone(), generation);
+            self.rows.range(bound(0)..=bound(u64::MAX)).map(|(_, row)| row)
+        })
     }
 
     pub fn get(&self, view: &View) -> Option<&Arc<Row>> {
@@ -52,7 +82,7 @@ impl Table {
     }
 
     pub fn predecessor(&self, view: &View) -> Option<u64> {
-        let bound = |generation| (view.registry.clone(), view.id.clone(), view.uid, generation);
+        let bound = |generation| (view.uid, view.registry.clone(), view.id.clone(), generation);
         let latest = self.rows.range(bound(0)..=bound(u64::MAX)).next_back().map(|(key, _)| key.3);
         latest.max(self.lineage.get(&name_digest(view)).copied())
     }

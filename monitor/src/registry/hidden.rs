@@ -85,3 +85,30 @@ pub fn unlabelled(name: &OsStr) -> &OsStr {
         .filter(|name| HiddenName::parse(name).is_some_and(|n| n.original.is_empty()))
         .unwrap_or(name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_is_read_safely_and_survives_being_hidden() {
+        let once = ".a.json.presenced-r0123456789abcdef01234567";
+        let samples =
+            [once, &format!(".{once}.presenced-o{:024}", 0), &format!(".{MARK}s{:024}~", 0)];
+        presenced_testkit::fuzz::fuzz(&samples, 20_000, |name| {
+            let original = OsStr::from_bytes(&name[..name.len().min(NAME_MAX)]);
+            if let Some(hidden) = HiddenName::parse(unlabelled(original)) {
+                assert!(
+                    !hidden.belongs_to(Role::Record, |_| true)
+                        || !hidden.belongs_to(Role::Socket, |_| true)
+                );
+            }
+            let plan =
+                HiddenName { original, kind: FileKind::Record, origin: Origin::Operator, stamp: 7 };
+            let name = plan.unique();
+            let read = HiddenName::parse(&name).filter(|_| name.len() <= NAME_MAX).unwrap();
+            assert_eq!((read.kind, read.origin, read.stamp), (plan.kind, plan.origin, plan.stamp));
+            assert_eq!(read.original, if plan.needs_label() { "".as_ref() } else { original });
+        });
+    }
+}

@@ -1,5 +1,6 @@
 //! A registry's files: which ones it covers, and what each one says.
 
 pub mod hidden;
+pub mod plan;
 pub mod record;
 pub mod tree;

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::hidden::HiddenName;
 use crate::{
     config::{Format, Registry, Role},
+    json,
     sys::{
         self,
         dir::{Dir, file_type},
@@ -129,7 +130,7 @@ fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<State
     }
     match registry.format {
         Format::Json => {
-            let record = serde_json::from_str(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
+            let record = json::parse(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
             parse_json(registry, stem, &record)
         }
         Format::Pidfile => {
@@ -212,4 +213,36 @@ pub fn number(value: &Value, prefix: &str) -> Option<u64> {
 
 pub fn as_pid(number: u64) -> Option<u32> {
     (1..=PID_LIMIT).contains(&number).then_some(number as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_content_gives_a_statement_within_the_limits_or_a_flaw_that_quotes_nothing() {
+        let samples = [
+            r#"{"pid":42,"endpoint":"unix:///SECRET.sock","sessionId":"a","token":"SECRET"}"#,
+            "\u{feff}{\"pid\": \"42\", \"start\": \"linux:7\", \"id\": 1.5, \"v\": [\"SECRET\"]}\r\n",
+            "\"4242\"\n",
+        ];
+        let pointers = "id = '/id'\nstart_time = '/start'\nsupported = { '/v' = [['SECRET']] }";
+        for keys in ["preset = 'gentle-pi'", "format = 'pidfile'", pointers] {
+            let table = toml::from_str(&format!("name = 'r'\nrecords = ['/r/*']\n{keys}")).unwrap();
+            let (registry, mut statements) = (Registry::from_table(table).unwrap(), 0);
+            presenced_testkit::fuzz::fuzz(&samples, 10_000, |content| {
+                match parse(&registry, "stem", content) {
+                    Ok(Some(Statement { id, pid, endpoint, .. })) => {
+                        assert!((1..=ID_LIMIT).contains(&id.len()));
+                        assert!(pid.is_none_or(|pid| as_pid(pid.into()).is_some()));
+                        assert!(endpoint.is_none_or(|e| is_endpoint(str::from_utf8(&e).unwrap())));
+                        statements += 1;
+                    }
+                    Ok(None) => {}
+                    Err(flaw) => assert!(!flaw.to_string().contains("SECRET")),
+                }
+            });
+            assert!(statements > 0, "with {keys}");
+        }
+    }
 }

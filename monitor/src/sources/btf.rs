@@ -1,6 +1,8 @@
 //! Member offsets from BTF. aya keeps its parsed types private, and the crates that expose theirs
 //! take ten times as long as the rest of start-up to build a tree of every type in the kernel.
 
+use std::collections::HashSet;
+
 use zerocopy::FromBytes;
 
 const MAGIC: u16 = 0xEB9F;
@@ -64,17 +66,64 @@ impl<'a> Types<'a> {
     }
 
     /// Looks inside anonymous structures and unions too.
-    fn bit_offset(&self, structure: &[[u8; 4]], name: &str) -> Option<u32> {
-        structure[3..].chunks(3).find_map(|member| {
-            // The top byte is the width of a bit field.
-            let offset = word(member, 2)? & 0xFF_FFFF;
-            if self.is_named(member, name) {
-                return Some(offset);
+    fn bit_offset(&self, structure: &'a [[u8; 4]], name: &str) -> Option<u32> {
+        let (mut ahead, mut entered) = (vec![(structure, 0_u32)], HashSet::new());
+        while let Some((structure, base)) = ahead.pop() {
+            for member in structure[3..].chunks(3) {
+                // The top byte is the width of a bit field.
+                let (id, offset) =
+                    (word(member, 1)?, base.checked_add(word(member, 2)? & 0xFF_FFFF)?);
+                if self.is_named(member, name) {
+                    return Some(offset);
+                }
+                if word(member, 0) == Some(0)
+                    && let Some(inner) = self.types.get((id as usize).wrapping_sub(1))
+                    && matches!(kind(inner), Some(STRUCT | UNION))
+                    && entered.insert(id)
+                {
+                    ahead.push((inner, offset));
+                }
             }
-            let inner = self.types.get((word(member, 1)? as usize).checked_sub(1)?)?;
-            let is_anonymous =
-                word(member, 0) == Some(0) && matches!(kind(inner), Some(STRUCT | UNION));
-            Some(offset + is_anonymous.then(|| self.bit_offset(inner, name))??)
-        })
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    /// `struct s { int a; union { int b; }; }`, whose anonymous member has the type `inner`.
+    fn sample(inner: u32) -> Vec<u8> {
+        let int = [0, 1 << 24, 4, 32].as_slice();
+        let union = &[0, UNION << 24 | 1, 4, 5, 1, 0];
+        let types = [int, union, &[1, STRUCT << 24 | 2, 8, 3, 1, 0, 0, inner, 32]].concat();
+        let (length, strings) = (types.len() as u32 * 4, b"\0s\0a\0b\0");
+        let header = [24, 0, length, length, strings.len() as u32];
+        [[MAGIC, 1].as_bytes(), header.as_bytes(), types.as_bytes(), strings].concat()
+    }
+
+    fn offsets(btf: &[u8]) -> Option<[Option<u32>; 3]> {
+        Types::parse(btf).map(|types| ["a", "b", "c"].map(|member| types.offset("s", member)))
+    }
+
+    #[test]
+    fn a_member_is_found_inside_an_anonymous_one() {
+        assert_eq!(offsets(&sample(2)), Some([Some(0), Some(4), None]));
+    }
+
+    #[test]
+    fn a_structure_that_contains_itself_is_searched_once() {
+        assert_eq!(offsets(&sample(3)), Some([Some(0), None, None]));
+    }
+
+    #[test]
+    fn any_bytes_give_offsets_or_none() {
+        presenced_testkit::fuzz::fuzz(&[sample(2), sample(3)], 20_000, |btf| {
+            let [.., absent] = offsets(btf).unwrap_or_default();
+            assert!(absent.is_none() || btf.contains(&b'c'));
+        });
     }
 }

@@ -1,7 +1,6 @@
 //! `ebpf-exit` and `ebpf-close`: loading the probes, and routing what they report.
 //!
-//! Every worker polls the one ring buffer, and whichever wakes first empties it for all. That
-//! spares a death the hop through a dispatching thread.
+//! Whichever thread wakes first empties the one ring buffer for all.
 
 use std::{
     collections::BTreeMap,
@@ -22,12 +21,15 @@ use aya::{
 use aya_log::EbpfLogger;
 use parking_lot::Mutex;
 use presenced_core::Process;
-use presenced_ebpf::{Exited, OBJECT, Released, SOCKET_SLOTS, Slot, Watch};
+use presenced_ebpf::{Exited, LOSSES, OBJECT, OVERFLOWS, Released, SOCKET_SLOTS, Slot, Watch};
 use rustix::thread::CapabilitySet;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::{Key, News, Report, Source, layout, mailbox::Mailbox};
-use crate::evidence::{HOST, is_at_least, process::tick_ns};
+use crate::{
+    evidence::{HOST, is_at_least, process::tick_ns},
+    sys::bell::Bell,
+};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const LOG_RING_BYTES: u32 = 16 << 10;
@@ -120,7 +122,11 @@ impl Loader {
             drop_counters: map("DROPPED")?.try_into()?,
             ring,
             log,
-            mailboxes: Vec::new(),
+            mailboxes: BTreeMap::new(),
+            last_worker: 0,
+            overflows: 0,
+            losses: 0,
+            spilled: map("SPILLED")?.try_into()?,
             exits: BTreeMap::new(),
             closes: BTreeMap::new(),
             _attached: self.ebpf,
@@ -152,13 +158,20 @@ pub struct Probes {
     state: Mutex<Routing>,
 }
 
+type Mailboxes = BTreeMap<usize, Weak<Mailbox>>;
+
 struct Routing {
     processes: HashMap<MapData, u32, [u8; size_of::<Watch>()]>,
     sockets: HashMap<MapData, u32, u32>,
     drop_counters: PerCpuArray<MapData, u64>,
     ring: RingBuf<MapData>,
     log: EbpfLogger<&'static dyn log::Log>,
-    mailboxes: Vec<Weak<Mailbox>>,
+    spilled: HashMap<MapData, u64, [u8; size_of::<Exited>()]>,
+    /// The counters, as last read.
+    overflows: u64,
+    losses: u64,
+    mailboxes: Mailboxes,
+    last_worker: usize,
     exits: BTreeMap<(u32, Ticket), (u64, Slot)>,
     closes: BTreeMap<(u32, Ticket), ()>,
     _attached: Ebpf,
@@ -171,9 +184,11 @@ fn watchers(number: u32) -> std::ops::RangeInclusive<(u32, Ticket)> {
 impl Probes {
     /// Returns the worker's number, for its tickets.
     pub fn subscribe(&self, mailbox: &Arc<Mailbox>) -> usize {
-        let mut state = self.state.lock();
-        state.mailboxes.push(Arc::downgrade(mailbox));
-        state.mailboxes.len() - 1
+        let state = &mut *self.state.lock();
+        state.mailboxes.retain(|_, mailbox| mailbox.strong_count() > 0);
+        state.last_worker += 1;
+        state.mailboxes.insert(state.last_worker, Arc::downgrade(mailbox));
+        state.last_worker
     }
 
     /// False if the kernel's map is full.
@@ -212,8 +227,8 @@ impl Probes {
         }
     }
 
-    /// Delivers all that the kernel has reported. `reader` is awake, and needs no bell.
-    pub fn drain(&self, reader: usize) {
+    /// Delivers all that the kernel has reported. The caller, who is `awake`, needs no bell.
+    pub fn drain(&self, awake: &Bell) {
         let state = &mut *self.state.lock();
         let mut count = 0;
         loop {
@@ -223,22 +238,25 @@ impl Probes {
             drop(message);
             count += 1;
             if let Some(exited) = exited {
-                state.deliver_exit(exited, reader);
+                state.deliver_exit(exited, awake);
             } else if let Some(Released { monotonic_ns, inode, .. }) = released {
                 for ((_, ticket), ()) in state.closes.extract_if(watchers(inode), |_, _| true) {
                     deliver(
                         &state.mailboxes,
-                        reader,
+                        awake,
                         ticket,
                         Source::EbpfClose,
                         monotonic_ns,
                         News::Close(inode),
                     );
                 }
+            } else {
+                // The probe's word that it has spilled a report.
+                count += NEARLY_FULL;
             }
         }
         if count >= NEARLY_FULL {
-            state.count_drops(&self.dropped);
+            self.dropped.store(state.recover(awake), Relaxed);
         }
     }
 
@@ -246,9 +264,9 @@ impl Probes {
         self.state.lock().log.flush();
     }
 
-    /// If more reports did not fit the ring, makes every worker look at all of its sessions.
-    pub fn check_for_drops(&self) {
-        self.state.lock().count_drops(&self.dropped);
+    /// Catches an overflow that came just after a drain.
+    pub fn check_for_drops(&self, awake: &Bell) {
+        self.dropped.store(self.state.lock().recover(awake), Relaxed);
     }
 
     pub fn dropped(&self) -> u64 {
@@ -273,38 +291,44 @@ impl Routing {
         self.processes.insert(pid, value, 0).is_ok()
     }
 
-    fn deliver_exit(&mut self, exited: Exited, reader: usize) {
+    fn deliver_exit(&mut self, exited: Exited, awake: &Bell) {
         let start = process_of(&exited).start;
         let exited = Arc::new(exited);
         for ((_, ticket), _) in self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
         {
             let exit = News::Exit(exited.clone());
-            deliver(&self.mailboxes, reader, ticket, Source::EbpfExit, exited.monotonic_ns, exit);
+            deliver(&self.mailboxes, awake, ticket, Source::EbpfExit, exited.monotonic_ns, exit);
         }
     }
 
-    fn count_drops(&self, known: &AtomicU64) {
-        let Ok(total) = self.drop_counters.get(&0, 0).map(|cpus| cpus.iter().sum()) else { return };
-        if known.swap(total, Relaxed) != total {
-            self.mailboxes
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|mailbox| mailbox.set_overflowed());
+    /// Makes up for reports that did not fit the ring, and returns how many those are so far.
+    fn recover(&mut self, awake: &Bell) -> u64 {
+        let read = |counter| self.drop_counters.get(&counter, 0).map(|cpus| cpus.iter().sum());
+        let (Ok(overflows), Ok(losses)) = (read(OVERFLOWS), read(LOSSES)) else {
+            return self.overflows;
+        };
+        if std::mem::replace(&mut self.overflows, overflows) != overflows {
+            for (key, exited) in self.spilled.iter().flatten().collect::<Vec<_>>() {
+                let _ = self.spilled.remove(&key);
+                self.deliver_exit(transmute!(exited), awake);
+            }
         }
+        if std::mem::replace(&mut self.losses, losses) != losses {
+            let mailboxes = self.mailboxes.values().filter_map(Weak::upgrade);
+            mailboxes.for_each(|mailbox| mailbox.set_overflowed());
+        }
+        overflows
     }
 }
 
 fn deliver(
-    mailboxes: &[Weak<Mailbox>],
-    reader: usize,
+    mailboxes: &Mailboxes,
+    awake: &Bell,
     (worker, key): Ticket,
     source: Source,
     monotonic_ns: u64,
     news: News,
 ) {
-    let Some(mailbox) = mailboxes[worker].upgrade() else { return };
-    mailbox.post(Report { key, source, at: Duration::from_nanos(monotonic_ns), news });
-    if worker != reader {
-        mailbox.ring();
-    }
+    let Some(mailbox) = mailboxes.get(&worker).and_then(Weak::upgrade) else { return };
+    mailbox.post(Report { key, source, at: Duration::from_nanos(monotonic_ns), news }, awake);
 }

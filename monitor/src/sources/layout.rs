@@ -40,6 +40,8 @@ pub fn find(btf: &[u8]) -> Result<Layout> {
         inode_ino: offset("inode", "i_ino")?,
         inode_sb: offset("inode", "i_sb")?,
         sb_magic: offset("super_block", "s_magic")?,
-        socket_inode: offset("socket_alloc", "vfs_inode")? - offset("socket_alloc", "socket")?,
+        socket_inode: offset("socket_alloc", "vfs_inode")?
+            .checked_sub(offset("socket_alloc", "socket")?)
+            .context("this kernel keeps a socket's inode ahead of the socket")?,
     })
 }

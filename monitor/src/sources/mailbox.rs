@@ -1,30 +1,35 @@
 //! How reports reach a worker from whichever thread read them.
 
-use std::{
-    os::fd::OwnedFd,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Key, Report};
+use crate::sys::bell::Bell;
 
 pub struct Mailbox {
     reports: Mutex<Vec<Report>>,
     /// Reports were lost, so every session needs a look.
     overflowed: AtomicBool,
-    pub bell: OwnedFd,
+    pub bell: Arc<Bell>,
 }
 
 impl Mailbox {
     pub fn new() -> rustix::io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = Bell::new()?;
         Ok(Self { reports: Mutex::default(), overflowed: AtomicBool::new(false), bell })
     }
 
-    pub fn post(&self, report: Report) {
-        self.reports.lock().push(report);
+    pub fn post(&self, report: Report, awake: &Bell) {
+        let mut reports = self.reports.lock();
+        reports.push(report);
+        if reports.len() == 1 {
+            drop(reports);
+            self.bell.ring_unless(awake);
+        }
     }
 
     pub fn take_all(&self) -> Vec<Report> {
@@ -42,19 +47,10 @@ impl Mailbox {
 
     pub fn set_overflowed(&self) {
         self.overflowed.store(true, Relaxed);
-        self.ring();
+        self.bell.ring();
     }
 
     pub fn take_overflowed(&self) -> bool {
         self.overflowed.swap(false, Relaxed)
-    }
-
-    pub fn ring(&self) {
-        // Fails only if the counter is full, and then the bell is ringing.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
     }
 }

@@ -5,19 +5,20 @@ mod btf;
 pub mod ebpf;
 mod layout;
 pub mod mailbox;
+mod relay;
 pub mod watcher;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use parking_lot::Mutex;
 use presenced_core::Hint;
 use presenced_ebpf::Exited;
-use rustix::fs::inotify;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
-use self::ebpf::Probes;
-use crate::evidence::process;
+use self::{ebpf::Probes, relay::Seating};
+use crate::{evidence::process, sys::notify::Hub};
 
 /// Identifies a session within its worker. Never reused.
 pub type Key = u64;
@@ -95,6 +96,9 @@ impl Availability {
 #[derive(Default)]
 pub struct Sources {
     pub probes: Option<Probes>,
+    /// For `inotify`.
+    closes: Option<Arc<Hub>>,
+    seating: Mutex<Seating>,
     pub status: BTreeMap<Source, Availability>,
 }
 
@@ -105,7 +109,7 @@ impl Sources {
             |source| source == Source::Probe || chosen.is_none_or(|list| list.contains(&source));
         let wants_ebpf = wanted(Source::EbpfExit) || wanted(Source::EbpfClose);
         let mut loader = wants_ebpf.then(|| ebpf::Loader::new(ring_bytes));
-        let mut status = BTreeMap::new();
+        let (mut status, mut closes) = (BTreeMap::new(), None);
         for source in Source::iter() {
             let availability = Availability::of(match (source, &mut loader) {
                 _ if !wanted(source) => Err(anyhow::anyhow!("not in --sources")),
@@ -116,7 +120,7 @@ impl Sources {
                 }
                 (Source::Pidfd, _) => works("pidfd_open", process::open_pidfd(std::process::id())),
                 (Source::Inotify, _) => {
-                    works("inotify_init", inotify::init(inotify::CreateFlags::CLOEXEC))
+                    works("inotify_init", Hub::new().map(|hub| closes = Some(hub)))
                 }
                 _ => Ok(String::new()),
             });
@@ -132,7 +136,7 @@ impl Sources {
             .map(ebpf::Loader::finish)
             .transpose()?;
         crate::sys::raw::release_memory();
-        Ok(Self { probes, status })
+        Ok(Self { probes, closes, seating: Mutex::default(), status })
     }
 
     pub fn is_active(&self, source: Source) -> bool {

@@ -15,20 +15,17 @@ use presenced_core::{Holder, Process};
 use presenced_ebpf::Slot;
 use rustix::{
     event::epoll::{self, EventData, EventFlags},
-    fs::inotify::{self, ReadFlags, WatchFlags},
+    fs::inotify::WatchFlags,
     io::Result,
     process::{Resource, getrlimit},
     time::ClockId,
 };
 
-use super::{Key, News, Report, Source, Sources, mailbox::Mailbox};
+use super::{Key, News, Report, Source, Sources, mailbox::Mailbox, relay::Seat};
 use crate::{
     evidence::process::{open_pidfd, socket_at},
-    sys::{clock, raw},
+    sys::{clock, notify::Feed, raw},
 };
-
-/// How often an inotify queue has overflowed.
-pub static INOTIFY_OVERFLOWS: AtomicU64 = AtomicU64::new(0);
 
 /// Pidfds may take this many descriptors, which leaves some for probes and for the API.
 static PIDFD_BUDGET: LazyLock<u64> = LazyLock::new(|| {
@@ -41,8 +38,6 @@ const BELL: u64 = 0;
 const EVENT_RING: u64 = 1;
 const LOG_RING: u64 = 2;
 const CLOSES: u64 = 3;
-const TREE: u64 = 4;
-const MOUNTS: u64 = 5;
 /// A pidfd's token is its process: the pid above this many bits of start time.
 const START_BITS: u32 = 41;
 
@@ -70,24 +65,17 @@ impl Watches {
     }
 }
 
-/// What else woke the worker.
-#[derive(Default)]
-pub struct Ready {
-    pub tree: bool,
-    pub mounts: bool,
-}
-
 pub struct Watcher {
     sources: Arc<Sources>,
     mailbox: Arc<Mailbox>,
     number: usize,
     epoll: OwnedFd,
-    closes: Option<OwnedFd>,
+    closes: Option<Feed>,
     /// Each with the inode of its socket.
     by_watch: BTreeMap<(i32, Key), u32>,
     pidfds: HashMap<Process, OwnedFd>,
     by_process: BTreeSet<(Process, Key)>,
-    _mounts: std::fs::File,
+    _seat: Option<Seat>,
 }
 
 fn keys(index: &BTreeSet<(Process, Key)>, value: Process) -> impl Iterator<Item = Key> {
@@ -95,28 +83,21 @@ fn keys(index: &BTreeSet<(Process, Key)>, value: Process) -> impl Iterator<Item 
 }
 
 impl Watcher {
-    pub fn new(
-        sources: Arc<Sources>,
-        mailbox: Arc<Mailbox>,
-        tree: impl AsFd,
-    ) -> std::io::Result<Self> {
+    pub fn new(sources: Arc<Sources>, mailbox: Arc<Mailbox>) -> std::io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let add =
-            |fd: &dyn AsFd, token, flags| epoll::add(&epoll, fd, EventData::new_u64(token), flags);
-        let mounts = std::fs::File::open("/proc/self/mountinfo")?;
-        add(&mailbox.bell, BELL, EventFlags::IN)?;
-        add(&tree, TREE, EventFlags::IN)?;
-        add(&mounts, MOUNTS, EventFlags::PRI)?;
-        if let Some(probes) = &sources.probes {
-            add(&probes.rings[0], EVENT_RING, EventFlags::IN)?;
-            add(&probes.rings[1], LOG_RING, EventFlags::IN)?;
+        let add = |fd: &dyn AsFd, token| {
+            epoll::add(&epoll, fd, EventData::new_u64(token), EventFlags::IN)
+        };
+        add(&mailbox.bell, BELL)?;
+        let seat = sources.take_seat()?;
+        if let Some(probes) = sources.probes.as_ref().filter(|_| seat.is_some()) {
+            add(&probes.rings[0], EVENT_RING)?;
+            add(&probes.rings[1], LOG_RING)?;
         }
-        let flags = inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC;
-        let closes =
-            sources.is_active(Source::Inotify).then(|| inotify::init(flags)).transpose()?;
-        if let Some(closes) = &closes {
-            add(closes, CLOSES, EventFlags::IN)?;
+        if let Some(hub) = sources.closes.as_ref().filter(|_| seat.is_some()) {
+            add(hub, CLOSES)?;
         }
+        let closes = sources.closes.as_ref().map(|hub| hub.feed(&mailbox.bell));
         Ok(Self {
             number: sources.probes.as_ref().map_or(0, |probes| probes.subscribe(&mailbox)),
             sources,
@@ -126,7 +107,7 @@ impl Watcher {
             by_watch: BTreeMap::new(),
             pidfds: HashMap::new(),
             by_process: BTreeSet::new(),
-            _mounts: mounts,
+            _seat: seat,
         })
     }
 
@@ -174,7 +155,7 @@ impl Watcher {
     fn watch_last_close(&mut self, key: Key, holder: Holder) -> Option<i32> {
         let descriptor = holder.descriptor?;
         let path = format!("/proc/{}/fd/{}", descriptor.thread, descriptor.fd);
-        let watch = inotify::add_watch(self.closes.as_ref()?, path, WatchFlags::CLOSE).ok()?;
+        let watch = self.closes.as_ref()?.watch(&path, WatchFlags::CLOSE).ok()?;
         self.by_watch.insert((watch, key), holder.socket);
         // The descriptor may have become another file in the meantime.
         if socket_at(descriptor.thread, descriptor.fd) != Some(holder.socket) {
@@ -207,7 +188,7 @@ impl Watcher {
             self.by_watch.remove(&(watch, key));
             // These watches outlive their sockets.
             if self.watchers_of(watch).next().is_none() {
-                let _ = inotify::remove_watch(closes, watch);
+                closes.unwatch(watch);
             }
         }
     }
@@ -217,25 +198,24 @@ impl Watcher {
     }
 
     /// Waits for up to `timeout`, and leaves any reports in the mailbox, the kernel probes' first.
-    pub fn poll(&mut self, timeout: Duration) -> Result<Ready> {
+    pub fn poll(&mut self, timeout: Duration) -> Result<()> {
         let mut events = [MaybeUninit::uninit(); 64];
         let (events, _) =
             match epoll::wait(&self.epoll, &mut events, timeout.try_into().ok().as_ref()) {
-                Err(rustix::io::Errno::INTR) => return Ok(Ready::default()),
+                Err(rustix::io::Errno::INTR) => return Ok(()),
                 other => other?,
             };
         if !events.is_empty() {
             self.drain_probes();
         }
-        let mut ready = Ready::default();
         for event in events {
             match event.data.u64() {
-                BELL => self.mailbox.silence(),
+                BELL => self.mailbox.bell.silence(),
                 EVENT_RING => {}
                 LOG_RING => self.sources.probes.iter().for_each(|probes| probes.flush_log()),
-                CLOSES => self.read_closes(),
-                TREE => ready.tree = true,
-                MOUNTS => ready.mounts = true,
+                CLOSES => {
+                    self.sources.closes.iter().for_each(|hub| hub.pump(1, &self.mailbox.bell))
+                }
                 token => {
                     let (pid, start) = ((token >> START_BITS) as u32, token % (1 << START_BITS));
                     keys(&self.by_process, Process { pid, start })
@@ -243,12 +223,13 @@ impl Watcher {
                 }
             }
         }
-        Ok(ready)
+        self.read_closes();
+        Ok(())
     }
 
     pub fn drain_probes(&self) {
         if let Some(probes) = &self.sources.probes {
-            probes.drain(self.number);
+            probes.drain(&self.mailbox.bell);
         }
     }
 
@@ -257,24 +238,17 @@ impl Watcher {
     }
 
     fn read_closes(&self) {
-        let Some(closes) = &self.closes else { return };
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut reader = inotify::Reader::new(closes, &mut buffer);
-        while let Ok(event) = reader.next() {
-            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                INOTIFY_OVERFLOWS.fetch_add(1, Relaxed);
-                self.mailbox.set_overflowed();
-            }
-            for (&(_, key), &socket) in self.watchers_of(event.wd()) {
-                self.post(key, Source::Inotify, News::Close(socket));
-            }
-            if reader.is_buffer_empty() {
-                break;
-            }
+        let news = self.closes.as_ref().map(Feed::take).unwrap_or_default();
+        if news.overflowed {
+            self.mailbox.set_overflowed();
+        }
+        for (&(_, key), &socket) in news.events.iter().flat_map(|e| self.watchers_of(e.watch)) {
+            self.post(key, Source::Inotify, News::Close(socket));
         }
     }
 
     fn post(&self, key: Key, source: Source, news: News) {
-        self.mailbox.post(Report { key, source, at: clock(ClockId::Monotonic), news });
+        let report = Report { key, source, at: clock(ClockId::Monotonic), news };
+        self.mailbox.post(report, &self.mailbox.bell);
     }
 }

@@ -3,8 +3,10 @@
 use std::{
     collections::{BTreeSet, HashMap},
     ops::RangeInclusive,
+    sync::LazyLock,
 };
 
+use parking_lot::Mutex;
 use rustix::{
     fs::{self, Mode, OFlags, SeekFrom},
     io::{Errno, Result},
@@ -26,6 +28,9 @@ pub struct Census {
     /// How many processes the last full listing had.
     population: usize,
 }
+
+/// One for all workers, since it costs time and memory for every process on the host.
+pub static CENSUS: LazyLock<Mutex<Census>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Copy)]
 struct Mark {
@@ -121,18 +126,19 @@ impl Census {
         }
         Ok(found)
     }
+}
 
-    /// The process that has `pid` in the namespace of `caller`.
-    pub fn translate(&mut self, pid: u32, caller: u32) -> Result<Option<u32>> {
-        if Pids::read(caller)?.pids.len() == 1 {
-            return Ok(Some(pid));
-        }
-        self.refresh(true, &mut || ())?;
-        let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_it = |other: &u32| {
-            Pids::read(other).is_ok_and(|all| all.pids.last() == Some(&pid))
-                && namespace(*other).is_some_and(|theirs| Some(theirs) == namespace(caller))
-        };
-        Ok(self.candidates(pid)?.iter().map(|stat| stat.process.pid).find(is_it))
+/// The process that has `pid` in the namespace of `caller`.
+pub fn translate(pid: u32, caller: u32) -> Result<Option<u32>> {
+    if Pids::read(caller)?.pids.len() == 1 {
+        return Ok(Some(pid));
     }
+    let mut census = CENSUS.lock();
+    census.refresh(true, &mut || ())?;
+    let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    let is_it = |other: &u32| {
+        Pids::read(other).is_ok_and(|all| all.pids.last() == Some(&pid))
+            && namespace(*other).is_some_and(|theirs| Some(theirs) == namespace(caller))
+    };
+    Ok(census.candidates(pid)?.iter().map(|stat| stat.process.pid).find(is_it))
 }

@@ -21,7 +21,7 @@ use presenced_core::{
 };
 use rustix::io::Result;
 
-pub use self::census::Census;
+pub use self::census::translate;
 use self::{
     environ::Carriers,
     holder::{Finder, Wanted},
@@ -50,7 +50,6 @@ pub struct Inquiry {
 
 #[derive(Default)]
 pub struct Surveyor {
-    census: Census,
     finder: Finder,
 }
 
@@ -61,7 +60,7 @@ impl Surveyor {
             inquiries.iter().filter(|i| i.question.holder).map(Wanted::of).collect();
         let mut holders = self.finder.find(&wanted, pulse).into_iter();
         let (mut uppers, mut names, mut carriers) = (None, None, Carriers::default());
-        let mut pids = PidSearch::new(&mut self.census);
+        let mut pids = PidSearch::default();
 
         let answer = |inquiry: &Inquiry| {
             pulse();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use presenced_core::{Candidate, Doubt, Process, Search};
 use rustix::io::{Errno, Result};
 
-use super::{Inquiry, census::Census};
+use super::{Inquiry, census::CENSUS};
 use crate::{
     evidence::{
         HOST,
@@ -22,17 +22,13 @@ pub struct Number {
 }
 
 /// Lasts for one survey.
-pub struct PidSearch<'a> {
-    census: &'a mut Census,
+#[derive(Default)]
+pub struct PidSearch {
     /// Whether the census has been refreshed, and if so, thoroughly.
     refreshed: Option<bool>,
 }
 
-impl<'a> PidSearch<'a> {
-    pub fn new(census: &'a mut Census) -> Self {
-        Self { census, refreshed: None }
-    }
-
+impl PidSearch {
     pub fn candidates(
         &mut self,
         number: &Number,
@@ -60,10 +56,10 @@ impl<'a> PidSearch<'a> {
         // Finding nobody leads to a removal, so it rests on a listing of every process.
         for thorough in [false, true] {
             if self.refreshed < Some(thorough) {
-                self.census.refresh(thorough, pulse)?;
+                CENSUS.lock().refresh(thorough, pulse)?;
                 self.refreshed = Some(thorough);
             }
-            let all = self.census.candidates(number.pid)?;
+            let all = CENSUS.lock().candidates(number.pid)?;
             found = all.iter().filter_map(|stat| describe(stat, number, inquiry)).collect();
             if found.iter().any(Candidate::may_be_owner) {
                 break;

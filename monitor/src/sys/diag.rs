@@ -83,23 +83,27 @@ impl Diag {
         let mut buffer = vec![0; 32 * 1024];
         loop {
             let (received, _) = net::recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
-            let mut rest = &buffer[..received];
-            while let Ok((header, _)) = NetlinkHeader::read_from_prefix(rest) {
-                let body = take(&mut rest, size_of::<NetlinkHeader>(), header.length as usize);
-                let body = body.ok_or(Errno::BADMSG)?;
-                if header.kind != SOCK_DIAG_BY_FAMILY {
-                    return match i32::read_from_prefix(body) {
-                        Ok((code @ -4095..0, _)) => Err(Errno::from_raw_os_error(-code)),
-                        _ => Ok(()),
-                    };
-                }
-                parse(body).map(&mut found);
-            }
-            if socket.is_some() {
+            if read_reply(&buffer[..received], &mut found)? || socket.is_some() {
                 return Ok(());
             }
         }
     }
+}
+
+/// Returns whether it was the last.
+fn read_reply(mut reply: &[u8], found: &mut impl FnMut(Bound)) -> Result<bool> {
+    while let Ok((header, _)) = NetlinkHeader::read_from_prefix(reply) {
+        let body = take(&mut reply, size_of::<NetlinkHeader>(), header.length as usize);
+        let body = body.ok_or(Errno::BADMSG)?;
+        if header.kind != SOCK_DIAG_BY_FAMILY {
+            return match i32::read_from_prefix(body) {
+                Ok((code @ -4095..0, _)) => Err(Errno::from_raw_os_error(-code)),
+                _ => Ok(true),
+            };
+        }
+        parse(body).map(&mut *found);
+    }
+    Ok(false)
 }
 
 /// Splits off one aligned netlink item, and returns what follows its header.
@@ -127,4 +131,36 @@ fn parse(body: &[u8]) -> Option<Bound> {
     let [file_inode, device] = file?;
     let file_device = rustix::fs::makedev(device >> 20, device & 0xF_FFFF);
     Some(Bound { socket: reply.inode, file_device, file_inode, name: name?.to_vec() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(kind: u16, body: &[u8]) -> Vec<u8> {
+        let length = (size_of::<NetlinkHeader>() + body.len()) as u32;
+        [NetlinkHeader { length, kind, flags: 0, sequence_and_port: [0; 2] }.as_bytes(), body]
+            .concat()
+    }
+
+    fn read(reply: &[u8]) -> (Result<bool>, Vec<Bound>) {
+        let mut found = Vec::new();
+        (read_reply(reply, &mut |bound| found.push(bound)), found)
+    }
+
+    #[test]
+    fn any_reply_gives_sockets_or_an_error() {
+        let listener = [[1, 1, 10, 0].as_slice(), [7_u32, 0, 0].as_bytes()].concat();
+        let name = [[7, ATTRIBUTE_NAME].as_bytes(), b"/a\0\0"].concat();
+        let file = [[12, ATTRIBUTE_VFS].as_bytes(), [9_u32, 1].as_bytes()].concat();
+        let socket = message(SOCK_DIAG_BY_FAMILY, &[listener, name, file].concat());
+        let dump = [socket, message(libc::NLMSG_DONE as u16, &[0; 4])].concat();
+        let refusal = message(libc::NLMSG_ERROR as u16, (-libc::ENOENT).as_bytes());
+        let (is_last, found) = read(&dump);
+        assert_eq!((is_last, found[0].socket, found[0].file_inode), (Ok(true), 7, 9));
+        assert_eq!((&*found[0].name, read(&refusal).0), (&b"/a"[..], Err(Errno::NOENT)));
+        presenced_testkit::fuzz::fuzz(&[dump, refusal], 20_000, |reply| {
+            assert!(read(reply).1.iter().all(|bound| !bound.name.contains(&0)));
+        });
+    }
 }

@@ -12,10 +12,14 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat},
+    fs::{
+        self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, StatxAttributes,
+        StatxFlags,
+    },
     io::{Errno, Result},
 };
 
+use super::mounts::filesystem_of;
 use crate::text::digest;
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
@@ -25,11 +29,30 @@ pub struct Dir {
     fd: OwnedFd,
     /// The user whose symbolic link the path went through. It may lead only to their own files:
     /// otherwise anyone could point a registry at root's.
-    link_owner: Option<u32>,
+    pub link_owner: Option<u32>,
+}
+
+pub enum Reached {
+    Local(Dir),
+    /// The path leads onto a filesystem that can hang, which is this user's risk to take.
+    MayHang(u32),
+}
+
+/// The names in a directory, read as they are asked for.
+pub struct Entries(fs::Dir);
+
+impl Iterator for Entries {
+    type Item = Result<OsString>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let name = |entry: fs::DirEntry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned();
+        let mut names = self.0.by_ref().map(|entry| entry.map(name));
+        names.find(|name| !name.as_ref().is_ok_and(|name| name == "." || name == ".."))
+    }
 }
 
 /// A digest of a directory's device and inode.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DirId(u64);
 
 /// A name in a directory, whatever path leads there. A collision costs one needless look.
@@ -68,8 +91,20 @@ impl Dir {
         let flags = PIN | OFlags::DIRECTORY;
         match fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
             // A last component that is a link gives ENOTDIR.
-            Err(Errno::LOOP | Errno::NOTDIR) => Self::walk(path),
+            Err(Errno::LOOP | Errno::NOTDIR) => match Self::walk(path, false)? {
+                Reached::Local(dir) => Ok(dir),
+                Reached::MayHang(_) => unreachable!("only a wary walk stops short"),
+            },
             opened => Ok(Self { fd: opened?, link_owner: None }),
+        }
+    }
+
+    /// Opens an absolute path, unless that would ask something of a filesystem that is not local.
+    pub fn open_warily(path: &Path) -> Result<Reached> {
+        let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        match fs::openat2(CWD, path, PIN | OFlags::DIRECTORY, Mode::empty(), resolve) {
+            Err(Errno::LOOP | Errno::NOTDIR | Errno::XDEV) => Self::walk(path, true),
+            opened => Ok(Reached::Local(Self { fd: opened?, link_owner: None })),
         }
     }
 
@@ -80,13 +115,17 @@ impl Dir {
     }
 
     /// Refuses the links in /proc, which our capabilities would open where the user's would not.
-    fn walk(path: &Path) -> Result<Self> {
+    fn walk(path: &Path, is_wary: bool) -> Result<Reached> {
         let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
         let mut dir = Self { fd: fs::open("/", PIN, Mode::empty())?, link_owner: None };
         let mut ahead = steps(path);
         let mut links = 0;
         while let Some(name) = ahead.pop() {
             let next = fs::openat(&dir, &name, PIN, Mode::empty())?;
+            if is_wary && !filesystem_of(&next)?.is_local {
+                let owner = || dir.user_of(&name).unwrap_or(0);
+                return Ok(Reached::MayHang(dir.link_owner.unwrap_or_else(owner)));
+            }
             let stat = fs::fstat(&next)?;
             match file_type(&stat) {
                 FileType::Directory => dir.fd = next,
@@ -106,7 +145,22 @@ impl Dir {
                 _ => return Err(Errno::NOTDIR),
             }
         }
-        Ok(dir)
+        Ok(Reached::Local(dir))
+    }
+
+    /// The owner of `name`, or whoever serves the filesystem that is mounted on it. That filesystem
+    /// is not asked, so this cannot hang in it.
+    pub fn user_of(&self, name: &OsStr) -> Result<u32> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+        let owner = match fs::statx(self, name, flags, StatxFlags::UID) {
+            Ok(stat) if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {
+                Ok(stat.stx_uid)
+            }
+            // FUSE refuses everyone but its own user, unless it is told otherwise.
+            Err(Errno::ACCESS) => Err(Errno::ACCESS),
+            other => return other.map(|stat| stat.stx_uid),
+        };
+        filesystem_of(fs::openat(self, name, PIN, Mode::empty())?)?.mounter.map_or(owner, Ok)
     }
 
     pub fn stat(&self) -> Result<Stat> {
@@ -132,16 +186,8 @@ impl Dir {
         }
     }
 
-    pub fn names(&self) -> Result<Vec<OsString>> {
-        let mut names = Vec::new();
-        for entry in fs::Dir::new(self.open_for_reading()?)? {
-            let entry = entry?;
-            let name = entry.file_name().to_bytes();
-            if name != b"." && name != b".." {
-                names.push(OsStr::from_bytes(name).to_owned());
-            }
-        }
-        Ok(names)
+    pub fn names(&self) -> Result<Entries> {
+        fs::Dir::new(self.open_for_reading()?).map(Entries)
     }
 
     /// Returns once every `bind` that has made its file here has finished. `bind` holds the
@@ -157,7 +203,7 @@ impl Dir {
 
     /// Whether another kernel may write here.
     pub fn is_remote(&self) -> Result<bool> {
-        Ok(!super::mounts::filesystem_of(self)?.is_local)
+        Ok(!filesystem_of(self)?.is_local)
     }
 
     fn open_for_reading(&self) -> Result<OwnedFd> {
@@ -172,6 +218,11 @@ pub fn file_type(stat: &Stat) -> FileType {
 /// Whether two statuses are of one file. Sound only while that file is pinned.
 pub fn same_file(a: &Stat, b: &Stat) -> bool {
     (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+/// Whether `path` still leads to this open file.
+pub fn is_named(file: impl AsFd, path: &Path) -> bool {
+    fs::fstat(file).is_ok_and(|open| fs::stat(path).is_ok_and(|named| same_file(&open, &named)))
 }
 
 /// Whether an error says that there is no such file, rather than that we could not look.

@@ -1,9 +1,11 @@
 //! System calls that need more care than one line. All of the monitor's `unsafe` is here.
 
+pub mod bell;
 pub mod diag;
 pub mod dir;
 pub mod identity;
 pub mod mounts;
+pub mod notify;
 pub mod priority;
 pub mod raw;
 

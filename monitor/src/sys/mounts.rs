@@ -30,6 +30,8 @@ pub struct Filesystem {
     /// As the kernel knows it. On btrfs and overlayfs, `stat` gives another.
     pub device: u64,
     pub is_local: bool,
+    /// The user, other than root, whose own program serves it. It can hang, and lie about owners.
+    pub mounter: Option<u32>,
 }
 
 pub struct Mount {
@@ -45,9 +47,12 @@ thread_local! {
     static TABLE: RefCell<Option<(File, HashMap<u64, Filesystem>)>> = const { RefCell::new(None) };
 }
 
-/// A mount that the table lacks, as after a lazy unmount, does not count as local.
+/// A mount that the table lacks, as after a lazy unmount, does not count as local. The
+/// filesystem itself is not asked, so this cannot hang.
 pub fn filesystem_of(file: impl AsFd) -> Result<Filesystem> {
-    let id = fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
+    let id =
+        fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?
+            .stx_mnt_id;
     TABLE.with_borrow_mut(|cache| {
         // A later mount can get an earlier one's id, so any change spoils the whole table.
         let is_current = |(file, _): &(File, _)| {
@@ -73,16 +78,20 @@ pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
         let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
         let (major, minor) = text(2)?.split_once(':')?;
         let separator = fields.iter().position(|field| *field == b"-")?;
-        let mut options = fields.last()?.split(|byte| *byte == b',');
+        let options = fields.last()?.split(|byte| *byte == b',');
+        let option = |name: &[u8]| options.clone().find_map(|option| option.strip_prefix(name));
+        let kind = text(separator + 1).unwrap_or_default();
+        let mounter = option(b"user_id=").and_then(|uid| str::from_utf8(uid).ok()?.parse().ok());
         Some(Mount {
             id: text(0)?.parse().ok()?,
             filesystem: Filesystem {
                 device: fs::makedev(major.parse().ok()?, minor.parse().ok()?),
-                is_local: text(separator + 1).is_some_and(|kind| LOCAL_TYPES.contains(&kind)),
+                is_local: LOCAL_TYPES.contains(&kind),
+                mounter: mounter.filter(|uid| *uid != 0 && kind.starts_with("fuse")),
             },
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
-            upper: options.find_map(|option| option.strip_prefix(b"upperdir=")).map(unescape),
+            upper: option(b"upperdir=").map(unescape),
         })
     };
     mountinfo.split(|byte| *byte == b'\n').filter_map(mount).collect()
@@ -110,5 +119,14 @@ mod tests {
         };
         assert!(["ext4", "tmpfs", "overlay"].into_iter().all(is_local));
         assert!(!["9p", "nfs4", "fuse.ext4", "virtiofs", "wekafs"].into_iter().any(is_local));
+    }
+
+    #[test]
+    fn any_table_gives_at_most_a_mount_for_each_line() {
+        let table = "36 25 0:32 /r /mnt\\040a rw shared:1 - overlay o rw,upperdir=/u\\134\n\
+            37 25 0:33 / /f rw - fuse.x x rw,user_id=1000\n";
+        presenced_testkit::fuzz::fuzz(&[table], 5000, |table| {
+            assert!(super::parse(table).len() <= table.split(|byte| *byte == b'\n').count());
+        });
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     cell::RefCell,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -15,6 +16,8 @@ use super::{clock, raw};
 const BURST: Duration = Duration::from_millis(10);
 /// A thread earns one part in this many of the time that passes.
 const SHARE: u32 = 20;
+/// All threads together earn one part in this many, however many users have one.
+const COMMON_SHARE: u32 = 4;
 /// Work shorter than this is charged later, which spares the hot path a system call.
 const GRAIN: Duration = Duration::from_micros(500);
 
@@ -24,6 +27,9 @@ struct Budget {
     charged_at: Instant,
     cpu: Duration,
 }
+
+/// When all that the threads have spent will have been earned, in nanoseconds on the monotonic clock.
+static EARNED_BY: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static BUDGET: RefCell<Option<Budget>> = const { RefCell::new(None) };
@@ -70,5 +76,16 @@ impl Budget {
         let spent = if self.realtime { cpu - self.cpu } else { Duration::ZERO };
         self.left = (self.left + (now - self.charged_at) / SHARE).saturating_sub(spent).min(BURST);
         (self.charged_at, self.cpu) = (now, cpu);
+        if !spend_in_common(spent) {
+            self.left = Duration::ZERO;
+        }
     }
+}
+
+/// Returns whether anything is left.
+fn spend_in_common(spent: Duration) -> bool {
+    let nanos = |duration: Duration| duration.as_nanos() as u64;
+    let now = nanos(clock(ClockId::Monotonic));
+    EARNED_BY.fetch_max(now, Relaxed);
+    EARNED_BY.fetch_add(nanos(spent * COMMON_SHARE), Relaxed) < now + nanos(BURST * SHARE)
 }

@@ -22,8 +22,8 @@ pub enum Job {
     /// Send off the questions that have gathered.
     Survey,
     Check(Vec<Key>),
-    Rescan,
-    Scanned(u8),
+    /// The scout has sent all that these sessions were waiting for.
+    CaughtUp(Vec<Key>),
     Request(Request),
 }
 
@@ -33,6 +33,8 @@ pub enum Timer {
     File(Arc<Path>, Role),
     Hold(Arc<Path>),
     Sweep,
+    /// For the files that were passed over.
+    Relist,
 }
 
 #[derive(Default)]
@@ -40,17 +42,21 @@ pub struct Agenda {
     /// Sessions that a source has reported on.
     pub urgent: VecDeque<Key>,
     jobs: VecDeque<Job>,
-    /// These three keep a job from being in the queue twice.
+    /// These two keep a job from being in the queue twice.
     looks: HashSet<Key>,
     files: HashSet<Arc<Path>>,
-    rescan: bool,
     deadlines: BTreeMap<Timer, Moment>,
     timers: BTreeSet<(Moment, Timer)>,
 }
 
 impl Agenda {
-    pub fn len(&self) -> usize {
-        self.jobs.len()
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// The files that are queued, and the timers.
+    pub fn backlog(&self) -> usize {
+        self.files.len() + self.timers.len()
     }
 
     pub fn push(&mut self, job: Job) {
@@ -69,18 +75,11 @@ impl Agenda {
         }
     }
 
-    pub fn queue_rescan(&mut self) {
-        if !std::mem::replace(&mut self.rescan, true) {
-            self.push(Job::Rescan);
-        }
-    }
-
     pub fn pop(&mut self) -> Option<Job> {
         let job = self.jobs.pop_front()?;
         match &job {
             Job::Look(key) => _ = self.looks.remove(key),
             Job::File(path, _) => _ = self.files.remove(path),
-            Job::Rescan => self.rescan = false,
             _ => {}
         }
         Some(job)
@@ -119,5 +118,20 @@ impl Agenda {
         self.jobs.shrink_to_fit();
         self.looks.shrink_to_fit();
         self.files.shrink_to_fit();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timers_that_are_set_again_and_again_stay_one_each() {
+        let (mut agenda, at) = (Agenda::default(), |n| Moment::ZERO + Duration::from_secs(n));
+        let timer =
+            |n: u64| Timer::File(Path::new(["a", "b"][n as usize % 2]).into(), Role::Socket);
+        (0..1000).for_each(|n| agenda.set_timer(timer(n), at(n)));
+        assert_eq!(agenda.backlog(), 2);
+        assert!(agenda.pop_due(at(997)).is_none() && agenda.pop_due(at(998)) == Some(timer(998)));
     }
 }

@@ -21,7 +21,7 @@ impl Worker {
     }
 
     pub(super) fn about_user(&self, uid: u32) -> About {
-        About { registry: self.registry.name.clone(), uid, ..About::default() }
+        About { registry: self.registry().name.clone(), uid, ..About::default() }
     }
 
     fn row(&self, tracked: &Tracked, state: State, reason: Option<Cow<'static, str>>) -> Row {
@@ -29,7 +29,7 @@ impl Worker {
         let earlier = tracked.row.as_ref().map(|row| &row.session);
         let endpoint = tracked.endpoint().map(Arc::<Path>::from);
         let view = View {
-            registry: self.registry.name.clone(),
+            registry: self.registry().name.clone(),
             id: tracked.id().clone(),
             generation: earlier.map_or(0, |view| view.generation),
             predecessor: earlier.and_then(|view| view.predecessor),
@@ -74,12 +74,13 @@ impl Worker {
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
         let row = self.row(tracked, state, doubt.map(|doubt| doubt.name().into()));
         let headline = |row: &Row| (row.session.state, row.session.reason.clone(), row.session.pid);
+        if tracked.row.as_deref() == Some(&row) {
+            return;
+        }
+        let Some(mut journal) = self.crew.journal() else { return };
         tracked.row = Some(match tracked.row.as_deref() {
-            Some(earlier) if *earlier == row => return,
-            Some(earlier) if headline(earlier) == headline(&row) => {
-                self.services.journal.lock().remember(row)
-            }
-            _ => self.services.journal.lock().record(row, |view| {
+            Some(earlier) if headline(earlier) == headline(&row) => journal.remember(row),
+            _ => journal.record(row, |view| {
                 let appearance = Appearance {
                     reason: doubt.map(Doubt::name),
                     detail: doubt.map(Doubt::explanation),
@@ -98,10 +99,9 @@ impl Worker {
 
     pub(super) fn announce_stuck(&mut self, tracked: &mut Tracked) {
         let stuck = |view: &View| What::Stuck { reason: view.reason.clone(), since: view.since };
-        tracked.row = tracked
-            .row
-            .as_deref()
-            .map(|row| self.services.journal.lock().record(row.clone(), stuck));
+        if let Some((row, mut journal)) = tracked.row.as_mut().zip(self.crew.journal()) {
+            *row = journal.record(Row::clone(row), stuck);
+        }
     }
 
     pub(super) fn announce_ending(
@@ -118,20 +118,20 @@ impl Worker {
             }
         };
         let row = self.row(tracked, State::Dead, Some(Cow::Borrowed(reason)));
-        tracked.row = Some(self.services.journal.lock().record(row, |_| what));
+        tracked.row = self.crew.journal().map(|mut journal| journal.record(row, |_| what));
     }
 
     pub(super) fn remember(&mut self, tracked: &mut Tracked) {
         if let Some(View { state, reason, .. }) = tracked.row.as_ref().map(|row| &row.session) {
             let row = self.row(tracked, *state, reason.clone());
-            tracked.row = Some(self.services.journal.lock().remember(row));
+            tracked.row = self.crew.journal().map(|mut journal| journal.remember(row));
         }
     }
 
     pub(super) fn announce_finished(&mut self, tracked: &Tracked) {
         if let Some(mut row) = tracked.row.as_deref().cloned() {
             row.memory.finished = Some(Time::now());
-            self.services.journal.lock().remember(row);
+            self.crew.journal().map(|mut journal| journal.remember(row));
         }
     }
 
@@ -145,7 +145,7 @@ impl Worker {
     ) {
         let detail = detail.unwrap_or_else(|| why.explanation());
         let kept = What::Kept { path: ShownPath(path.clone()), kind, reason: why.name(), detail };
-        self.services.journal.lock().note(Some(about), &kept);
+        self.crew.journal().into_iter().for_each(|mut journal| journal.note(Some(about), &kept));
     }
 
     pub(super) fn log_removed(
@@ -157,7 +157,7 @@ impl Worker {
     ) {
         let Some(path) = self.path_of(tracked, part).map(ShownPath) else { return };
         let (about, by) = (self.about(tracked), by.filter(|_| origin == Origin::Operator).cloned());
-        let mut journal = self.services.journal.lock();
+        let Some(mut journal) = self.crew.journal() else { return };
         journal.note(Some(&about), &What::Removed { path, kind: part.kind(), origin, by });
         let Some(dying) = tracked.dying.as_mut().filter(|_| part == Part::Record) else { return };
         dying.delay.take().into_iter().for_each(|delay| journal.observe_delay(&about, delay));

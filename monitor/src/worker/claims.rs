@@ -5,12 +5,15 @@ use std::{path::Path, sync::Arc, time::Duration};
 use presenced_core::{ClaimStatus, Input, Liveness, Process, Session, Statement, Withdrawal};
 use rustix::io::Errno;
 
-use super::{Handle, Refusal, Worker, agenda::Timer, requests::Granted, tracked::Tracked};
+use super::{
+    Handle, Refusal, Stalled, Worker, agenda::Timer, crew::Delivery, requests::Granted,
+    tracked::Tracked,
+};
 use crate::{
     events::{Meta, State, View},
     evidence::process::{self, Stat},
     sources::Key,
-    sys,
+    survey, sys,
 };
 
 /// `presenced claim` becomes its command right after the reply, which changes the owner's name.
@@ -34,13 +37,16 @@ pub enum Claimed {
 impl Handle {
     pub async fn claim(&self, request: ClaimRequest) -> Granted<Claimed> {
         let (id, uid) = (request.id.clone(), request.uid);
-        let claim = self.ask_afresh(named(id.clone(), uid), |worker| worker.claim(request)).await?;
-        let (key, is_new) = match claim {
+        let take = |worker: &mut Worker| worker.claim(request);
+        let claim = self.ask_afresh(uid, Delivery::Always, named(id, uid), take).await?;
+        let (key, is_new) = match claim.ok_or(Stalled)? {
             Ok(claim) => claim,
             Err(refusal) => return Ok(Err(refusal)),
         };
         // Who holds its endpoint takes a survey, and a close right after the reply must count.
-        self.ask_afresh(
+        let claimed = self.ask_afresh(
+            uid,
+            Delivery::IfServed,
             move |_| vec![key],
             move |worker| {
                 let view = worker
@@ -50,29 +56,30 @@ impl Handle {
                 worker.after(EXEC_LAG, Timer::Session(key));
                 Ok(if is_new { Claimed::New(view) } else { Claimed::Already(view) })
             },
-        )
-        .await
+        );
+        Ok(claimed.await?.unwrap_or(Err(Refusal::NoSuchProcess)))
     }
 
     pub async fn release(&self, id: Arc<str>, uid: u32, generation: u64) -> Granted<()> {
-        self.ask_afresh(named(id.clone(), uid), move |worker| {
-            let is_held =
-                |key: &Key| worker.sessions.get(*key).is_some_and(|t| !t.session.has_ended());
-            let key = worker.sessions.with_id(&id, Some(uid)).into_iter().find(is_held);
-            let (key, holder) =
-                key.and_then(|key| Some((key, worker.view(key)?))).ok_or(Refusal::NotFound)?;
-            if holder.generation != generation {
-                return Err(Refusal::Held(holder.into()));
-            }
-            worker.tell(key, Input::Withdraw(Withdrawal::Released));
-            Ok(())
-        })
-        .await
+        let released =
+            self.ask_afresh(uid, Delivery::IfServed, named(id.clone(), uid), move |worker| {
+                let is_held =
+                    |key: &Key| worker.sessions.get(*key).is_some_and(|t| !t.session.has_ended());
+                let key = worker.sessions.with_id(&id, uid).into_iter().find(is_held);
+                let (key, holder) =
+                    key.and_then(|key| Some((key, worker.view(key)?))).ok_or(Refusal::NotFound)?;
+                if holder.generation != generation {
+                    return Err(Refusal::Held(holder.into()));
+                }
+                worker.tell(key, Input::Withdraw(Withdrawal::Released));
+                Ok(())
+            });
+        Ok(released.await?.unwrap_or(Err(Refusal::NotFound)))
     }
 }
 
 fn named(id: Arc<str>, uid: u32) -> impl Fn(&mut Worker) -> Vec<Key> {
-    move |worker| worker.sessions.with_id(&id, Some(uid))
+    move |worker| worker.sessions.with_id(&id, uid)
 }
 
 impl Worker {
@@ -84,7 +91,9 @@ impl Worker {
     fn claim(&mut self, request: ClaimRequest) -> Result<(Key, bool), Refusal> {
         let owner = self.claimant(&request)?;
         let ClaimRequest { id, uid, endpoint, meta, .. } = request;
-        for key in self.sessions.with_id(&id, Some(uid)) {
+        let is_update = endpoint.is_some() || meta.is_some();
+        let can_store = self.crew.journal().is_some_and(|mut journal| journal.can_store());
+        for key in self.sessions.with_id(&id, uid) {
             let Some(tracked) = self.sessions.get_mut(key) else { continue };
             match tracked.session.claim_status(owner) {
                 ClaimStatus::Free => {}
@@ -93,6 +102,9 @@ impl Worker {
                         .view(key)
                         .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
                 }
+                ClaimStatus::AlreadyHeld if is_update && !can_store => {
+                    return Err(Refusal::NotStored);
+                }
                 ClaimStatus::AlreadyHeld => {
                     tracked.meta = meta.or(tracked.meta.take());
                     self.advance(key, endpoint.map(Input::Redirect), None);
@@ -100,12 +112,12 @@ impl Worker {
                 }
             }
         }
-        let limit = self.settings.limits.sessions_per_user;
+        let limit = self.orders.settings.limits.sessions_per_user;
         if self.sessions.count_of(uid) >= limit {
             return Err(Refusal::TooMany(limit));
         }
-        if !self.services.journal.lock().can_fence() {
-            return Err(Refusal::NoFence);
+        if !can_store {
+            return Err(Refusal::NotStored);
         }
         let policy = self.sessions.share(self.policy(&id));
         let statement = Statement { id, pid: Some(owner.pid), endpoint, ..Statement::default() };
@@ -120,6 +132,10 @@ impl Worker {
             self.tell(key, Input::Withdraw(Withdrawal::Released));
             return Err(Refusal::NoSuchProcess);
         }
+        if !self.crew.journal().is_some_and(|journal| journal.has_stored_all()) {
+            self.tell(key, Input::Withdraw(Withdrawal::Released));
+            return Err(Refusal::NotStored);
+        }
         Ok((key, true))
     }
 
@@ -129,7 +145,7 @@ impl Worker {
             other => Refusal::Failed(other),
         };
         let pid = match request.pid {
-            Some(pid) => self.surveys.census.translate(pid, request.caller).map_err(failed)?,
+            Some(pid) => survey::translate(pid, request.caller).map_err(failed)?,
             None => Some(request.caller),
         };
         let process = Stat::read(pid.ok_or(Refusal::NoSuchProcess)?).map_err(failed)?.process;

@@ -5,11 +5,7 @@ use std::{collections::VecDeque, path::Path, sync::Arc};
 use presenced_core::{Action, Input, Legacy, Objection};
 
 use super::{
-    Stage, Worker,
-    agenda::{Job, Timer},
-    senses::Pins,
-    surveys::LockWatcher,
-    tracked::Tracked,
+    Worker, agenda::Timer, scout::Alias, senses::Pins, surveys::LockWatcher, tracked::Tracked,
 };
 use crate::{config::Role, events::Actor, evidence::process, sources::Key, sys};
 
@@ -93,19 +89,34 @@ impl Worker {
                 inputs.extend(self.carry_out(action, &mut tracked, &pins, operator, &mut sequel));
             }
         }
-        let place = tracked.place.as_ref().map(|(place, _)| *place);
-        let stray = sequel.left.and_then(|_| self.tree.socket_path(tracked.endpoint()?, place?));
+        sequel.left.into_iter().for_each(|legacy| self.leave_socket(&tracked, legacy));
         if sequel.is_finished {
             self.retire(tracked);
         } else {
             self.sweeps.classify(&tracked);
+            tracked.publish_guard(&self.crew.places);
             self.sessions.put_back(tracked);
         }
-        if let Some((path, legacy)) = stray.zip(sequel.left) {
-            self.sessions.bequeath(path.clone(), legacy);
-            self.queue_file(path, Role::Socket);
-        }
         sequel
+    }
+
+    /// It is a stray from now on, if a glob covers it.
+    fn leave_socket(&mut self, tracked: &Tracked, legacy: Legacy) {
+        let (Some(path), Some(tenancy)) = (tracked.endpoint(), &tracked.tenancy) else { return };
+        if self.registry().sockets.is_empty() {
+            return;
+        }
+        let (uid, path, place) = (tracked.uid, Arc::<Path>::from(path), tenancy.place);
+        // Before another thread can ask whether it is guarded.
+        self.crew.places.enter(place, (uid, tracked.key), false);
+        let is_covered = self.orders.plan.role_of(&path) == Some(Role::Socket);
+        match is_covered.then(|| path.clone()).or_else(|| self.tree.socket_path(&path, place)) {
+            Some(path) => {
+                self.sessions.bequeath(path.clone(), legacy);
+                self.queue_file(path, Role::Socket);
+            }
+            None => self.crew.scout.tell(|n| n.aliases.push(Alias { uid, path, place, legacy })),
+        }
     }
 
     fn carry_out(
@@ -126,16 +137,11 @@ impl Worker {
                 self.surveys.ask_locks(LockWatcher::Session(key), file, &mut self.agenda);
                 self.sweeps.recheck_locks = true;
             }
-            Action::CatchUp => {
-                self.catch_up_with_tree();
-                self.agenda.push(Job::Tell(key, Input::CaughtUp.into()));
-            }
+            Action::CatchUp => self.surveys.ask_for_records(key, &mut self.agenda),
             Action::Adopt(owner) => {
                 tracked.set_owner(owner);
                 // What was there before the monitor is as old as its owner, as far as anyone can tell.
-                if let Some(owner) =
-                    owner.filter(|_| self.stage == Stage::Scanning && tracked.row.is_none())
-                {
+                if let Some(owner) = owner.filter(|_| self.is_starting && tracked.row.is_none()) {
                     tracked.began = process::started(owner);
                 }
             }
@@ -183,6 +189,7 @@ impl Worker {
         self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
         self.sweeps.forget(tracked.key);
         self.agenda.clear_timer(Timer::Session(tracked.key));
-        self.sessions.forget(&mut tracked);
+        tracked.move_out(&self.crew.places);
+        self.sessions.forget(&tracked);
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::handle::Link;
+use super::link::Link;
 
 pub struct Errand<Q, A> {
     gathered: Vec<Q>,
@@ -35,7 +35,7 @@ impl<Q: Send + 'static, A: Send + 'static> Errand<Q, A> {
                 let started = Instant::now();
                 // Fails only once the worker has stopped.
                 let _ = outbox.send((batch.len(), work(batch), started.elapsed()));
-                mailbox.ring();
+                mailbox.bell.ring();
             }
         })?;
         Ok(Self {

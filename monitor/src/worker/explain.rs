@@ -1,17 +1,18 @@
 //! `presenced explain`: what a registry makes of one file.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use presenced_core::{Endpoint, Evidence, FileKind, Keep, Kind, Liveness, Part, Verdict};
 use serde::Serialize;
+use tokio::sync::{Semaphore, oneshot};
 
-use super::{Handle, Stalled, Worker, tracked::Tracked};
+use super::{Handle, Stalled, Worker, crew::Delivery, link::STALL, tracked::Tracked};
 use crate::{
     events::{View, Words},
     registry::hidden::HiddenName,
     sources::{Key, Source},
     sys::{
-        dir::{Dir, DirId},
+        dir::{Dir, DirId, Place},
         identity::as_user,
     },
 };
@@ -27,87 +28,121 @@ pub struct Explanation {
     why: String,
 }
 
-impl Handle {
-    /// Empty if this registry has nothing to do with `path`. `user` sees only their own files.
-    pub async fn explain(
-        &self,
+/// Where a path leads. Finding that out can hang, so it is no work for a worker.
+#[derive(Clone)]
+pub struct Located {
+    path: Arc<Path>,
+    place: Option<Place>,
+    owner: Option<u32>,
+    /// Whose files the caller may see. `None` is everyone's.
+    user: Option<u32>,
+}
+
+impl Located {
+    /// Walks the path on a thread of its own, which keeps one of `walks` for as long as it takes.
+    pub async fn find(
         path: Arc<Path>,
         user: Option<u32>,
-    ) -> Result<Vec<Explanation>, Stalled> {
-        let selected = path.clone();
-        let select = move |worker: &mut Worker| {
-            worker.admit_if_present(&selected, user);
-            worker.concerned(&selected, user).into_iter().map(|(key, _)| key).collect()
+        walks: Arc<Semaphore>,
+    ) -> Result<Self, Stalled> {
+        let find = async {
+            let (permit, (reply, found)) = (walks.acquire_owned().await, oneshot::channel());
+            let walk = move || drop((reply.send(Self::walk(path, user)), permit));
+            std::thread::Builder::new().name("explain".into()).spawn(walk).ok()?;
+            found.await.ok()
         };
-        self.ask_afresh(select, move |worker| worker.explain(&path, user)).await
+        tokio::time::timeout(STALL, find).await.ok().flatten().ok_or(Stalled)
+    }
+
+    fn walk(path: Arc<Path>, user: Option<u32>) -> Self {
+        let found = as_user(user.unwrap_or(0), || {
+            let (dir, name) = Dir::containing(&path)?;
+            let owner = dir.stat_of(name).and_then(|_| dir.user_of(name)).ok();
+            Ok((DirId::of(&dir.stat()?).place(name), owner))
+        });
+        let (place, owner) = found.ok().unzip();
+        Self { path, place, owner: owner.flatten(), user }
+    }
+
+    fn may_see(&self, uid: u32) -> bool {
+        self.user.is_none_or(|user| user == uid)
+    }
+}
+
+impl Handle {
+    /// Empty if this registry has nothing to do with the file.
+    pub async fn explain(&self, file: &Located) -> Result<Vec<Explanation>, Stalled> {
+        let role = self.crew.orders().plan.role_of(&file.path);
+        if role.is_some() {
+            self.discovered(file.user.or(file.owner)).await?;
+        }
+        let tenants = file.place.iter().flat_map(|at| self.crew.places.tenants_of(*at..=*at));
+        let users: BTreeSet<_> =
+            tenants.map(|(uid, _)| uid).chain(file.owner).chain(file.user).collect();
+        let (mut found, mut asked) = (Vec::new(), Vec::new());
+        for uid in users.into_iter().filter(|uid| file.may_see(*uid)) {
+            let is_new = role.is_some() && file.owner == Some(uid);
+            let worker = self.crew.worker_of(uid).map(|link| Arc::as_ptr(&link).addr());
+            if worker.is_some() && asked.contains(&worker) {
+                continue;
+            }
+            asked.push(worker);
+            let (selected, file) = (file.clone(), file.clone());
+            let select = move |worker: &mut Worker| {
+                if let Some(role) =
+                    role.filter(|_| is_new && worker.sessions.at_path(&selected.path).is_none())
+                {
+                    worker.visit(selected.path.clone(), role);
+                }
+                worker.concerned(&selected).into_iter().map(|(key, _)| key).collect()
+            };
+            let when = if is_new { Delivery::Always } else { Delivery::IfServed };
+            let answer = self.ask_afresh(uid, when, select, move |worker| worker.explain(&file));
+            found.extend(answer.await?.unwrap_or_default());
+        }
+        if let Some(role) = role.filter(|_| found.is_empty()) {
+            let why = "no session that you may see is there: the file is missing, is another user's, fails the registry's `require` or `match`, or is past its owner's limit";
+            found.push(Explanation::bare(&self.registry.name, role.into(), None, why.to_owned()));
+        }
+        Ok(found)
+    }
+}
+
+impl Explanation {
+    fn bare(registry: &Arc<str>, kind: FileKind, kept: Option<Keep>, why: String) -> Self {
+        let (registry, kept) = (registry.clone(), kept.map(Into::into));
+        Self { registry, kind, session: None, evidence: Vec::new(), kept, why }
     }
 }
 
 impl Worker {
-    fn admit_if_present(&mut self, path: &Arc<Path>, user: Option<u32>) {
-        let stat = || {
-            as_user(user.unwrap_or(0), || {
-                Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name))
-            })
-        };
-        if let Some(role) = self
-            .tree
-            .role_of(path)
-            .filter(|_| self.sessions.at_path(path).is_none() && stat().is_ok())
-        {
-            self.visit(path.clone(), role);
-        }
-    }
-
-    fn explain(&self, path: &Arc<Path>, user: Option<u32>) -> Vec<Explanation> {
-        let role = self.tree.role_of(path);
-        let sessions = self
-            .concerned(path, user)
-            .into_iter()
-            .filter_map(|(key, kind)| Some((self.sessions.get(key)?, kind)));
-        let found: Vec<_> =
-            sessions.map(|(session, kind)| self.explain_session(session, kind)).collect();
-        if !found.is_empty() {
-            return found;
-        }
-        let is_visible = |uid| user.is_none_or(|user| user == uid);
-        let flawed = self.flaws.files.get(path).filter(|flawed| is_visible(flawed.uid));
-        let held = self.holds.get(path).filter(|hold| is_visible(hold.about.uid));
-        let (kind, kept, why) = match (
-            role,
-            flawed,
-            held.and(path.file_name()).and_then(HiddenName::parse),
-        ) {
-            (Some(role), Some(flawed), _) => {
-                (role.into(), Some(Keep::Unreadable), format!("it is left alone: {}", flawed.flaw))
-            }
-            (Some(role), None, _) => {
-                let why = "no session that you may see is there: the file is missing, is another user's, fails the registry's `require` or `match`, or is past its owner's limit";
-                (role.into(), None, why.to_owned())
-            }
-            (None, _, Some(hidden)) => {
-                (hidden.kind, None, "it is retracted, and is unlinked within a second".to_owned())
-            }
-            (None, _, None) => return Vec::new(),
-        };
-        let registry = self.registry.name.clone();
-        vec![Explanation {
-            registry,
-            kind,
-            session: None,
-            evidence: Vec::new(),
-            kept: kept.map(Into::into),
-            why,
-        }]
+    fn explain(&self, file: &Located) -> Vec<Explanation> {
+        let sessions = self.concerned(file).into_iter();
+        let explain = |(key, kind)| Some(self.explain_session(self.sessions.get(key)?, kind));
+        let found: Vec<_> = sessions.filter_map(explain).collect();
+        let flawed = self.flaws.files.get(&file.path).filter(|flawed| file.may_see(flawed.uid));
+        let held = self.holds.get(&file.path).filter(|hold| file.may_see(hold.about.uid));
+        let (kind, kept, why) =
+            match (flawed, held.and(file.path.file_name()).and_then(HiddenName::parse)) {
+                _ if !found.is_empty() => return found,
+                (Some(flawed), _) => {
+                    let why = format!("it is left alone: {}", flawed.flaw);
+                    (flawed.role.into(), Some(Keep::Unreadable), why)
+                }
+                (None, Some(hidden)) => {
+                    (hidden.kind, None, "it is retracted, and is unlinked within a second".into())
+                }
+                (None, None) => return found,
+            };
+        vec![Explanation::bare(&self.crew.name, kind, kept, why)]
     }
 
     /// The sessions whose record, socket or companion this is.
-    fn concerned(&self, path: &Path, user: Option<u32>) -> Vec<(Key, FileKind)> {
-        let place = as_user(user.unwrap_or(0), || {
-            let (dir, name) = Dir::containing(path)?;
-            Ok(DirId::of(&dir.stat()?).place(name))
-        });
-        let sockets = place.into_iter().flat_map(|place| self.sessions.at_places(place..=place));
+    fn concerned(&self, file: &Located) -> Vec<(Key, FileKind)> {
+        let path = &*file.path;
+        let tenants = file.place.iter().flat_map(|at| self.crew.places.tenants_of(*at..=*at));
+        let sockets =
+            tenants.filter_map(|(uid, key)| self.sessions.get(key).filter(|t| t.uid == uid));
         let mut found: Vec<_> = sockets.map(|session| (session, FileKind::Socket)).collect();
         let neighbours =
             path.parent().map(|dir| self.sessions.under(&dir.into())).unwrap_or_default();
@@ -118,12 +153,15 @@ impl Worker {
         {
             if *session.path == *path {
                 found.push((session, FileKind::Record));
-            } else if self.registry.companions_of(&session.path).any(|companion| companion == path)
+            } else if self
+                .registry()
+                .companions_of(&session.path)
+                .any(|companion| companion == path)
             {
                 found.push((session, FileKind::Companion));
             }
         }
-        found.retain(|(session, _)| user.is_none_or(|user| user == session.uid));
+        found.retain(|(session, _)| file.may_see(session.uid));
         found.into_iter().map(|(session, kind)| (session.key, kind)).collect()
     }
 
@@ -148,7 +186,7 @@ impl Worker {
             _ => format!("{subject} is ending, and the file goes as soon as that is safe"),
         };
         Explanation {
-            registry: self.registry.name.clone(),
+            registry: self.registry().name.clone(),
             kind,
             session: tracked.row.as_ref().map(|row| row.session.clone()),
             evidence: session

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    ops::Bound,
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,10 +11,16 @@ use std::{
 use presenced_core::Keep;
 
 use super::{Worker, agenda::Timer};
-use crate::{config::Role, events::About, registry::record::Flaw};
+use crate::{
+    config::Role,
+    events::About,
+    registry::{record::Flaw, tree::Relist},
+};
 
 /// A file that is being written looks flawed for a moment. It is reported if it stays so this long.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Between two listings of the files that were passed over, at first and at most.
+const RELISTING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 
 pub struct Flawed {
     pub uid: u32,
@@ -27,8 +34,13 @@ pub struct Flawed {
 pub struct Flaws {
     pub files: BTreeMap<Arc<Path>, Flawed>,
     per_user: HashMap<u32, usize>,
-    /// Users who were told that they are past their limit.
+    last_retried: Option<Arc<Path>>,
+    /// Users who have files that were passed over, because of a limit.
     pub refused: HashSet<u32>,
+    /// Of those, the ones who have been told.
+    told: HashSet<u32>,
+    /// When their files were last listed again, and the pause that follows.
+    relisted: Option<(Instant, Duration)>,
 }
 
 impl Flaws {
@@ -38,28 +50,58 @@ impl Flaws {
         }
     }
 
-    /// Those that may become readable with no event to say so.
-    pub fn failed_reads(&self) -> Vec<(Arc<Path>, Role)> {
+    /// The next few of those that may become readable with no event to say so.
+    pub fn retries(&mut self, count: usize) -> Vec<(Arc<Path>, Role)> {
+        let start = self.last_retried.take().map_or(Bound::Unbounded, Bound::Excluded);
+        let next: Vec<_> = self.files.range((start, Bound::Unbounded)).take(count).collect();
+        self.last_retried = next.get(count - 1).map(|(path, _)| Arc::clone(path));
         let failed =
-            self.files.iter().filter(|(_, flawed)| matches!(flawed.flaw, Flaw::Unreadable(_)));
+            next.into_iter().filter(|(_, flawed)| matches!(flawed.flaw, Flaw::Unreadable(_)));
         failed.map(|(path, flawed)| (path.clone(), flawed.role)).collect()
     }
 }
 
 impl Worker {
     pub(super) fn refuse(&mut self, path: &Arc<Path>, role: Role, uid: u32) {
-        if self.flaws.refused.insert(uid) {
+        if self.flaws.told.insert(uid) {
             self.log_kept(&self.about_user(uid), path, role.into(), Keep::Limit, None);
+        }
+        self.pass_over(uid);
+    }
+
+    /// News of files was dropped.
+    pub(super) fn fall_behind(&mut self) {
+        self.users.clone().into_iter().for_each(|uid| self.pass_over(uid));
+    }
+
+    fn pass_over(&mut self, uid: u32) {
+        if self.flaws.refused.insert(uid) {
             self.publish_health();
+            let recent = self.flaws.relisted.filter(|(at, _)| at.elapsed() < 2 * RELISTING[1]);
+            self.flaws.relisted = recent;
+            self.after(recent.map_or(RELISTING[0], |(_, pause)| pause), Timer::Relist);
         }
     }
 
-    /// Returns whether a user who was past the limit has room again.
-    pub(super) fn lift_refusals(&mut self) -> bool {
-        let Flaws { refused, per_user, .. } = &mut self.flaws;
+    /// Has the files that were passed over listed again, once there is room for them. For a user who
+    /// keeps going past a limit, that happens ever more rarely.
+    pub(super) fn relist(&mut self) {
+        let Flaws { refused, per_user, told, relisted, .. } = &mut self.flaws;
         let used =
             |uid: &u32| self.sessions.count_of(*uid).max(per_user.get(uid).copied().unwrap_or(0));
-        refused.extract_if(|uid| used(uid) < self.settings.limits.sessions_per_user).count() > 0
+        let is_calm = self.agenda.backlog() <= self.orders.backlog_limit() / 2;
+        let has_room =
+            |uid: &u32| is_calm && used(uid) < self.orders.settings.limits.sessions_per_user;
+        for uid in refused.extract_if(has_room) {
+            told.remove(&uid);
+            self.crew.scout.tell(|notes| notes.relist = notes.relist.and(Relist::Of(uid)));
+            let pause = relisted.map_or(RELISTING[0], |(_, pause)| pause);
+            *relisted = Some((Instant::now(), (2 * pause).min(RELISTING[1])));
+        }
+        if !refused.is_empty() {
+            self.after(RELISTING[0], Timer::Relist);
+        }
+        self.publish_health();
     }
 
     pub(super) fn note_flaw(&mut self, path: &Arc<Path>, role: Role, about: About, flaw: Flaw) {
@@ -67,7 +109,7 @@ impl Worker {
         if self.flaws.files.get(path).is_none_or(|known| known.uid != uid) {
             self.flaws.clear(path);
             let count = self.flaws.per_user.entry(uid).or_default();
-            if *count >= self.settings.limits.sessions_per_user {
+            if *count >= self.orders.settings.limits.sessions_per_user {
                 return self.refuse(path, role, uid);
             }
             *count += 1;
@@ -77,7 +119,8 @@ impl Worker {
             self.after(PATIENCE, Timer::File(path.clone(), role));
         }
         let Some(flawed) = self.flaws.files.get_mut(path) else { return };
-        let due = !flawed.reported && (self.services.once || flawed.since.elapsed() >= PATIENCE);
+        let due =
+            !flawed.reported && (self.crew.services.once || flawed.since.elapsed() >= PATIENCE);
         flawed.reported |= due;
         let detail = due.then(|| flaw.to_string());
         flawed.flaw = flaw;

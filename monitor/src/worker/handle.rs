@@ -1,198 +1,169 @@
-//! How other threads reach a worker.
+//! A registry, as the API and the monitor see it. No question waits for another user's worker.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use parking_lot::Mutex;
-use rustix::time::ClockId;
-use tokio::sync::{oneshot, watch};
+use futures_util::future::join_all;
+use tokio::sync::{OnceCell, oneshot};
 
-use super::{Services, Stage, Worker, agenda::Request};
+use super::{
+    Services, Worker,
+    crew::{Crew, Delivery},
+    link::{Health, Link, Message},
+    scout,
+};
 use crate::{
     config::{Registry, Settings},
     events::Time,
-    sources::mailbox::Mailbox,
-    sys::clock,
 };
 
-/// A worker that spends this long on one small step is stuck in a filesystem.
-const STALL: Duration = Duration::from_secs(3);
 const STALL_POLL: Duration = Duration::from_millis(250);
 
-/// The worker is not getting on.
+/// A thread that is needed is not getting on.
+#[derive(Clone, Copy)]
 pub struct Stalled;
-
-#[derive(Clone, Default)]
-pub struct Health {
-    pub last_scan: Option<Time>,
-    /// Each with the uid that it concerns.
-    pub errors: Vec<(u32, String)>,
-}
-
-/// When a thread's current step began, in milliseconds on the monotonic clock. 0 while it sleeps.
-#[derive(Default)]
-pub(super) struct Pulse(AtomicU64);
-
-fn now_ms() -> u64 {
-    clock(ClockId::Monotonic).as_millis() as u64
-}
-
-impl Pulse {
-    pub fn beat(&self) {
-        self.0.store(now_ms(), Relaxed);
-    }
-
-    pub fn rest(&self) {
-        self.0.store(0, Relaxed);
-    }
-
-    fn has_stopped(&self) -> bool {
-        let since = self.0.load(Relaxed);
-        since != 0 && now_ms().saturating_sub(since) > STALL.as_millis() as u64
-    }
-}
-
-pub(super) struct Link {
-    pub mailbox: Arc<Mailbox>,
-    pub health: Mutex<Health>,
-    pub pulse: Pulse,
-    pub survey_pulse: Arc<Pulse>,
-    requests: Mutex<Vec<Request>>,
-    /// Not a request, because it must come before all the work that is queued.
-    configuration: Mutex<Option<(Arc<Registry>, Settings)>>,
-    stage: watch::Sender<Stage>,
-}
-
-impl Link {
-    pub fn set_stage(&self, stage: Stage) {
-        self.stage.send_replace(stage);
-    }
-
-    pub fn take_configuration(&self) -> Option<(Arc<Registry>, Settings)> {
-        self.configuration.lock().take()
-    }
-
-    pub fn take_requests(&self) -> Vec<Request> {
-        std::mem::take(&mut self.requests.lock())
-    }
-}
 
 #[derive(Clone)]
 pub struct Handle {
     pub registry: Arc<Registry>,
-    link: Arc<Link>,
+    pub(super) crew: Arc<Crew>,
+    first_scan: Arc<OnceCell<Result<(), Stalled>>>,
+}
+
+/// Waits for `work` for as long as the thread that does it is getting on.
+async fn unless_stalled<T, E>(
+    is_stalled: impl Fn() -> bool,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, Stalled> {
+    let stall = async {
+        while !is_stalled() {
+            tokio::time::sleep(STALL_POLL).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        done = work => done.or(Err(Stalled)),
+        () = stall => Err(Stalled),
+    }
 }
 
 impl Handle {
     pub fn spawn(services: Services, registry: Arc<Registry>, settings: Settings) -> Result<Self> {
-        let link = Arc::new(Link {
-            mailbox: Arc::new(Mailbox::new()?),
-            health: Mutex::default(),
-            requests: Mutex::default(),
-            pulse: Pulse(now_ms().into()),
-            survey_pulse: Arc::default(),
-            configuration: Mutex::default(),
-            stage: watch::Sender::new(Stage::Scanning),
-        });
-        let handle = Self { registry: registry.clone(), link: link.clone() };
-        let (report, started) = std::sync::mpsc::channel();
-        std::thread::Builder::new().name("registry".into()).spawn(move || {
-            match Worker::new(services, link.clone(), registry, settings) {
-                Ok(worker) => {
-                    let _ = report.send(Ok(()));
-                    worker.run();
-                }
-                Err(error) => drop(report.send(Err(error))),
-            }
-            link.stage.send_replace(Stage::Stopped);
-        })?;
-        started
-            .recv()?
-            .with_context(|| format!("cannot watch the registry `{}`", handle.registry.name))?;
-        Ok(handle)
+        let crew = Crew::new(services, registry.clone(), settings)
+            .and_then(|crew| scout::spawn(&crew).map(|()| crew))
+            .with_context(|| format!("cannot watch the registry `{}`", registry.name))?;
+        Ok(Self { registry, crew, first_scan: Arc::default() })
     }
 
     pub fn health(&self) -> Health {
-        self.link.health.lock().clone()
+        self.crew.health()
     }
 
-    pub fn is_stalled(&self) -> bool {
-        self.link.pulse.has_stopped() || self.link.survey_pulse.has_stopped()
+    pub fn last_scan(&self) -> Option<Time> {
+        *self.crew.scout.last_scan.lock()
     }
 
-    /// The worker takes it up before its next step, which [`Self::caught_up`] waits for.
+    /// For one user, or for any.
+    pub fn is_stalled(&self, user: Option<u32>) -> bool {
+        let workers = user.map_or_else(
+            || self.crew.workers(),
+            |uid| self.crew.worker_of(uid).into_iter().collect(),
+        );
+        self.crew.scout.pulse.has_stopped()
+            || workers.iter().any(|link| link.is_stalled())
+            || self.crew.unserved().iter().any(|uid| user.is_none_or(|user| user == *uid))
+    }
+
+    /// [`Self::settled`] waits until it is in force.
     pub fn reconfigure(&mut self, registry: Arc<Registry>, settings: Settings) {
         self.registry = registry.clone();
-        *self.link.configuration.lock() = Some((registry, settings));
-        self.link.mailbox.ring();
+        self.crew.scout.tell(|notes| notes.configuration = Some((registry, settings)));
     }
 
-    /// Waits for `work` for as long as the worker is getting on.
-    async fn unless_stalled<T>(&self, work: impl Future<Output = Option<T>>) -> Result<T, Stalled> {
-        let stall = async {
-            while !self.is_stalled() {
-                tokio::time::sleep(STALL_POLL).await;
-            }
+    /// Returns once every file that was there at the start, of one user or of all, has had its verdict.
+    pub async fn scanned(&self, user: Option<u32>) -> Result<(), Stalled> {
+        let scanned = match self.first_scan.get() {
+            Some(scanned) => *scanned,
+            None if user.is_some() => return self.settled(user).await,
+            None => *self.first_scan.get_or_init(async || self.settled(None).await).await,
         };
-        tokio::select! {
-            biased;
-            done = work => done.ok_or(Stalled),
-            () = stall => Err(Stalled),
+        scanned.or_else(|stalled| if self.is_stalled(user) { Err(stalled) } else { Ok(()) })
+    }
+
+    /// Returns once the user's worker, or each, has done all that is queued now and what follows from it.
+    pub async fn settled(&self, user: Option<u32>) -> Result<(), Stalled> {
+        let found = self.discovered(user).await;
+        let settle = |uid| {
+            self.exchange(uid, Delivery::IfServed, |worker, done| {
+                worker.settle(0, move |_| _ = done.send(()))
+            })
+        };
+        let users = user.map_or_else(|| self.crew.users(), |uid| vec![uid]);
+        let settled = join_all(users.into_iter().map(settle)).await;
+        settled.into_iter().try_for_each(|settled| settled.map(drop)).and(found)
+    }
+
+    /// Returns once this user's worker, or every worker, has been sent all that has happened to files.
+    pub(super) async fn discovered(&self, user: Option<u32>) -> Result<(), Stalled> {
+        let scout = &self.crew.scout;
+        unless_stalled(|| scout.pulse.has_stopped(), scout.catch_up()).await?;
+        // Of other users, only root follows directories on their behalf.
+        let finders = user.map_or_else(|| self.crew.users(), |_| vec![0]);
+        let finders = finders.into_iter().filter_map(|uid| self.crew.worker_of(uid));
+        let flush = async |link: Arc<Link>| {
+            let (done, flushed) = oneshot::channel();
+            link.post(Message::Flush(done), self.crew.orders().backlog_limit());
+            unless_stalled(|| link.is_stalled() || *link.stopped.borrow(), flushed).await
+        };
+        let flushes = finders.filter(|link| link.has_branches.load(Relaxed)).map(flush);
+        join_all(flushes).await.into_iter().collect()
+    }
+
+    /// With `unwatch`, its sessions are withdrawn. Otherwise the next start takes them up.
+    pub fn stop(&self, unwatch: bool) {
+        self.crew.close();
+        self.crew.scout.tell(|notes| notes.must_stop = true);
+        self.crew.broadcast(|| Message::Request(Box::new(move |worker| worker.stop(unwatch))));
+    }
+
+    /// A worker that is stuck in a filesystem is left behind, and can do nothing if it wakes.
+    pub async fn stopped(&self) {
+        for link in self.crew.workers() {
+            let mut stopped = link.stopped.subscribe();
+            let stopping = async { stopped.wait_for(|stopped| *stopped).await.map(drop) };
+            let _ = unless_stalled(|| link.is_stalled(), stopping).await;
         }
+        self.crew.dismiss();
     }
 
-    async fn reached(&self, stage: Stage) -> Result<(), Stalled> {
-        let mut stages = self.link.stage.subscribe();
-        self.unless_stalled(async { stages.wait_for(|now| *now >= stage).await.ok().map(drop) })
-            .await
-    }
-
-    pub async fn scanned(&self) -> Result<(), Stalled> {
-        self.reached(Stage::Watching).await
-    }
-
-    pub async fn caught_up(&self) -> Result<(), Stalled> {
-        self.scanned().await?;
-        self.ask(|_| ()).await
-    }
-
-    pub async fn stopped(&self) -> Result<(), Stalled> {
-        self.reached(Stage::Stopped).await
-    }
-
-    pub(super) fn tell(&self, request: impl FnOnce(&mut Worker) + Send + 'static) {
-        self.link.requests.lock().push(Box::new(request));
-        self.link.mailbox.ring();
-    }
-
-    pub(super) async fn ask<T: Send + 'static>(
-        &self,
-        question: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Result<T, Stalled> {
-        self.exchange(|worker, reply| drop(reply.send(question(worker)))).await
-    }
-
-    /// For a question that the worker may put aside, and answer later.
+    /// For a question that the worker may put aside, and answer later. `None` if the user has no
+    /// worker, and so no sessions.
     pub(super) async fn exchange<T: Send + 'static>(
         &self,
+        uid: u32,
+        when: Delivery,
         question: impl FnOnce(&mut Worker, oneshot::Sender<T>) + Send + 'static,
-    ) -> Result<T, Stalled> {
-        if self.is_stalled() || *self.link.stage.borrow() == Stage::Stopped {
+    ) -> Result<Option<T>, Stalled> {
+        let known = self.crew.worker_of(uid);
+        if known.as_ref().is_some_and(|link| link.is_stalled() || *link.stopped.borrow()) {
             return Err(Stalled);
         }
-        let (reply, answer) = oneshot::channel();
-        self.tell(move |worker| {
+        let turn = known.map(|link| link.requests.clone().try_acquire_owned()).transpose();
+        let (turn, (reply, answer)) = (turn.or(Err(Stalled))?, oneshot::channel());
+        let request = move |worker: &mut Worker| {
+            drop(turn);
             // Nothing is done for a caller that has given up.
             if !reply.is_closed() {
                 question(worker, reply);
             }
-        });
-        self.unless_stalled(async { answer.await.ok() }).await
+        };
+        match self.crew.post(uid, Message::Request(Box::new(request)), when) {
+            Some(link) => unless_stalled(|| link.is_stalled(), answer).await.map(Some),
+            None if when == Delivery::Always || self.is_stalled(Some(uid)) => Err(Stalled),
+            None => Ok(None),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Files under hidden names: those of this run, and those that an interrupted removal left behind.
 
-use std::{collections::HashSet, path::Path, sync::Arc, time::Duration};
+use std::{collections::HashSet, ffi::OsString, path::Path, sync::Arc, time::Duration};
 
 use presenced_core::{FileKind, HOLD, Hold, HoldAction, HoldInput, Input, Keep, Locks};
 use rustix::io::Errno;
@@ -49,7 +49,8 @@ impl Worker {
 
     pub(super) fn look_at_hold(&mut self, path: &Arc<Path>, locks: Option<Locks>) {
         let Some(held) = self.holds.get_mut(path) else { return };
-        let (seen, pinned) = held.file.observe(held.record.as_deref(), self.registry.assume_local);
+        let (seen, pinned) =
+            held.file.observe(held.record.as_deref(), self.orders.plan.registry.assume_local);
         let action = held.machine.step(HoldInput::Observed(seen, locks), sys::now());
         self.act_on_hold(path, action, pinned);
     }
@@ -138,6 +139,8 @@ impl Worker {
             self.look_at_hold(&path, None);
         } else if let Some(flawed) = self.flaws.files.get(&path) {
             self.agenda.queue_file(path, flawed.role);
+        } else if listed && self.holds.len() >= self.orders.backlog_limit() {
+            self.fall_behind();
         } else if listed {
             self.resume(path);
         }
@@ -178,7 +181,12 @@ impl Worker {
             endpoints.iter().filter_map(|(uid, path)| Some((*uid, path.parent()?))).collect();
         for (uid, dir) in dirs {
             self.link.pulse.beat();
-            for name in as_user(uid, || Dir::open(dir)?.names()).unwrap_or_default() {
+            let names = as_user(uid, || {
+                let is_hidden = |name: &OsString| HiddenName::parse(unlabelled(name)).is_some();
+                let names = Dir::open(dir)?.names()?.map_while(Result::ok);
+                Ok(names.inspect(|_| self.link.pulse.beat()).filter(is_hidden).collect::<Vec<_>>())
+            });
+            for name in names.unwrap_or_default() {
                 let name = unlabelled(&name);
                 let is_named = |original: &_| endpoints.contains(&(uid, dir.join(original).into()));
                 if HiddenName::parse(name)

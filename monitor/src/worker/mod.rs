@@ -1,5 +1,5 @@
-//! One registry's thread. It observes for the sessions' machines and carries out their actions, and
-//! decides nothing.
+//! A worker is one user's thread in one registry. It observes for the sessions' machines and carries
+//! out their actions, and decides nothing.
 //!
 //! Reports from the sources are served first. All other work waits in one queue, and searches of
 //! /proc are made on other threads, so that a death is never long behind either.
@@ -7,6 +7,7 @@
 mod agenda;
 mod announce;
 mod claims;
+mod crew;
 mod discover;
 mod drive;
 mod errand;
@@ -14,34 +15,45 @@ mod explain;
 mod flaws;
 mod handle;
 mod holds;
+mod inbox;
+mod link;
+mod places;
 mod remove;
 mod requests;
 mod restore;
+mod scout;
 mod senses;
 mod sessions;
 mod surveys;
 mod sweep;
 mod tracked;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 pub use claims::{ClaimRequest, Claimed};
-pub use explain::Explanation;
+pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
-use presenced_core::{Input, Keep, Policy};
+pub use link::is_making_progress;
+use presenced_core::{Input, Keep, Policy, Withdrawal};
 pub use requests::Refusal;
 
 use self::{
     agenda::{Agenda, Job, Timer},
+    crew::{Crew, Orders},
     flaws::Flaws,
-    handle::Link,
     holds::Held,
+    link::Link,
     sessions::Sessions,
     surveys::Surveys,
     sweep::Sweeps,
 };
 use crate::{
-    config::{Registry, Settings},
+    config::Registry,
     events::Journal,
     evidence::HOST,
     registry::tree::Tree,
@@ -51,9 +63,7 @@ use crate::{
 
 /// How many reports, or timers, are served before anything else gets a turn.
 const TURN: usize = 16;
-/// With more jobs than this, changes wait in the kernel's queue, whose overflow costs one rescan.
-const JOB_LIMIT: usize = 1 << 16;
-/// How often the first scan lets the work that it caused go ahead of its end.
+/// How often the work that a scan caused may go ahead of its end.
 const SCAN_ROUNDS: u8 = 12;
 
 /// What all workers have in common.
@@ -66,21 +76,17 @@ pub struct Services {
     pub once: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Stage {
-    Scanning,
-    Watching,
-    Stopping,
-    Stopped,
-}
-
 struct Worker {
-    services: Services,
+    crew: Arc<Crew>,
     link: Arc<Link>,
-    registry: Arc<Registry>,
-    settings: Settings,
-    stage: Stage,
+    orders: Orders,
+    /// One, unless there are more users than workers.
+    users: Vec<u32>,
+    /// Until the registry's first scan has brought all of its files, and they are judged.
+    is_starting: bool,
+    is_stopping: bool,
 
+    /// Only the directories that the scout leaves alone, because their filesystem can hang.
     tree: Tree,
     watcher: Watcher,
     surveys: Surveys,
@@ -95,41 +101,38 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(
-        services: Services,
-        link: Arc<Link>,
-        registry: Arc<Registry>,
-        settings: Settings,
-    ) -> std::io::Result<Self> {
-        let tree = Tree::new(registry.clone(), settings.limits.sessions_per_user)?;
-        Ok(Self {
-            watcher: Watcher::new(services.sources.clone(), link.mailbox.clone(), &tree.inotify)?,
-            surveys: Surveys::start(&link)?,
-            services,
-            link,
-            registry,
-            settings,
-            stage: Stage::Scanning,
-            tree,
+    fn spawn(crew: &Arc<Crew>) -> std::io::Result<Arc<Link>> {
+        let (link, orders) = (Link::new()?, crew.orders());
+        let (limit, feed) =
+            (orders.settings.limits.sessions_per_user, crew.hub.feed(&link.mailbox.bell));
+        let worker = Self {
+            tree: Tree::new(orders.plan.clone(), limit, feed, false),
+            watcher: Watcher::new(crew.services.sources.clone(), link.mailbox.clone())?,
+            surveys: Surveys::start(crew, &link)?,
+            crew: crew.clone(),
+            link: link.clone(),
+            orders,
+            users: Vec::new(),
+            is_starting: crew.is_starting.load(Relaxed),
+            is_stopping: false,
             sessions: Sessions::default(),
             flaws: Flaws::default(),
             holds: BTreeMap::new(),
             agenda: Agenda::default(),
             sweeps: Sweeps::new(),
-        })
+        };
+        std::thread::Builder::new().name("worker".into()).spawn(|| worker.run()).map(|_| link)
     }
 
     fn run(mut self) {
-        if !self.services.once {
+        if !self.crew.services.once {
             priority::enable();
         }
         sys::enter_fd_dir();
-        self.restore();
-        self.agenda.push(Job::Scanned(0));
         self.schedule_sweep();
-        while self.stage < Stage::Stopping {
+        while !self.is_stopping && !self.crew.is_dismissed() {
             // Reports that this thread drained from the ring itself came with no bell.
-            let patience = match self.link.mailbox.is_empty() {
+            let patience = match self.link.mailbox.is_empty() && !self.tree.is_busy() {
                 true => self.agenda.patience(sys::now()),
                 false => Duration::ZERO,
             };
@@ -137,27 +140,48 @@ impl Worker {
                 self.link.pulse.rest();
                 priority::rest();
             }
-            let ready = self.watcher.poll(patience).expect("epoll_wait fails only when misused");
+            self.watcher.poll(patience).expect("epoll_wait fails only when misused");
             self.link.pulse.beat();
             priority::charge();
-            if let Some((registry, settings)) = self.link.take_configuration() {
-                self.reconfigure(registry, settings);
-            }
+            self.take_orders();
             self.serve_reports();
-            if ready.tree && self.agenda.len() < JOB_LIMIT {
-                self.read_tree(1);
-            }
-            if ready.mounts {
-                self.agenda.queue_rescan();
-            }
             self.surveys.collect(&mut self.agenda);
-            self.take_requests();
+            self.read_inbox();
             self.fire_timers();
             if let Some(job) = self.agenda.pop() {
                 self.perform(job);
             }
         }
         self.finish_holds();
+        for tracked in self.sessions.iter_mut().filter(|_| self.crew.is_dismissed()) {
+            self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
+        }
+        self.link.pulse.rest();
+        self.link.stopped.send_replace(true);
+        // Whoever is still waiting for an answer learns that none will come.
+        self.link.inbox.lock().messages.clear();
+    }
+
+    fn stop(&mut self, unwatch: bool) {
+        self.is_stopping = true;
+        for key in self.sessions.keys().into_iter().filter(|_| unwatch) {
+            self.link.pulse.beat();
+            self.tell(key, Input::Withdraw(Withdrawal::Unwatched));
+        }
+    }
+
+    /// Calls `done` once the work that is queued is over, with the work that it causes.
+    fn settle(&mut self, round: u8, done: impl FnOnce(&mut Self) + Send + 'static) {
+        if round < SCAN_ROUNDS && !(self.agenda.is_empty() && self.surveys.is_idle()) {
+            let again = move |worker: &mut Self| worker.settle(round + 1, done);
+            return self.surveys.then(Job::Request(Box::new(again)), &mut self.agenda);
+        }
+        self.agenda.shrink();
+        done(self);
+    }
+
+    fn registry(&self) -> &Arc<Registry> {
+        &self.orders.plan.registry
     }
 
     fn serve_reports(&mut self) {
@@ -178,15 +202,6 @@ impl Worker {
         }
     }
 
-    fn take_requests(&mut self) {
-        let requests = self.link.take_requests();
-        // What the caller did to its files before asking is then ahead of it in the queue.
-        if !requests.is_empty() && self.agenda.len() < JOB_LIMIT {
-            self.catch_up_with_tree();
-        }
-        requests.into_iter().for_each(|request| self.agenda.push(Job::Request(request)));
-    }
-
     fn fire_timers(&mut self) {
         let now = sys::now();
         for _ in 0..TURN {
@@ -203,6 +218,7 @@ impl Worker {
                 Timer::File(path, role) => self.queue_file(path, role),
                 Timer::Hold(hidden) => self.look_at_hold(&hidden, None),
                 Timer::Sweep => self.sweep(),
+                Timer::Relist => self.relist(),
             }
         }
     }
@@ -215,24 +231,12 @@ impl Worker {
             Job::HoldLocks(hidden, locks) => self.look_at_hold(&hidden, Some(locks)),
             Job::Survey => self.surveys.send(),
             Job::Check(keys) => self.check(&keys),
-            Job::Rescan => self.scan(false),
-            Job::Scanned(round)
-                if round < SCAN_ROUNDS && (self.agenda.len() > 0 || !self.surveys.is_idle()) =>
-            {
-                self.surveys.then(Job::Scanned(round + 1), &mut self.agenda);
-            }
-            Job::Scanned(_) => {
-                self.agenda.shrink();
-                self.enter(Stage::Watching);
+            Job::CaughtUp(keys) => {
+                self.read_inbox();
+                let tell = |key| Job::Tell(key, Input::CaughtUp.into());
+                keys.into_iter().for_each(|key| self.agenda.push(tell(key)));
             }
             Job::Request(request) => request(self),
-        }
-    }
-
-    fn enter(&mut self, stage: Stage) {
-        if stage > self.stage {
-            self.stage = stage;
-            self.link.set_stage(stage);
         }
     }
 
@@ -246,10 +250,10 @@ impl Worker {
 
     /// What the configuration says of the session with this id.
     fn policy(&self, id: &str) -> Policy {
-        let registry = &self.registry;
+        let registry = self.registry();
         let bans = [
             (!registry.reap, Keep::ObserveOnly),
-            (self.services.dry_run, Keep::DryRun),
+            (self.crew.services.dry_run, Keep::DryRun),
             (HOST.is_too_old, Keep::OldKernel),
         ];
         Policy {
@@ -258,7 +262,7 @@ impl Worker {
             protected: registry.protected.contains(id),
             grace: registry.grace.0,
             close_grace: registry.close_grace.0,
-            stuck_after: self.settings.stuck_after,
+            stuck_after: self.orders.settings.stuck_after,
             owner_env: registry.owner_env.is_some(),
             reap_missing: registry.reap_missing,
             remove_empty_dir: registry.remove_empty_dir,

@@ -13,7 +13,7 @@ impl Worker {
         match part {
             Part::Record => Some(tracked.path.clone()),
             Part::Companion(index) => {
-                self.registry.companions_of(&tracked.path).nth(index).map(Arc::from)
+                self.registry().companions_of(&tracked.path).nth(index).map(Arc::from)
             }
             Part::Socket => tracked.endpoint().map(Arc::from),
             Part::Directory => tracked.endpoint()?.parent().map(Arc::from),
@@ -23,7 +23,8 @@ impl Worker {
     /// `pins` are from the look that the proof was made from.
     pub(super) fn remove(&mut self, proof: &Proof, tracked: &mut Tracked, pins: &Pins) -> Removal {
         let (uid, part) = (tracked.uid, proof.target().part());
-        let attempt = self.path_of(tracked, part).and_then(|path| {
+        let path = self.path_of(tracked, part).filter(|_| !self.crew.is_dismissed());
+        let attempt = path.and_then(|path| {
             let socket = pins.socket.as_ref();
             Some(match proof.target() {
                 Target::Record(_) => reaper::retract(proof, uid, &path, pins.record.as_ref()?),

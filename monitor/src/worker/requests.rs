@@ -1,27 +1,32 @@
 //! What the API and the monitor ask of a worker.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use presenced_core::{Input, Objection, Withdrawal};
+use futures_util::future::join_all;
+use presenced_core::{Input, Objection};
 
-use super::{Handle, Stage, Stalled, Worker, agenda::Job};
+use super::{Handle, Stalled, Worker, agenda::Job, crew::Delivery};
 use crate::{
     events::{Actor, View},
     sources::Key,
     survey::locks::LockTable,
 };
 
+/// How long root's question about an id waits for a user who is not known to have it.
+const STRANGERS_TURN: Duration = Duration::from_secs(2);
 /// How often a request waits for a survey. One answer can raise the next question.
 const ROUNDS: u8 = 4;
 
 pub enum Refusal {
     NotFound,
     Held(Box<View>),
+    /// Some files that could hold the answer have not been read.
+    Behind,
     NoSuchProcess,
     OtherUsersProcess,
     TooMany(usize),
-    /// The sequence number cannot be stored, so a generation would be no fencing token.
-    NoFence,
+    /// The claim cannot be stored, so a restart would grant it again.
+    NotStored,
     NotReaped(Objection),
     Failed(rustix::io::Errno),
 }
@@ -29,16 +34,39 @@ pub enum Refusal {
 pub type Granted<T> = Result<Result<T, Refusal>, Stalled>;
 
 impl Handle {
-    /// Returns once the journal has this id's state as of now.
-    pub async fn check(&self, id: Arc<str>, uid: Option<u32>) -> Result<(), Stalled> {
-        self.ask_afresh(move |worker| worker.sessions.with_id(&id, uid), |_| ()).await
+    /// Returns once the journal has the state, as of now, of the user's known sessions with this id.
+    pub async fn recheck(&self, id: Arc<str>, uid: u32) -> Result<(), Stalled> {
+        let select = move |worker: &mut Worker| worker.sessions.with_id(&id, uid);
+        self.ask_afresh(uid, Delivery::IfServed, select, |_| ()).await.map(drop)
+    }
+
+    /// The same, for sessions that are yet to be found too, of one user or of all. Succeeds only if
+    /// none can have been missed.
+    pub async fn search(&self, id: Arc<str>, user: Option<u32>) -> Granted<()> {
+        let Some(uid) = user else { return self.search_all(id).await };
+        let found = self.discovered(Some(uid)).await;
+        self.recheck(id, uid).await.and(found)?;
+        Ok(if self.health().behind.contains(&uid) { Err(Refusal::Behind) } else { Ok(()) })
+    }
+
+    async fn search_all(&self, id: Arc<str>) -> Granted<()> {
+        let in_time = |search| tokio::time::timeout(STRANGERS_TURN, search);
+        let found = tokio::time::timeout(STRANGERS_TURN, self.discovered(None)).await;
+        let users = self.crew.users().into_iter();
+        let mut checks = join_all(users.map(|uid| in_time(self.recheck(id.clone(), uid)))).await;
+        checks.push(found);
+        if self.is_stalled(None) || checks.iter().any(|check| matches!(check, Ok(Err(Stalled)))) {
+            return Err(Stalled);
+        }
+        let is_whole = checks.iter().all(Result::is_ok) && self.health().behind.is_empty();
+        Ok(if is_whole { Ok(()) } else { Err(Refusal::Behind) })
     }
 
     /// Succeeds if the id has a session that is not alive, and all such have lost their own file.
     pub async fn reap(&self, id: Arc<str>, uid: u32, by: Actor) -> Granted<()> {
         let locks = tokio::task::spawn_blocking(LockTable::read).await.or(Err(Stalled))?;
-        let select = move |worker: &mut Worker| worker.sessions.with_id(&id, Some(uid));
-        self.ask_afresh(select.clone(), move |worker| {
+        let select = move |worker: &mut Worker| worker.sessions.with_id(&id, uid);
+        let reaped = self.ask_afresh(uid, Delivery::IfServed, select.clone(), move |worker| {
             let mut objections = Vec::new();
             for key in select(worker) {
                 if let Some(file) = worker.sessions.get(key).and_then(|tracked| tracked.file) {
@@ -47,29 +75,25 @@ impl Handle {
                 objections.push(worker.advance(key, None, Some(&by)));
             }
             Objection::overall(&objections).map_or(Ok(()), |why| Err(Refusal::NotReaped(why)))
-        })
-        .await
-    }
-
-    /// With `unwatch`, its sessions are withdrawn. Otherwise the next start takes them up.
-    pub fn stop(&self, unwatch: bool) {
-        self.tell(move |worker| {
-            worker.enter(Stage::Stopping);
-            for key in worker.sessions.keys().into_iter().filter(|_| unwatch) {
-                worker.tell(key, Input::Withdraw(Withdrawal::Unwatched));
-            }
         });
+        Ok(reaped.await?.unwrap_or(Err(Refusal::NotFound)))
     }
 
     /// Has the sessions that `select` gives checked now, surveys included, and then asks.
     pub(super) async fn ask_afresh<T: Send + 'static>(
         &self,
+        uid: u32,
+        when: Delivery,
         select: impl Fn(&mut Worker) -> Vec<Key> + Send + 'static,
         question: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Result<T, Stalled> {
-        self.exchange(|worker, reply| {
+    ) -> Result<Option<T>, Stalled> {
+        self.exchange(uid, when, |worker, reply| {
             select(worker).into_iter().for_each(|key| worker.tell(key, Input::Recheck));
-            worker.when_settled(select, ROUNDS, |worker| drop(reply.send(question(worker))));
+            worker.when_settled(select, ROUNDS, |worker| {
+                if !reply.is_closed() {
+                    drop(reply.send(question(worker)));
+                }
+            });
         })
         .await
     }

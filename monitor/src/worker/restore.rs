@@ -11,7 +11,6 @@ use super::{
     tracked::{BOOT, Tracked},
 };
 use crate::{
-    config::{Registry, Settings},
     events::{KnownOwner, Row, State, Words},
     evidence::HOST,
     sources::Key,
@@ -19,57 +18,50 @@ use crate::{
 };
 
 impl Worker {
-    /// Also makes the first scan.
-    pub(super) fn restore(&mut self) {
-        let mut rows: Vec<_> = self.services.journal.lock().table.rows().cloned().collect();
-        rows.retain(|row| {
-            row.session.registry == self.registry.name && row.memory.finished.is_none()
-        });
+    pub(super) fn serve(&mut self, uid: u32) {
+        self.users.push(uid);
+        let journal = self.crew.services.journal.lock();
+        let mut rows: Vec<_> =
+            journal.table.unfinished(&self.crew.name, Some(uid)).cloned().collect();
+        drop(journal);
         // Of two sessions at one path, the later has it.
         rows.sort_by_key(|row| Reverse(row.session.generation));
-        let endpoint = |row: &Arc<Row>| Some((row.session.uid, row.memory.endpoint.clone()?.0));
+        let endpoint = |row: &Arc<Row>| Some((uid, row.memory.endpoint.clone()?.0));
         self.resume_sockets(rows.iter().filter_map(endpoint).collect());
-        rows.into_iter().for_each(|row| _ = self.sessions.add(restored(row)));
-        self.adopt_configuration();
+        let keys: Vec<_> = rows.into_iter().map(|row| self.sessions.add(restored(row))).collect();
+        keys.into_iter().for_each(|key| self.apply_orders(key));
     }
 
-    pub(super) fn reconfigure(&mut self, registry: Arc<Registry>, settings: Settings) {
-        self.tree.reconfigure(registry.clone(), settings.limits.sessions_per_user);
-        (self.registry, self.settings) = (registry, settings);
+    pub(super) fn take_orders(&mut self) {
+        let Some(orders) = self.crew.orders_after(&self.orders.plan) else { return };
+        self.tree.replan(orders.plan.clone(), orders.settings.limits.sessions_per_user);
+        self.orders = orders;
         self.flaws.refused.clear();
         self.schedule_sweep();
-        self.adopt_configuration();
-    }
-
-    /// Drops the sessions that the globs no longer cover, and looks at all the rest afresh.
-    fn adopt_configuration(&mut self) {
-        let changes = self.tree.scan(true);
-        for key in self.sessions.keys() {
-            self.link.pulse.beat();
-            let is_covered = |tracked: &Tracked| {
-                let kind = self.tree.role_of(&tracked.path).map(|role| self.kind_for(role));
-                !tracked.session.holds_path() || kind == Some(tracked.session.kind())
-            };
-            match self.sessions.get(key).is_some_and(is_covered) {
-                true => self.configure(key),
-                false => self.tell(key, Input::Withdraw(Withdrawal::Unwatched)),
-            }
-        }
+        self.sessions.keys().into_iter().for_each(|key| self.apply_orders(key));
         for path in self.flaws.files.keys().cloned().collect::<Vec<_>>() {
-            match self.tree.role_of(&path) {
+            match self.orders.plan.role_of(&path) {
                 Some(role) => self.queue_file(path, role),
                 None => self.flaws.clear(&path),
             }
         }
-        self.apply(changes);
         self.publish_health();
     }
 
-    fn configure(&mut self, key: Key) {
-        if let Some(policy) = self.sessions.get(key).map(|tracked| self.policy(tracked.id())) {
-            let policy = self.sessions.share(policy);
-            self.tell_in_turn(key, Input::Configure(policy));
+    /// Drops the session if the globs no longer cover it, and otherwise looks at it afresh.
+    fn apply_orders(&mut self, key: Key) {
+        self.link.pulse.beat();
+        let Some(tracked) = self.sessions.get(key) else { return };
+        let kind = self.orders.plan.role_of(&tracked.path).map(|role| self.kind_for(role));
+        if tracked.session.holds_path() && kind != Some(tracked.session.kind()) {
+            return self.tell(key, Input::Withdraw(Withdrawal::Unwatched));
         }
+        let policy = self.policy(tracked.id());
+        let policy = self.sessions.share(policy);
+        if let Some(tracked) = self.sessions.get_mut(key) {
+            tracked.is_unlisted = tracked.session.holds_path();
+        }
+        self.tell_in_turn(key, Input::Configure(policy));
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::{io::Errno, time::ClockId};
 
 use super::{
     Worker,
-    tracked::{Tracked, as_path},
+    tracked::{Tenancy, Tracked, as_path},
 };
 use crate::{
     config::Role,
@@ -18,10 +18,7 @@ use crate::{
         process::{self, Stat},
         socket::{self, SocketFile},
     },
-    registry::{
-        record::{Flaw, RecordFile},
-        tree::Tether,
-    },
+    registry::record::{Flaw, RecordFile},
     sys::{
         clock,
         dir::{Dir, DirId, Place, is_absent},
@@ -39,13 +36,13 @@ pub struct Pins {
 }
 
 struct Look<'a> {
-    worker: &'a mut Worker,
+    worker: &'a Worker,
     tracked: &'a Tracked,
     pins: Pins,
     remote: bool,
     /// What was seen on the way, and is no business of the machine's.
     parsed: Option<Result<(), Flaw>>,
-    place: Option<(Place, Tether)>,
+    tenancy: Option<Tenancy>,
     stat: Option<Stat>,
 }
 
@@ -58,11 +55,11 @@ impl Worker {
             pins,
             remote: false,
             parsed: None,
-            place: None,
+            tenancy: None,
             stat: None,
         };
         let seen = look.tracked.session.observe(&mut look);
-        let Look { pins, parsed, place, stat, .. } = look;
+        let Look { pins, parsed, tenancy, stat, .. } = look;
         tracked.file = pins.record.as_ref().map(RecordFile::id).or(tracked.file);
         match parsed {
             Some(Ok(())) => self.flaws.clear(&tracked.path),
@@ -71,9 +68,7 @@ impl Worker {
             }
             None => {}
         }
-        if let Some((place, tether)) = place {
-            self.move_to(tracked, place, tether);
-        }
+        tenancy.into_iter().for_each(|tenancy| self.move_to(tracked, tenancy));
         stat.iter().for_each(|stat| tracked.see_comm(&stat.comm));
         if let Some(owner) = tracked.session.owner().filter(|_| seen.owner_is_ending()) {
             self.learn_cause(tracked, owner, stat);
@@ -93,21 +88,42 @@ impl Worker {
         self.link.mailbox.peek(tracked.key, |report| tracked.note(report));
     }
 
-    fn move_to(&mut self, tracked: &mut Tracked, place: Place, tether: Tether) {
-        if let Some(current) = tracked.place.as_mut().filter(|(current, _)| *current == place) {
-            return current.1 = tether;
+    fn move_to(&mut self, tracked: &mut Tracked, tenancy: Tenancy) {
+        let (place, places) = (tenancy.place, &self.crew.places);
+        if tracked.tenancy.as_ref().is_some_and(|current| current.place == place) {
+            return tracked.tenancy = Some(tenancy);
         }
-        self.sessions.set_place(tracked, Some((place, tether)));
+        tracked.move_out(places);
+        tracked.tenancy = Some(tenancy);
         // A stray that is there may be this session's socket.
-        let strays = self
-            .sessions
-            .at_places(place..=place)
-            .filter(|other| !other.session.kind().is_listed());
-        strays.for_each(|stray| self.agenda.queue_look(stray.key));
+        for (uid, key) in places.tenants_of(place..=place) {
+            if self.sessions.get(key).is_some_and(|t| t.uid == uid && !t.session.kind().is_listed())
+            {
+                self.agenda.queue_look(key);
+            }
+        }
     }
 }
 
 impl Look<'_> {
+    /// Comes before the probe, so that no change falls in between.
+    fn take_up(&mut self, dir: &Dir, id: DirId, place: Place) {
+        let (Tracked { uid, key, session, tenancy, .. }, places) =
+            (self.tracked, &self.worker.crew.places);
+        let current = tenancy.as_ref().filter(|current| current.place == place);
+        if current.is_some_and(|current| current.tether.holds()) {
+            return;
+        }
+        let (tether, guards) = (places.tether(dir, id), session.guards_endpoint());
+        places.enter(place, (*uid, *key), guards);
+        if let Some(earlier) = self.tenancy.replace(Tenancy { place, tether, guards }) {
+            // The path has led to two places within this look.
+            if earlier.place != place && tenancy.as_ref().is_none_or(|t| t.place != earlier.place) {
+                places.leave(earlier.place, (*uid, *key));
+            }
+        }
+    }
+
     /// Asked with our own rights, when the user's do not reach the file.
     fn is_another_users(&self, path: &Path) -> bool {
         let stat = Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name));
@@ -127,7 +143,7 @@ impl Senses for Look<'_> {
         };
         self.remote |= !file.filesystem.is_local;
         let statement =
-            (parsed != Some(file.stamp)).then(|| file.parse(&self.worker.registry, path));
+            (parsed != Some(file.stamp)).then(|| file.parse(self.worker.registry(), path));
         self.parsed = Some(Ok(()));
         let content = match statement {
             None => Content::Unchanged,
@@ -156,9 +172,7 @@ impl Senses for Look<'_> {
         let probed = as_user(uid, || {
             let (dir, name) = Dir::containing(path)?;
             let id = DirId::of(&dir.stat()?);
-            // Watched before it is probed, so that no change falls in between.
-            let tether = self.worker.tree.follow(path.parent().unwrap_or(path), &dir, id)?;
-            self.place = Some((id.place(name), tether));
+            self.take_up(&dir, id, id.place(name));
             self.remote |= dir.is_remote()?;
             socket::probe(&dir, name, was_bound).map(|file| (dir, file))
         });
@@ -195,7 +209,7 @@ impl Senses for Look<'_> {
             Err(error) if is_absent(error) => Ok(None),
             Err(error) => Err(fault(error)),
         };
-        let files: Vec<_> = self.worker.registry.companions_of(path).map(open).collect();
+        let files: Vec<_> = self.worker.registry().companions_of(path).map(open).collect();
         let stamp = |file: &Result<Option<RecordFile>, Fault>| match file {
             Ok(file) => Ok(file.as_ref().map(|file| file.stamp)),
             Err(fault) => Err(*fault),
@@ -206,13 +220,14 @@ impl Senses for Look<'_> {
     }
 
     fn is_remote(&self) -> bool {
-        self.remote && !self.worker.registry.assume_local
+        self.remote && !self.worker.registry().assume_local
     }
 
     fn is_guarded(&self) -> bool {
-        let file = self.place.as_ref().zip(self.pins.socket.as_ref());
-        file.is_some_and(|((place, _), (_, file))| {
-            self.worker.sessions.is_guarded(*place, file.stat.st_uid)
+        let Tracked { uid, key, tenancy, .. } = self.tracked;
+        let file = self.tenancy.as_ref().or(tenancy.as_ref()).zip(self.pins.socket.as_ref());
+        file.is_some_and(|(tenancy, (_, file))| {
+            self.worker.crew.places.is_guarded(tenancy.place, file.stat.st_uid, Some((*uid, *key)))
         })
     }
 

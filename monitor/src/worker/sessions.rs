@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    ops::RangeInclusive,
     path::Path,
     sync::Arc,
 };
@@ -10,19 +9,13 @@ use std::{
 use presenced_core::{Legacy, Policy};
 
 use super::tracked::Tracked;
-use crate::{
-    registry::tree::{Tether, under},
-    sources::Key,
-    sys::dir::Place,
-    text::digest,
-};
+use crate::{registry::tree::under, sources::Key, text::digest};
 
 #[derive(Default)]
 pub struct Sessions {
     all: BTreeMap<Key, Box<Tracked>>,
     last_key: Key,
     by_path: BTreeMap<Arc<Path>, Key>,
-    by_place: BTreeSet<(Place, Key)>,
     by_id: BTreeSet<(u64, Key)>,
     per_user: HashMap<u32, usize>,
     /// For the next session at each path.
@@ -75,9 +68,8 @@ impl Sessions {
         self.all.insert(tracked.key, tracked);
     }
 
-    pub fn forget(&mut self, tracked: &mut Tracked) {
+    pub fn forget(&mut self, tracked: &Tracked) {
         self.release_path(tracked);
-        self.set_place(tracked, None);
         self.by_id.remove(&(id_digest(tracked.id()), tracked.key));
         self.per_user.entry(tracked.uid).and_modify(|count| *count -= 1);
     }
@@ -86,13 +78,6 @@ impl Sessions {
         if self.at_path(&tracked.path) == Some(tracked.key) {
             self.by_path.remove(&tracked.path);
         }
-    }
-
-    pub fn set_place(&mut self, tracked: &mut Tracked, place: Option<(Place, Tether)>) {
-        if let Some((old, _)) = std::mem::replace(&mut tracked.place, place) {
-            self.by_place.remove(&(old, tracked.key));
-        }
-        self.by_place.extend(tracked.place.as_ref().map(|(new, _)| (*new, tracked.key)));
     }
 
     pub fn get(&self, key: Key) -> Option<&Tracked> {
@@ -105,6 +90,18 @@ impl Sessions {
 
     pub fn iter(&self) -> impl Iterator<Item = &Tracked> {
         self.all.values().map(Box::as_ref)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Tracked> {
+        self.all.values_mut().map(Box::as_mut)
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn keys_after(&self, key: Key) -> impl Iterator<Item = Key> {
+        self.all.range(key + 1..).map(|(key, _)| *key)
     }
 
     pub fn keys(&self) -> Vec<Key> {
@@ -123,25 +120,11 @@ impl Sessions {
         under(&self.by_path, root).map(|(_, key)| *key).collect()
     }
 
-    /// Those whose endpoint is at one of these places.
-    pub fn at_places(&self, places: RangeInclusive<Place>) -> impl Iterator<Item = &Tracked> {
-        let range = (*places.start(), 0)..=(*places.end(), Key::MAX);
-        self.by_place.range(range).filter_map(|(_, key)| self.get(*key))
-    }
-
-    /// Whether a session stands between a socket of `uid` and its removal. No other user's does.
-    pub fn is_guarded(&self, place: Place, uid: u32) -> bool {
-        self.at_places(place..=place)
-            .any(|s| s.session.guards_endpoint() && (s.uid == uid || s.uid == 0))
-    }
-
-    /// Those with this id, of one user or of all.
-    pub fn with_id(&self, id: &str, uid: Option<u32>) -> Vec<Key> {
+    /// Those of this user with this id.
+    pub fn with_id(&self, id: &str, uid: u32) -> Vec<Key> {
         let range = self.by_id.range((id_digest(id), 0)..=(id_digest(id), Key::MAX));
         let sessions = range.filter_map(|(_, key)| self.get(*key));
-        let fits = |s: &&Tracked| {
-            **s.id() == *id && uid.is_none_or(|uid| uid == s.uid) && s.session.kind().is_listed()
-        };
+        let fits = |s: &&Tracked| **s.id() == *id && uid == s.uid && s.session.kind().is_listed();
         sessions.filter(fits).map(|tracked| tracked.key).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, mpsc::RecvTimeoutError},
     time::Duration,
 };
 
@@ -13,15 +13,16 @@ use rustix::{io::Errno, time::ClockId};
 use super::{
     Worker,
     agenda::{Agenda, Job},
+    crew::{Crew, Delivery},
     errand::Errand,
-    handle::Link,
+    link::{Link, Message, STALL},
     senses::Pins,
     tracked::Tracked,
 };
 use crate::{
     registry::record::FileId,
     sources::Key,
-    survey::{Census, Inquiry, Surveyor, locks::LockTable},
+    survey::{Inquiry, Surveyor, locks::LockTable},
     sys::{self, clock},
 };
 
@@ -37,14 +38,14 @@ pub struct Surveys {
     host: Errand<(Key, Inquiry), Job>,
     /// Apart from the others, which would wait milliseconds behind it.
     locks: Errand<(LockWatcher, FileId), Job>,
-    /// Each with how many questions of the two errands must be settled first.
-    waiting: VecDeque<([usize; 2], Job)>,
-    /// For claims from containers, which are granted in one step.
-    pub census: Census,
+    /// Waits until the records that exist have been found.
+    records: Errand<Key, Job>,
+    /// Each with how many questions of the three errands must be settled first.
+    waiting: VecDeque<([usize; 3], Job)>,
 }
 
 impl Surveys {
-    pub fn start(link: &Arc<Link>) -> std::io::Result<Self> {
+    pub fn start(crew: &Arc<Crew>, link: &Arc<Link>) -> std::io::Result<Self> {
         let (mut surveyor, pulse) = (Surveyor::default(), link.survey_pulse.clone());
         let host = Errand::start("survey", link, move |batch: Vec<(Key, Inquiry)>| {
             let (keys, inquiries): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
@@ -64,7 +65,26 @@ impl Surveys {
             };
             batch.into_iter().filter_map(tell).collect()
         })?;
-        Ok(Self { host, locks, waiting: VecDeque::new(), census: Census::default() })
+        let (crew, own) = (crew.clone(), link.clone());
+        let records = Errand::start("records", link, move |keys| {
+            await_records(&crew, &own);
+            vec![Job::CaughtUp(keys)]
+        })?;
+        Ok(Self { host, locks, records, waiting: VecDeque::new() })
+    }
+
+    pub fn ask_for_records(&mut self, key: Key, agenda: &mut Agenda) {
+        if self.records.ask(key) {
+            agenda.push(Job::Survey);
+        }
+    }
+
+    fn asked(&self) -> [usize; 3] {
+        [self.host.asked, self.locks.asked, self.records.asked]
+    }
+
+    fn settled(&self) -> [usize; 3] {
+        [self.host.settled, self.locks.settled, self.records.settled]
     }
 
     pub fn ask_locks(&mut self, watcher: LockWatcher, file: FileId, agenda: &mut Agenda) {
@@ -76,33 +96,46 @@ impl Surveys {
     pub fn send(&mut self) {
         self.host.send();
         self.locks.send();
+        self.records.send();
     }
 
     pub fn is_idle(&self) -> bool {
-        [self.host.asked, self.locks.asked] == [self.host.settled, self.locks.settled]
+        self.asked() == self.settled()
     }
 
-    /// Whether another survey would keep the time spent on them to one part in a hundred.
+    /// Whether another survey would keep the time spent on them to one part in a thousand.
     pub fn has_rested(&self) -> bool {
         let (ended, took) = self.host.last;
-        ended.elapsed() >= (took * 100).min(Duration::from_secs(30))
+        ended.elapsed() >= (took * 1000).min(Duration::from_secs(300))
     }
 
     /// Queues `job` behind the answers to all that has been asked so far.
     pub fn then(&mut self, job: Job, agenda: &mut Agenda) {
-        self.waiting.push_back(([self.host.asked, self.locks.asked], job));
+        self.waiting.push_back((self.asked(), job));
         self.collect(agenda);
     }
 
     pub fn collect(&mut self, agenda: &mut Agenda) {
-        self.locks.collect().chain(self.host.collect()).for_each(|job| agenda.push(job));
-        let is_due = |([host, locks], _): &mut ([usize; 2], Job)| {
-            *host <= self.host.settled && *locks <= self.locks.settled
-        };
+        let answers = self.locks.collect().chain(self.host.collect());
+        answers.chain(self.records.collect()).for_each(|job| agenda.push(job));
+        let settled = self.settled();
+        let is_due =
+            |(asked, _): &mut ([usize; 3], Job)| asked.iter().zip(settled).all(|(a, s)| *a <= s);
         while let Some((_, job)) = self.waiting.pop_front_if(is_due) {
             agenda.push(job);
         }
     }
+}
+
+/// Root's records can name any user's socket, so root's worker must have read them too.
+fn await_records(crew: &Arc<Crew>, own: &Arc<Link>) {
+    let _ = crew.scout.catch_up().blocking_recv();
+    let Some(root) = crew.worker_of(0).filter(|root| !Arc::ptr_eq(root, own)) else { return };
+    let (done, waiter) = std::sync::mpsc::channel::<()>();
+    if !root.is_stalled() {
+        crew.post(0, Message::Request(Box::new(move |_| drop(done))), Delivery::IfServed);
+    }
+    while !root.is_stalled() && waiter.recv_timeout(STALL) == Err(RecvTimeoutError::Timeout) {}
 }
 
 impl Worker {
@@ -120,7 +153,7 @@ impl Worker {
             .and_then(|(dir, _)| real_path(dir));
         let statement = tracked.session.statement();
         let inquiry = Inquiry {
-            registry: self.registry.clone(),
+            registry: self.registry().clone(),
             uid: tracked.uid,
             written: written - boot,
             endpoint: tracked.endpoint().map_or_else(|| tracked.path.clone(), Arc::from),

@@ -10,7 +10,7 @@ use std::{
 use presenced_core::{Input, Liveness, Moment};
 
 use super::{
-    Stage, Worker,
+    Worker,
     agenda::{Job, Timer},
     surveys::LockWatcher,
     tracked::Tracked,
@@ -26,16 +26,23 @@ use crate::{
     },
 };
 
-const COVERED: Duration = Duration::from_secs(30);
-const UNCOVERED: Duration = Duration::from_secs(1);
+/// Every tick, each living session that no source covers is checked, and a few of the doubtful.
+const TICK: Duration = Duration::from_secs(1);
+const DOUBTS_IN_A_TICK: usize = 6;
+/// Every round, so are this many of all sessions, as a backstop for the sources.
+const ROUND: Duration = Duration::from_secs(30);
+const SESSIONS_IN_A_ROUND: usize = 256;
 /// Sessions checked between two looks at the sources.
 const BATCH: usize = 32;
 
 pub struct Sweeps {
-    /// Sessions whose end no source would report.
+    /// Living sessions whose end no source would report.
     uncovered: BTreeSet<Key>,
-    last_full: Instant,
-    last_scan: Instant,
+    /// Sessions that wait for something that may bring no event.
+    doubtful: BTreeSet<Key>,
+    /// The last of those that had its turn, and the last of all.
+    cursors: [Key; 2],
+    last_round: Instant,
     last_locks: Instant,
     /// A session is new, and its program may lock the record only after writing it.
     pub recheck_locks: bool,
@@ -47,8 +54,9 @@ impl Sweeps {
         let now = Instant::now();
         Self {
             uncovered: BTreeSet::new(),
-            last_full: now,
-            last_scan: now,
+            doubtful: BTreeSet::new(),
+            cursors: [0; 2],
+            last_round: now,
             last_locks: now,
             recheck_locks: false,
             batches_left: 0,
@@ -56,52 +64,65 @@ impl Sweeps {
     }
 
     pub fn classify(&mut self, Tracked { session, watches, key, .. }: &Tracked) {
-        match session.needs_polling(watches.sees_exit(), watches.sees_close()) {
-            true => _ = self.uncovered.insert(*key),
-            false => self.forget(*key),
+        self.forget(*key);
+        if session.needs_polling(watches.sees_exit(), watches.sees_close()) {
+            let set = if session.is_live() { &mut self.uncovered } else { &mut self.doubtful };
+            set.insert(*key);
         }
     }
 
     pub fn forget(&mut self, key: Key) {
         self.uncovered.remove(&key);
+        self.doubtful.remove(&key);
     }
+}
+
+/// The next `count` of `rest`. At their end, the cursor goes back to the start.
+fn take_turns(cursor: &mut Key, rest: impl Iterator<Item = Key>, count: usize) -> Vec<Key> {
+    let mut keys: Vec<_> = rest.take(count + 1).collect();
+    *cursor = keys.get(count).map_or(0, |_| keys[count - 1]);
+    keys.truncate(count);
+    keys
 }
 
 impl Worker {
     pub(super) fn schedule_sweep(&mut self) {
-        self.after(self.settings.sweep_interval.unwrap_or(UNCOVERED), Timer::Sweep);
+        self.after(self.orders.settings.sweep_interval.unwrap_or(TICK), Timer::Sweep);
     }
 
     pub(super) fn sweep(&mut self) {
         self.schedule_sweep();
-        if self.sweeps.batches_left > 0 || self.stage == Stage::Scanning {
+        if self.sweeps.batches_left > 0 || self.is_starting {
             return;
         }
-        let is_full =
-            self.settings.sweep_interval.is_some() || self.sweeps.last_full.elapsed() >= COVERED;
-        let mut keys = if is_full {
-            self.sessions.keys()
-        } else {
-            self.sweeps.uncovered.iter().copied().collect()
-        };
+        let is_total = self.orders.settings.sweep_interval.is_some();
+        let is_round = self.sweeps.last_round.elapsed() >= ROUND;
+        let mut keys = if is_total { self.sessions.keys() } else { self.due_sessions(is_round) };
         keys.sort_by_cached_key(|key| self.sessions.get(*key).and_then(probe_order));
         self.sweeps.batches_left = keys.len().div_ceil(BATCH);
         keys.chunks(BATCH).for_each(|batch| self.agenda.push(Job::Check(batch.to_vec())));
-        if (is_full || self.sweeps.recheck_locks) && self.sweeps.last_locks.elapsed() >= UNCOVERED {
+        if (is_total || is_round || self.sweeps.recheck_locks)
+            && self.sweeps.last_locks.elapsed() >= TICK
+        {
             self.look_for_locks();
         }
-        self.flaws.failed_reads().into_iter().for_each(|(path, role)| self.queue_file(path, role));
-
-        if self.sweeps.last_full.elapsed() >= COVERED {
-            self.sweeps.last_full = Instant::now();
+        let retries = self.flaws.retries(if is_total { usize::MAX } else { DOUBTS_IN_A_TICK });
+        retries.into_iter().for_each(|(path, role)| self.queue_file(path, role));
+        self.tree.poll();
+        if is_round {
+            self.sweeps.last_round = Instant::now();
             self.tidy();
         }
-        let relieved = self.lift_refusals();
-        let since_scan = self.sweeps.last_scan.elapsed();
-        if since_scan >= COVERED || relieved || (since_scan >= UNCOVERED && self.tree.is_blind()) {
-            self.sweeps.last_scan = Instant::now();
-            self.scan(relieved);
+    }
+
+    fn due_sessions(&mut self, is_round: bool) -> Vec<Key> {
+        let Sweeps { uncovered, doubtful, cursors: [doubts, all], .. } = &mut self.sweeps;
+        let mut keys = uncovered.clone();
+        keys.extend(take_turns(doubts, doubtful.range(*doubts + 1..).copied(), DOUBTS_IN_A_TICK));
+        if is_round {
+            keys.extend(take_turns(all, self.sessions.keys_after(*all), SESSIONS_IN_A_ROUND));
         }
+        keys.into_iter().collect()
     }
 
     /// Taking a lock is no event, and it can be seen only while it is held.
@@ -118,11 +139,18 @@ impl Worker {
 
     fn tidy(&mut self) {
         identity::refresh_groups();
-        if let Some(probes) = &self.services.sources.probes {
-            probes.check_for_drops();
+        if let Some(probes) = &self.crew.services.sources.probes {
+            probes.check_for_drops(&self.link.mailbox.bell);
         }
         self.agenda.shrink();
         raw::release_memory();
+        let has_nothing = self.sessions.len() + self.flaws.files.len() + self.holds.len() == 0
+            && self.flaws.refused.is_empty()
+            && self.tree.is_empty();
+        // The one timer is the sweep's own.
+        let is_idle =
+            self.agenda.is_empty() && self.agenda.backlog() == 1 && self.surveys.is_idle();
+        self.is_stopping = has_nothing && is_idle && self.crew.retire(&self.link);
     }
 
     /// Confirms the living with as few calls as possible, and gives any other a full look.
@@ -166,7 +194,7 @@ impl Worker {
 /// The kernel finds a socket by walking one of 256 lists, picked by its file's inode number.
 /// Probing one list's sockets together keeps that list in the cache.
 fn probe_order(tracked: &Tracked) -> Option<(DirId, u8)> {
-    Some((tracked.place.as_ref()?.0.dir(), tracked.session.socket()?.inode as u8))
+    Some((tracked.tenancy.as_ref()?.place.dir(), tracked.session.socket()?.inode as u8))
 }
 
 fn socket_dir(tracked: &Tracked) -> Option<&OsStr> {

@@ -12,10 +12,11 @@ use presenced_core::{Process, Session};
 use presenced_ebpf::Exited;
 use rustix::time::ClockId;
 
+use super::places::{Places, Tether};
 use crate::{
     events::{KnownOwner, Meta, Row, exit},
     evidence::{HOST, process},
-    registry::{record::FileId, tree::Tether},
+    registry::record::FileId,
     sources::{Key, News, Report, Source, ebpf, watcher::Watches},
     sys::{clock, dir::Place},
     text::digest,
@@ -31,8 +32,9 @@ pub struct Tracked {
     pub path: Arc<Path>,
     /// The record's, as last seen.
     pub file: Option<FileId>,
-    /// Its endpoint's.
-    pub place: Option<(Place, Tether)>,
+    pub tenancy: Option<Tenancy>,
+    /// No listing has shown its file since it was restored, or since the plan changed.
+    pub is_unlisted: bool,
     pub watches: Watches,
 
     pub owner: Option<KnownOwner>,
@@ -43,6 +45,14 @@ pub struct Tracked {
     /// As last told to the journal.
     pub row: Option<Arc<Row>>,
     pub dying: Option<Box<Dying>>,
+}
+
+/// Where its endpoint is.
+pub struct Tenancy {
+    pub place: Place,
+    pub tether: Arc<Tether>,
+    /// As the registry's `Places` has it.
+    pub guards: bool,
 }
 
 /// What only a session in mid-death has.
@@ -66,7 +76,8 @@ impl Tracked {
             uid,
             path,
             file: None,
-            place: None,
+            tenancy: None,
+            is_unlisted: false,
             watches: Watches::default(),
             owner: None,
             comm: None,
@@ -88,6 +99,20 @@ impl Tracked {
     /// Its owner's, or until one is found, the record's.
     pub fn pid(&self) -> Option<u32> {
         self.owner.as_ref().map(|owner| owner.process.pid).or(self.session.statement().pid)
+    }
+
+    pub fn publish_guard(&mut self, places: &Places) {
+        let guards = self.session.guards_endpoint();
+        if let Some(tenancy) = self.tenancy.as_mut().filter(|tenancy| tenancy.guards != guards) {
+            tenancy.guards = guards;
+            places.enter(tenancy.place, (self.uid, self.key), guards);
+        }
+    }
+
+    pub fn move_out(&mut self, places: &Places) {
+        if let Some(tenancy) = self.tenancy.take() {
+            places.leave(tenancy.place, (self.uid, self.key));
+        }
     }
 
     pub fn dying(&mut self) -> &mut Dying {

@@ -1,9 +1,12 @@
 //! Real processes and sandboxed monitors, for the tests, the chaos run and the benchmark.
 
 pub mod actor;
+pub mod fuzz;
 pub mod http;
+pub mod loads;
 mod locks;
 pub mod monitor;
+pub mod mounts;
 mod ops;
 pub mod sandbox;
 

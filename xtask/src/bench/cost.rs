@@ -50,17 +50,31 @@ pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
     }
     sched_setaffinity(None, &everywhere)?;
 
-    println!("\n| Unwatched operation | Without the monitor | Added |\n|---|---|---|");
+    println!("\n| Unwatched operation | Without the monitor | Added | Ratio |\n|---|---|---|---|");
     for (index, (name, _)) in OPERATIONS.iter().enumerate() {
+        let is_close = index == 1;
+        if is_close && !hooks_close {
+            println!("| {name} | not measured: this kernel refuses the hook | - | - |");
+            continue;
+        }
         // A pair is two sockets.
-        let count = if index == 1 { 2.0 } else { 1.0 };
-        let without: Vec<_> = rounds.iter().map(|(without, _)| without[index] / count).collect();
-        let added: Vec<_> =
-            rounds.iter().map(|(without, with)| (with[index] - without[index]) / count).collect();
-        let note =
-            if index == 1 && !hooks_close { " (no hook: this kernel refuses it)" } else { "" };
-        println!("| {name}{note} | {:.2} µs | {:.2} µs |", median(&without), median(&added));
-        scores.at_most(&format!("Added to an unwatched {name}{note}"), median(&added), " µs", 1.0);
+        let count = if is_close { 2.0 } else { 1.0 };
+        let typical = |figure: &dyn Fn(f64, f64) -> f64| {
+            let pairs = rounds.iter().map(|(without, with)| (without[index], with[index]));
+            median(
+                &pairs
+                    .map(|(without, with)| figure(without / count, with / count))
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let (without, added) =
+            (typical(&|without, _| without), typical(&|without, with| with - without));
+        let ratio = typical(&|without, with| with / without);
+        println!("| {name} | {without:.2} µs | {added:.2} µs | {ratio:.3}× |");
+        // Under emulation, only the ratio means anything.
+        if std::env::var_os("PRESENCED_GUEST").is_none() {
+            scores.at_most(&format!("Added to an unwatched {name}"), added, " µs", 1.0);
+        }
     }
     Ok(())
 }

@@ -237,8 +237,13 @@ fn with_every_core_busy<T>(work: impl FnOnce() -> T) -> Result<T> {
 
 fn score_against_baseline(samples: &Samples, case: &str, scores: &mut Scores) {
     if let Some(baseline) = samples.get(BASELINE) {
-        let ratio = median(&samples[GONE]) / median(baseline);
-        scores.at_most(&format!("Record gone, against the baseline, {case}"), ratio, "×", 1.0);
+        let ratio = median(baseline) / median(&samples[GONE]);
+        scores.at_least(
+            &format!("Record gone, sooner than the baseline, {case}"),
+            ratio,
+            "×",
+            1.25,
+        );
     }
 }
 

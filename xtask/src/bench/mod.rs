@@ -4,8 +4,11 @@ mod cost;
 mod dbus;
 mod delay;
 mod etcd;
+mod isolation;
 mod plot;
 mod scale;
+mod sweep;
+mod usage;
 
 use std::path::PathBuf;
 
@@ -14,16 +17,16 @@ use xshell::Shell;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these parts [default: delay, memory, scale and cost]
+    /// Run only these parts [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Kills for each peer, with no extra memory. Each larger size gets a tenth as many
+    /// Kills for each peer with no extra memory, and under each load. Each larger size gets a tenth as many
     #[arg(long, default_value_t = 200)]
     samples: usize,
     /// The largest extra memory of a dying process, in MiB
     #[arg(long, default_value_t = 2048)]
     memory: usize,
-    /// Another presenced, such as the last release, that a record must go no later than
+    /// Another presenced, such as the last release, to measure the delay and the start-up against
     #[arg(long, value_name = "BINARY")]
     baseline: Option<PathBuf>,
     /// Write the plot of delay against memory to this SVG file
@@ -36,9 +39,11 @@ enum Part {
     Delay,
     Memory,
     Scale,
-    Cost,
-    /// 100,000 sessions
+    /// The same as `scale`, and 100,000 sessions too
     Huge,
+    Sweep,
+    Isolation,
+    Cost,
 }
 
 /// The figures that have a target.
@@ -48,7 +53,7 @@ struct Scores(Vec<(String, bool)>);
 impl Scores {
     fn at_least(&mut self, measure: &str, value: f64, unit: &str, target: f64) {
         self.0.push((
-            format!("| {measure} | {value:.1}{unit} | at least {target}{unit} |"),
+            format!("| {measure} | {value:.2}{unit} | at least {target}{unit} |"),
             value >= target,
         ));
     }
@@ -91,7 +96,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     println!("Linux {kernel}, {} cores of {cpu}", std::thread::available_parallelism()?);
 
-    let wanted = |part| args.only.contains(&part) || (args.only.is_empty() && part != Part::Huge);
+    let wanted = |part| args.only.contains(&part) || args.only.is_empty();
     let mut scores = Scores::default();
     if wanted(Part::Delay) {
         delay::idle(&binary, baseline.as_deref(), args.samples, &mut scores)?;
@@ -107,7 +112,13 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         args.plot.iter().try_for_each(|path| sh.write_file(path, plot::svg(&curves)))?;
     }
     if wanted(Part::Scale) || wanted(Part::Huge) {
-        scale::measure(&binary, wanted(Part::Huge), &mut scores)?;
+        scale::measure(&binary, baseline.as_deref(), wanted(Part::Huge), &mut scores)?;
+    }
+    if wanted(Part::Sweep) {
+        sweep::measure(&binary, &mut scores)?;
+    }
+    if wanted(Part::Isolation) {
+        isolation::measure(&binary, args.samples, &mut scores)?;
     }
     if wanted(Part::Cost) {
         cost::measure(&binary, &mut scores)?;

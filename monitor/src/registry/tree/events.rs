@@ -1,0 +1,107 @@
+//! What inotify says of a tree's directories.
+
+use std::{cell::OnceCell, ffi::OsStr, path::Path, sync::Arc};
+
+use rustix::fs::inotify::ReadFlags;
+
+use super::{
+    Notice, Relist, Tree,
+    visits::{Reason, Visit},
+    walk::{depth_of, is_covered},
+};
+use crate::{
+    registry::hidden::{HiddenName, unlabelled},
+    sys::{
+        dir::{Dir, Reached},
+        notify::Notification,
+    },
+};
+
+impl Tree {
+    /// Returns whether events were lost. Any file may then have gone, and a scan must list them all.
+    pub fn read_events(&mut self) -> bool {
+        let news = self.nodes.feed.take();
+        for events in news.events.chunk_by(|a, b| a.watch == b.watch) {
+            for path in self.nodes.watched_by(events[0].watch) {
+                let dir = OnceCell::new();
+                for Notification { flags, name, .. } in events {
+                    if !name.is_empty() {
+                        self.entry_changed(&path, &dir, name, *flags);
+                    } else if flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF) {
+                        // Reached through a link, it has no watched parent to tell us.
+                        self.reenter(&path);
+                    }
+                }
+            }
+        }
+        if news.overflowed {
+            self.nodes.forget_owners();
+        }
+        news.overflowed
+    }
+
+    /// `dir` is the directory at `path`, once it has been needed.
+    fn entry_changed(
+        &mut self,
+        path: &Arc<Path>,
+        dir: &OnceCell<Option<Dir>>,
+        name: &OsStr,
+        flags: ReadFlags,
+    ) {
+        let Some(node) = self.nodes.get(path) else { return };
+        let (plan, depth, uid) = (self.plan.clone(), depth_of(path), node.uid);
+        let open = |tree: &Self| {
+            let local = |reached| if let Reached::Local(dir) = reached { Some(dir) } else { None };
+            dir.get_or_init(|| tree.open(path).ok().and_then(local)).as_ref()
+        };
+        // The reaper has checked what it moved there itself.
+        let is_hiding =
+            flags.contains(ReadFlags::MOVED_TO) && HiddenName::parse(unlabelled(name)).is_some();
+        let is_removal = flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM);
+        let (mut onward, mut is_failing) = (Vec::new(), false);
+        for index in node.trails.clone() {
+            let trail = &plan.trails[index];
+            if depth + 1 < trail.steps.len() {
+                onward.extend(trail.steps[depth].matches(name).then_some(index));
+            } else if trail.role.is_none() {
+                self.has_new_accounts |= trail.steps[depth].matches(name);
+            } else if is_covered(self, trail, name) {
+                let dir = (!is_removal).then(|| open(self));
+                is_failing |= dir.is_some_and(|dir| dir.is_none());
+                let owner = dir.flatten().and_then(|dir| self.owner_of(dir, path, name));
+                match is_hiding {
+                    true => _ = self.nodes.set_owner(path, name, owner),
+                    false => self.report(path, name, trail, owner, Notice::Changed),
+                }
+            }
+        }
+        if !onward.is_empty() && !flags.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE) {
+            let child: Arc<Path> = path.join(name).into();
+            // New permissions matter only where the old ones kept us out.
+            let is_followed =
+                self.nodes.get(&child).is_some() && !self.nodes.has_polled_under(&child);
+            if !(flags.contains(ReadFlags::ATTRIB) && is_followed) {
+                self.prune(&child);
+                let cause = self.visits.cause(Reason::Event, true, Relist::Nobodys);
+                for trail in onward.into_iter().filter(|_| !is_removal) {
+                    match open(self) {
+                        Some(dir) => self.descend(dir, path, name, trail, cause),
+                        None => self.visits.push(Visit::new(child.clone(), trail, uid, cause)),
+                    }
+                }
+            }
+        }
+        if is_failing {
+            self.reenter(path);
+        }
+    }
+
+    fn reenter(&mut self, path: &Arc<Path>) {
+        let Some(node) = self.nodes.get(path) else { return };
+        let cause = self.visits.cause(Reason::Event, true, Relist::Nobodys);
+        for &trail in &node.trails {
+            self.visits.push(Visit::new(path.clone(), trail, node.uid, cause));
+        }
+        self.prune(path);
+    }
+}

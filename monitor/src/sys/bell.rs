@@ -1,0 +1,38 @@
+//! Waking a thread that sleeps on descriptors.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> rustix::io::Result<Arc<Self>> {
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self).map(Arc::new)
+    }
+
+    pub fn ring(&self) {
+        // Fails only if the counter is full, and then the bell is ringing.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    /// For a caller that is `awake`, and looks for its own news before it sleeps.
+    pub fn ring_unless(&self, awake: &Self) {
+        if !std::ptr::eq(self, awake) {
+            self.ring();
+        }
+    }
+
+    pub fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

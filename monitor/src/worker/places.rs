@@ -1,0 +1,123 @@
+//! Which sessions have their endpoint where, across all of a registry's users.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::RangeInclusive,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+use rustix::fs::inotify::ReadFlags;
+
+use crate::{
+    sources::Key,
+    sys::{
+        self,
+        dir::{Dir, DirId, Place},
+        notify::{ENTRIES, Feed},
+    },
+};
+
+/// A user, and one of the sessions of that user's worker.
+pub type Tenant = (u32, Key);
+
+pub struct Places {
+    feed: Feed,
+    /// Each with whether it stands between the socket and its removal.
+    tenants: Mutex<BTreeMap<(Place, Tenant), bool>>,
+    tethers: Mutex<HashMap<i32, (DirId, Weak<Tether>)>>,
+}
+
+/// Keeps an endpoint's directory watched for as long as it is held.
+pub struct Tether {
+    places: Arc<Places>,
+    /// Without one, changes there are left to the sweep.
+    watch: Option<i32>,
+    /// The directory was deleted, and another can have its identity.
+    is_cut: AtomicBool,
+}
+
+impl Tether {
+    pub fn holds(&self) -> bool {
+        self.watch.is_some() && !self.is_cut.load(Relaxed)
+    }
+}
+
+impl Drop for Tether {
+    fn drop(&mut self) {
+        let Some(watch) = self.watch else { return };
+        let mut tethers = self.places.tethers.lock();
+        if tethers.get(&watch).is_some_and(|(_, tether)| tether.strong_count() == 0) {
+            tethers.remove(&watch);
+            self.places.feed.unwatch(watch);
+        }
+    }
+}
+
+fn tenancies(places: RangeInclusive<Place>) -> RangeInclusive<(Place, Tenant)> {
+    (*places.start(), (0, 0))..=(*places.end(), (u32::MAX, Key::MAX))
+}
+
+impl Places {
+    pub fn new(feed: Feed) -> Arc<Self> {
+        Arc::new(Self { feed, tenants: Mutex::default(), tethers: Mutex::default() })
+    }
+
+    /// Watches a directory, which no glob need cover.
+    pub fn tether(self: &Arc<Self>, dir: &Dir, id: DirId) -> Arc<Tether> {
+        loop {
+            let watch = self.feed.watch(&sys::fd_path(dir), ENTRIES).ok();
+            let new = || Arc::new(Tether { places: self.clone(), watch, is_cut: false.into() });
+            let Some(watch) = watch else { return new() };
+            let mut tethers = self.tethers.lock();
+            if let Some(shared) = tethers.get(&watch).and_then(|(_, tether)| tether.upgrade()) {
+                return shared;
+            }
+            // Unless another worker dropped the same watch just now.
+            if self.feed.has(watch) {
+                let tether = new();
+                tethers.insert(watch, (id, Arc::downgrade(&tether)));
+                return tether;
+            }
+        }
+    }
+
+    pub fn enter(&self, place: Place, tenant: Tenant, guards: bool) {
+        self.tenants.lock().insert((place, tenant), guards);
+    }
+
+    pub fn leave(&self, place: Place, tenant: Tenant) {
+        self.tenants.lock().remove(&(place, tenant));
+    }
+
+    pub fn tenants_of(&self, places: RangeInclusive<Place>) -> Vec<Tenant> {
+        self.tenants.lock().range(tenancies(places)).map(|((_, tenant), _)| *tenant).collect()
+    }
+
+    /// Whether a session stands between a socket of `uid` and its removal. No other user's does.
+    pub fn is_guarded(&self, place: Place, uid: u32, except: Option<Tenant>) -> bool {
+        let tenants = self.tenants.lock();
+        let of = |user| tenants.range((place, (user, 0))..=(place, (user, Key::MAX)));
+        of(uid).chain(of(0)).any(|((_, tenant), guards)| *guards && Some(*tenant) != except)
+    }
+
+    /// The sessions at whose endpoints something has happened, or `None` if that could be any.
+    pub fn read_events(&self) -> Option<Vec<Tenant>> {
+        let (news, mut touched) = (self.feed.take(), Vec::new());
+        for event in news.events {
+            let Some((id, tether)) = self.tethers.lock().get(&event.watch).cloned() else {
+                continue;
+            };
+            if event.flags.contains(ReadFlags::IGNORED) {
+                tether.upgrade().into_iter().for_each(|tether| tether.is_cut.store(true, Relaxed));
+            }
+            let place = id.place(&event.name);
+            let is_whole = event.flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF);
+            touched.extend(self.tenants_of(if is_whole { id.places() } else { place..=place }));
+        }
+        (!news.overflowed).then_some(touched)
+    }
+}

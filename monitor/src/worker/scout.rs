@@ -1,0 +1,249 @@
+//! The thread that finds a registry's files, and tells each one's worker.
+//!
+//! It asks nothing of a filesystem that can hang, reads no file, and works in small steps.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fs::File,
+    path::Path,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use presenced_core::Legacy;
+use rustix::event::{PollFd, PollFlags, poll};
+use tokio::sync::oneshot;
+
+use super::{
+    crew::{Crew, Delivery, Orders},
+    link::{Health, Message, Pulse},
+};
+use crate::{
+    config::{Registry, Role, Settings},
+    events::Time,
+    registry::{
+        plan::Plan,
+        tree::{Change, Relist, Tree},
+    },
+    sys::{self, bell::Bell, dir::Place, notify::WHOLE_QUEUE, priority},
+};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// A socket that a session of `uid` has left behind, by a path that no glob matches.
+pub struct Alias {
+    pub uid: u32,
+    pub path: Arc<Path>,
+    pub place: Place,
+    pub legacy: Legacy,
+}
+
+#[derive(Default)]
+pub struct Notes {
+    pub configuration: Option<(Arc<Registry>, Settings)>,
+    pub relist: Relist,
+    pub aliases: Vec<Alias>,
+    /// Each is told once the workers have been sent all that happened before it.
+    waiters: Vec<oneshot::Sender<()>>,
+    pub must_stop: bool,
+}
+
+pub struct ScoutLink {
+    pub bell: Arc<Bell>,
+    notes: Mutex<Notes>,
+    pub pulse: Pulse,
+    pub health: Mutex<Health>,
+    pub last_scan: Mutex<Option<Time>>,
+}
+
+impl ScoutLink {
+    pub fn new() -> std::io::Result<Self> {
+        let (notes, pulse, health, last_scan) = Default::default();
+        Ok(Self { bell: Bell::new()?, notes, pulse, health, last_scan })
+    }
+
+    pub fn tell(&self, note: impl FnOnce(&mut Notes)) {
+        note(&mut self.notes.lock());
+        self.bell.ring();
+    }
+
+    /// Closes unanswered if the scout has stopped.
+    pub fn catch_up(&self) -> oneshot::Receiver<()> {
+        let (done, waiter) = oneshot::channel();
+        self.tell(|notes| notes.waiters.extend((!notes.must_stop).then_some(done)));
+        waiter
+    }
+}
+
+struct Scout {
+    crew: Arc<Crew>,
+    tree: Tree,
+    mounts: File,
+    /// Each with the ticket that it waits for.
+    waiters: VecDeque<(u64, oneshot::Sender<()>)>,
+    /// The ticket of the present plan's first scan, until that is done.
+    first_scan: Option<u64>,
+    next_tick: Instant,
+    /// What the published health was made from.
+    shown: (u64, usize),
+}
+
+pub fn spawn(crew: &Arc<Crew>) -> std::io::Result<()> {
+    let (mounts, feed) = (File::open("/proc/self/mountinfo")?, crew.hub.feed(&crew.scout.bell));
+    let Orders { plan, settings } = crew.orders();
+    let scout = Scout {
+        tree: Tree::new(plan.clone(), 0, feed, true),
+        crew: crew.clone(),
+        mounts,
+        waiters: VecDeque::new(),
+        first_scan: None,
+        next_tick: Instant::now() + TICK,
+        shown: (0, 0),
+    };
+    crew.scout.tell(|notes| notes.configuration = Some((plan.registry.clone(), settings)));
+    std::thread::Builder::new().name("scout".into()).spawn(|| scout.run()).map(drop)
+}
+
+impl Scout {
+    fn run(mut self) {
+        let crew = self.crew.clone();
+        if !crew.services.once {
+            priority::enable();
+        }
+        sys::enter_fd_dir();
+        loop {
+            let [_, has_events, has_new_mounts] = self.wait();
+            let notes = {
+                let mut notes = crew.scout.notes.lock();
+                let must_stop = notes.must_stop;
+                std::mem::replace(&mut *notes, Notes { must_stop, ..Notes::default() })
+            };
+            if notes.must_stop {
+                return crew.scout.pulse.rest();
+            }
+            if let Some((registry, settings)) = notes.configuration {
+                self.follow(Orders { plan: Plan::new(registry), settings });
+            }
+            if has_events || !notes.waiters.is_empty() {
+                let reads = if notes.waiters.is_empty() { 1 } else { WHOLE_QUEUE };
+                crew.hub.pump(reads, &crew.scout.bell);
+            }
+            self.read_events();
+            if has_new_mounts || notes.relist != Relist::Nobodys {
+                self.tree.scan(notes.relist, true);
+            }
+            if !notes.waiters.is_empty() && !has_new_mounts && self.have_mounts_changed() {
+                self.tree.scan(Relist::Nobodys, true);
+            }
+            notes.aliases.into_iter().for_each(|alias| self.resolve(alias));
+            self.waiters.extend(notes.waiters.into_iter().map(|done| (self.tree.ticket(), done)));
+            if Instant::now() >= self.next_tick {
+                self.tick();
+            }
+            self.tree.step();
+            crew.deliver(self.tree.take_changes());
+            self.report();
+        }
+    }
+
+    /// Returns which are ready: the bell, inotify, and the table of mounts.
+    fn wait(&self) -> [bool; 3] {
+        let link = &self.crew.scout;
+        let patience = match self.tree.is_busy() {
+            true => Duration::ZERO,
+            false => self.next_tick.saturating_duration_since(Instant::now()),
+        };
+        if !patience.is_zero() {
+            link.pulse.rest();
+            priority::rest();
+        }
+        let mut polled = [
+            PollFd::new(&link.bell, PollFlags::IN),
+            PollFd::new(&self.crew.hub, PollFlags::IN),
+            PollFd::new(&self.mounts, PollFlags::PRI),
+        ];
+        // An interruption costs one needless round.
+        let _ = poll(&mut polled, patience.try_into().ok().as_ref());
+        link.pulse.beat();
+        priority::charge();
+        let ready = polled.map(|polled| !polled.revents().is_empty());
+        if ready[0] {
+            link.bell.silence();
+        }
+        ready
+    }
+
+    fn have_mounts_changed(&self) -> bool {
+        poll(&mut [PollFd::new(&self.mounts, PollFlags::PRI)], Some(&Default::default())) == Ok(1)
+    }
+
+    fn follow(&mut self, orders: Orders) {
+        self.tree.replan(orders.plan.clone(), orders.settings.limits.sessions_per_user);
+        self.crew.give(orders);
+        self.tree.scan(Relist::All, true);
+        self.first_scan = Some(self.tree.ticket());
+        let stored: BTreeSet<_> = {
+            let journal = self.crew.services.journal.lock();
+            journal.table.unfinished(&self.crew.name, None).map(|row| row.session.uid).collect()
+        };
+        stored.into_iter().for_each(|uid| _ = self.crew.serve(uid));
+    }
+
+    fn read_events(&mut self) {
+        let touched = self.crew.places.read_events();
+        if self.tree.read_events() | touched.is_none() {
+            self.crew.broadcast(|| Message::Change(Change::Subtree(Path::new("/").into())));
+            self.tree.scan(Relist::All, true);
+        }
+        for (uid, key) in touched.unwrap_or_default() {
+            self.crew.post(uid, Message::Look(key), Delivery::IfServed);
+        }
+        if std::mem::take(&mut self.tree.has_new_accounts) {
+            self.renew_plan();
+        }
+    }
+
+    /// Returns whether the homes have changed.
+    fn renew_plan(&mut self) -> bool {
+        let Orders { plan, settings } = self.crew.orders();
+        plan.renewed().map(|plan| self.follow(Orders { plan, settings })).is_some()
+    }
+
+    fn resolve(&self, Alias { uid, path, place, legacy }: Alias) {
+        if let Some(path) = self.tree.socket_path(&path, place) {
+            self.crew.post(uid, Message::Handover(path, Role::Socket, legacy), Delivery::Always);
+        }
+    }
+
+    fn tick(&mut self) {
+        self.next_tick = Instant::now() + TICK;
+        self.waiters.retain(|(_, done)| !done.is_closed());
+        for uid in self.crew.unserved().into_iter().filter(|uid| self.crew.serve(*uid)) {
+            self.tree.scan(Relist::Of(uid), true);
+        }
+        self.tree.poll();
+        if self.tree.is_due_a_scan() && !self.renew_plan() {
+            self.tree.scan(Relist::Nobodys, false);
+        }
+    }
+
+    fn report(&mut self) {
+        let link = &self.crew.scout;
+        if self.tree.take_scanned() {
+            *link.last_scan.lock() = Some(Time::now());
+        }
+        let shown = (self.tree.obstacles_version(), self.tree.crowded.len());
+        let is_wanted = !self.tree.is_busy() || self.shown.1 != shown.1;
+        if shown != self.shown && is_wanted {
+            (self.shown, *link.health.lock()) = (shown, Health::of(&self.tree));
+        }
+        if self.first_scan.take_if(|ticket| self.tree.has_reached(*ticket)).is_some() {
+            self.crew.is_starting.store(false, Relaxed);
+            self.crew.broadcast(|| Message::Watched);
+        }
+        while let Some((_, done)) = self.waiters.pop_front_if(|(t, _)| self.tree.has_reached(*t)) {
+            let _ = done.send(());
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Whatever one user does, another is served.
+
+use std::{fs, io::Read, os::unix::net::UnixStream};
+
+use presenced_testkit::{
+    Monitor, as_user,
+    http::{self, Response},
+    loads::{CONFIG, CULPRIT, LOADS, Load},
+    wait_until,
+};
+use serde_json::{Value, json};
+
+use crate::{Suite, world::*};
+
+/// The benchmark runs the loads at their full size.
+const REDUCTION: usize = 20;
+
+pub fn register(suite: &mut Suite) {
+    for load in LOADS {
+        let name = format!("isolation::another_user_is_served::{}", load.name);
+        suite.named(name, Mode::All, EITHER, move |world| another_user_is_served(world, load));
+    }
+    suite.once(a_user_whose_own_worker_hangs_is_told_cannot_tell);
+    suite.once(a_session_past_the_limit_is_never_called_gone);
+    suite.once(a_hang_at_the_start_delays_only_its_own_user);
+    suite.once(listings_wait_their_turn_and_come_whole);
+    suite.once(updated_claims_keep_the_state_file_small);
+    suite.once(any_meta_that_is_accepted_can_be_listed_and_restored);
+    suite.once(json_inside_a_string_is_not_parsed);
+    suite.once(a_reply_that_cannot_be_read_is_an_error);
+    suite.each_source(EXIT, many_users_are_all_served);
+}
+
+/// Every command works for her, and her death is reported by its source, with its cause.
+fn serves_alice(world: &World) {
+    let cli = |arguments: &[&str]| Ran::of(world.presenced_as(ALICE).args(arguments));
+    let server = world.serve_by(world.actor_of(ALICE), "a");
+    cli(&["check", "reg/a"]).says(0, &["is alive"]);
+    cli(&["check", "reg/b"]).says(1, &["not known"]);
+    cli(&["wait", "reg/a", "--timeout", "10ms"]).says(3, &["timed out"]);
+    cli(&["list"]).says(0, &["reg/a"]);
+    cli(&["explain", "reg/a.json"]).says(0, &["is alive"]);
+    cli(&["claim", "job", "--", "true"]).says(0, &[]);
+    assert_eq!(cli(&["status", "--json"]).lines()[0]["registries"]["reg"]["stalled"], false);
+    world.cli(&["check", "reg/a"]).says(0, &["is alive"]);
+    server.kill();
+    world.expect_gone(&[world.record("a"), world.socket("a")]);
+    let endings = cli(&["events", "--json", "--type", "dead", "--id", "a"]).lines();
+    assert_eq!(endings.len(), 1, "{endings:?}");
+    assert_fits(&endings[0], json!({ "reason": "process-exit", "exit": { "signal": "SIGKILL" } }));
+}
+
+fn another_user_is_served(mut world: World, load: Load) {
+    need_root();
+    if load.hung_at.is_some() {
+        drop(world.hang("trial", CULPRIT));
+    }
+    let monitor = world.start(CONFIG);
+    load.during(&world, &monitor, REDUCTION, || {
+        serves_alice(&world);
+        world.cli(&["list", "--json"]).says(0, &["\"sessions\""]);
+    });
+}
+
+fn a_user_whose_own_worker_hangs_is_told_cannot_tell(mut world: World) {
+    let hung = world.hang("hung", BOB);
+    let (monitor, mut bob) = (world.start(REG), world.serve_by(world.actor_of(BOB), "old"));
+    world.expect_alive("old", &bob);
+    bob.publish(&world.record("hung"), json!({ "endpoint": world.path("hung/a/a.sock") }));
+    wait_until("the stall", || monitor.get("/v1/status")["registries"]["reg"]["stalled"] == true);
+    let new = world.serve_by(world.actor_of(BOB), "new");
+    for mut command in [world.presenced_as(BOB), world.presenced()] {
+        Ran::of(command.args(["check", "reg/new"])).says(3, &["not answering"]);
+    }
+    Ran::of(world.presenced_as(BOB).args(["wait", "reg/new"])).says(3, &["not answering"]);
+    Ran::of(world.presenced_as(BOB).args(["check", "reg/old"])).says(3, &["registry-stalled"]);
+    drop(hung);
+    world.expect_alive("new", &new);
+}
+
+fn a_session_past_the_limit_is_never_called_gone(world: World) {
+    let first = world.serve_by(world.actor_of(BOB), "first");
+    let _monitor = world.start(&format!("limits.sessions_per_user = 1\n{REG}"));
+    let _second = world.serve_by(world.actor_of(BOB), "second");
+    let ask = |uid, verb| Ran::of(world.presenced_as(uid).args([verb, "reg/second"]));
+    for (uid, verb) in [(BOB, "check"), (BOB, "wait"), (0, "check")] {
+        ask(uid, verb).says(3, &["have not been read"]);
+    }
+    ask(ALICE, "check").says(1, &["not known"]);
+    first.kill();
+    wait_until("room for it", || ask(BOB, "check").code == Some(0));
+}
+
+fn a_hang_at_the_start_delays_only_its_own_user(mut world: World) {
+    let _hung = world.hang("hung", BOB);
+    let record = json!({ "endpoint": world.path("hung/a/a.sock") });
+    world.actor_of(BOB).publish(&world.record("hung"), record);
+    let monitor = world.start(REG);
+    serves_alice(&world);
+    monitor.stop();
+}
+
+fn claim(monitor: &Monitor, id: usize, meta: &str) -> u16 {
+    monitor
+        .open("PUT", &format!("/v1/sessions/local/{id}"), &format!(r#"{{"meta":{meta}}}"#))
+        .status
+}
+
+fn listings_wait_their_turn_and_come_whole(world: World) {
+    const CLAIMS: usize = 200;
+    let (monitor, meta) = (world.start(""), format!("\"{:04000}\"", 0));
+    (0..CLAIMS).for_each(|n| assert_eq!(claim(&monitor, n, &meta), 201));
+    let unread = [(); 2].map(|()| monitor.open("GET", "/v1/sessions", ""));
+    let third = http::send(&world.api(), "GET", "/v1/sessions", "").unwrap();
+    // It is made only when its turn comes, so it has a claim that was taken after it was asked for.
+    assert_eq!(claim(&monitor, CLAIMS, "1"), 201);
+    let count = |listing: Response| listing.json().1["sessions"].as_array().unwrap().len();
+    assert_eq!(unread.map(count), [CLAIMS; 2]);
+    assert_eq!(count(Response::read(third).unwrap()), CLAIMS + 1);
+
+    let mut reply = String::new();
+    http::send(&world.api(), "GET", "/v1/sessions", "")
+        .unwrap()
+        .read_to_string(&mut reply)
+        .unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    assert!(head.contains(&format!("content-length: {}\r", body.len())), "{head}");
+}
+
+fn updated_claims_keep_the_state_file_small(world: World) {
+    let (monitor, meta) = (world.start(""), |version: usize| format!("\"{version:04000}\""));
+    // Too few lines for a limit on their number, and 6 MB of them.
+    (0..1500).for_each(|version| _ = claim(&monitor, version % 10, &meta(version)));
+    let size = || fs::metadata(world.state().join("sessions.jsonl")).unwrap().len();
+    wait_until("the file to be rewritten", || size() < 5 << 20);
+    let claims = monitor.sessions();
+    drop(monitor);
+    let metas =
+        |claims: Vec<Value>| claims.into_iter().map(|mut c| c["meta"].take()).collect::<Vec<_>>();
+    assert_eq!(metas(world.start("").sessions()), metas(claims));
+}
+
+fn any_meta_that_is_accepted_can_be_listed_and_restored(world: World) {
+    let (monitor, nested) = (world.start(""), |depth| "[".repeat(depth) + &"]".repeat(depth));
+    let reserved = r#"{"$serde_json::private::RawValue":"not JSON"}"#;
+    assert_eq!(claim(&monitor, 0, &nested(126)), 201);
+    assert_eq!([claim(&monitor, 2, &nested(127)), claim(&monitor, 2, reserved)], [400; 2]);
+    monitor.stop();
+    let _monitor = world.start("");
+    world.cli(&["list"]).says(0, &["local/0"]);
+    world.cli(&["list", "--json"]).says(0, &[&nested(126)]);
+    world.cli(&["check", "local/0"]).says(0, &["is alive"]);
+}
+
+fn json_inside_a_string_is_not_parsed(world: World) {
+    // serde_json's own `Value` would go 127 levels deeper for each of these, and overflow the stack.
+    let wrap = |inner: String| {
+        let escaped = inner.replace('\\', "\\u005c").replace('"', "\\u0022");
+        let object = format!(r#"{{"\u0024serde_json::private::RawValue":"{escaped}"}}"#);
+        "[".repeat(120) + &object + &"]".repeat(120)
+    };
+    let (monitor, mut owner) = (world.start(REG), world.actor());
+    let deep = (0..130).fold("0".to_owned(), |inner, _| wrap(inner));
+    owner.publish(&world.record("a"), format!(r#"{{"pid":{},"deep":{deep}}}"#, owner.pid));
+    world.expect_unharmed(&monitor, "a", None);
+}
+
+fn a_reply_that_cannot_be_read_is_an_error(world: World) {
+    let server = listener(&world.api());
+    let commands: [&[&str]; 4] = [&["list"], &["status"], &["check", "a/b"], &["wait", "a/b"]];
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            let answer = |mut stream: UnixStream| {
+                assert_ne!(stream.read(&mut [0; 4096]).unwrap(), 0);
+                std::io::Write::write_all(&mut stream, b"HTTP/1.0 200 OK\r\n\r\n{\"seq\":")
+                    .unwrap();
+            };
+            server.incoming().take(commands.len()).flatten().for_each(answer);
+        });
+        commands.map(|command| world.cli(command))
+    })
+    .into_iter()
+    .for_each(|ran| _ = ran.says(3, &["cannot read the monitor's reply"]));
+}
+
+/// More than have a seat at the kernel's queues, so most get their reports by way of another thread.
+fn many_users_are_all_served(world: World) {
+    let monitor = world.start(REG);
+    let serve = |uid: u32| (uid, world.serve_by(world.actor_of(uid), &uid.to_string()));
+    let servers: Vec<_> = (ALICE..ALICE + 6).map(serve).collect();
+    for (uid, server) in &servers {
+        world.expect_alive(&uid.to_string(), server);
+        assert_eq!(as_user(*uid, || monitor.sessions().len()), 1);
+    }
+    for (uid, server) in servers.iter().rev() {
+        server.kill();
+        assert_eq!(world.expect_reclaimed(&uid.to_string(), "process-exit")["uid"], *uid);
+    }
+}

@@ -1,0 +1,58 @@
+//! `presenced sweep` of many dead sessions, beside a removal that checks nothing.
+
+use std::{fs, os::unix::net::UnixListener, path::Path, process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+use presenced_testkit::Sandbox;
+use serde_json::json;
+
+use super::{Scores, median};
+
+const SESSIONS: usize = 10_000;
+const ROUNDS: usize = 5;
+/// In seconds, for which a retracted record waits to be unlinked.
+const HOLD: f64 = 1.0;
+
+/// Seconds for the command to empty a new registry.
+fn time(binary: &Path, has_pid: bool, command: fn(&Sandbox) -> Command) -> Result<f64> {
+    let sandbox = Sandbox::of(binary.to_owned());
+    let pid = has_pid.then(|| sandbox.actor().pid);
+    for id in (0..SESSIONS).map(|n| n.to_string()) {
+        let endpoint = sandbox.socket(&id);
+        UnixListener::bind(&endpoint)?;
+        fs::write(sandbox.record(&id), json!({ "pid": pid, "endpoint": endpoint }).to_string())?;
+    }
+    let started = Instant::now();
+    let (output, seconds) = (command(&sandbox).output()?, started.elapsed().as_secs_f64());
+    let is_empty = fs::read_dir(sandbox.path("reg"))?.next().is_none();
+    ensure!(output.status.success() && is_empty, "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(seconds)
+}
+
+fn find(sandbox: &Sandbox) -> Command {
+    let mut command = sandbox.program("find");
+    command.args(["reg", "-mindepth", "1", "-delete"]);
+    command
+}
+
+fn sweep(sandbox: &Sandbox) -> Command {
+    let mut command = sandbox.presenced();
+    command.args(["sweep", "reg"]);
+    command
+}
+
+pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
+    println!("\n| 10,000 dead sessions | `find -delete` | `sweep`, less the hold |\n|---|---|---|");
+    for (has_pid, records) in [(false, "with no pid"), (true, "with a pid")] {
+        let (mut floors, mut ours) = (Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            floors.push(time(binary, has_pid, find)?);
+            ours.push(time(binary, has_pid, sweep)? - HOLD);
+        }
+        let (floor, ours) = (median(&floors), median(&ours));
+        println!("| records {records} | {floor:.2} s | {ours:.2} s |");
+        let measure = format!("`sweep` of records {records}, against `find -delete`");
+        scores.at_most(&measure, ours / floor, "×", 6.0);
+    }
+    Ok(())
+}
