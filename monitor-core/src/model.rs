@@ -9,6 +9,8 @@ use crate::Keep;
 
 /// A pid in the monitor's namespace, with the start time that tells it from others that had it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+// A session keeps four of these.
+#[repr(Rust, packed(4))]
 pub struct Process {
     pub pid: u32,
     /// In clock ticks since boot.

@@ -100,8 +100,8 @@ pub trait Senses {
     fn record(&mut self, parsed: Option<Stamp>) -> Reading;
     /// Never `Exiting`, which only a [`Hint`](crate::Hint) can tell.
     fn process(&mut self, process: Process) -> Liveness;
-    /// `was_bound` is a file whose `bind` is known to have finished.
-    fn endpoint(&mut self, path: &[u8], was_bound: Option<SocketId>) -> Probe;
+    /// `settled` is a file whose `bind` is known to have finished.
+    fn endpoint(&mut self, path: &[u8], settled: Option<SocketId>) -> Probe;
     /// Whether the file at the endpoint is still this one. It spares a probe where that is all that matters.
     fn is_still(&mut self, path: &[u8], id: SocketId) -> bool;
     /// The socket that is at this descriptor now.

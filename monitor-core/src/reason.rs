@@ -4,7 +4,7 @@ use serde::Serialize;
 
 /// The `errno` of one of the monitor's own calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Fault(pub i32);
+pub struct Fault(pub u16);
 
 /// Why a session is indeterminate.
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]

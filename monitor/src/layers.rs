@@ -2,9 +2,9 @@
 
 use std::{fs, path::Path};
 
-const ORDER: [&str; 14] = [
-    "text", "json", "sys", "config", "registry", "evidence", "survey", "sources", "reaper",
-    "events", "worker", "monitor", "api", "cli",
+const ORDER: [&str; 13] = [
+    "text", "sys", "config", "registry", "evidence", "survey", "sources", "reaper", "events",
+    "worker", "monitor", "api", "cli",
 ];
 
 fn source_of(path: &Path) -> String {

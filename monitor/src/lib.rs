@@ -11,7 +11,6 @@ pub mod cli;
 mod config;
 mod events;
 mod evidence;
-mod json;
 #[cfg(test)]
 mod layers;
 mod monitor;

@@ -1,6 +1,7 @@
 //! Users' text, made safe to print and to store.
 
 use std::{
+    cell::RefCell,
     ffi::OsStr,
     fmt::{self, Display, Write},
     hash::Hasher,
@@ -32,6 +33,9 @@ impl Display for Inert<'_> {
 /// One line of JSON that is also inert on a terminal: JSON itself escapes only the C0 controls.
 pub fn json_line(value: &impl Serialize) -> String {
     let json = serde_json::to_string(value).expect("our types have string keys");
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json + "\n";
+    }
     let mut line = String::with_capacity(json.len() + 1);
     for c in json.chars() {
         match is_active(c) {
@@ -53,34 +57,74 @@ pub fn digest(parts: &[&[u8]]) -> u64 {
     hasher.finish()
 }
 
-/// A path for people and programs to read. Bytes that are not UTF-8 become U+FFFD.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct ShownPath(pub Arc<Path>);
+/// A text that many sessions have, such as a process's name, in one allocation where that is cheap.
+pub fn shared(text: &str) -> Arc<str> {
+    thread_local! {
+        static RECENT: RefCell<[Arc<str>; 32]> = RefCell::default();
+    }
+    RECENT.with_borrow_mut(|recent| {
+        let slot = &mut recent[digest(&[text.as_bytes()]) as usize % 32];
+        if **slot != *text {
+            *slot = text.into();
+        }
+        slot.clone()
+    })
+}
 
-impl Serialize for ShownPath {
+/// A path in the form that the session machine has, which knows of no files.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BytePath(pub Arc<[u8]>);
+
+impl AsRef<Path> for BytePath {
+    fn as_ref(&self) -> &Path {
+        as_path(&self.0)
+    }
+}
+
+impl From<&Path> for BytePath {
+    fn from(path: &Path) -> Self {
+        Self(path.as_os_str().as_bytes().into())
+    }
+}
+
+pub fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// A path for people and programs to read. Bytes that are not UTF-8 become U+FFFD.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShownPath<P = Arc<Path>>(pub P);
+
+impl<P: AsRef<Path>> Serialize for ShownPath<P> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&self.0.display())
+        serializer.collect_str(&self.0.as_ref().display())
+    }
+}
+
+impl<'de, P: for<'a> From<&'a Path>> Deserialize<'de> for ShownPath<P> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(Path::new(&String::deserialize(deserializer)?).into()))
     }
 }
 
 /// A path that must come back exactly, stored percent-encoded.
 #[derive(Clone, Debug, PartialEq)]
-pub struct StoredPath(pub Arc<Path>);
+pub struct StoredPath<P = Arc<Path>>(pub P);
 
-impl Serialize for StoredPath {
+impl<P: AsRef<Path>> Serialize for StoredPath<P> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-        serializer.collect_str(&percent_encode(self.0.as_os_str().as_bytes(), ESCAPED))
+        serializer.collect_str(&percent_encode(self.0.as_ref().as_os_str().as_bytes(), ESCAPED))
     }
 }
 
-impl<'de> Deserialize<'de> for StoredPath {
+impl<'de, P: for<'a> From<&'a Path>> Deserialize<'de> for StoredPath<P> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(decode_path(&String::deserialize(deserializer)?)))
+        Ok(Self((&*decode_path(&String::deserialize(deserializer)?)).into()))
     }
 }
 
 pub fn decode_path(encoded: &str) -> Arc<Path> {
     let bytes: Vec<u8> = percent_decode_str(encoded).collect();
-    Path::new(OsStr::from_bytes(&bytes)).into()
+    as_path(&bytes).into()
 }

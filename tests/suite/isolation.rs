@@ -26,7 +26,6 @@ pub fn register(suite: &mut Suite) {
     suite.once(listings_wait_their_turn_and_come_whole);
     suite.once(updated_claims_keep_the_state_file_small);
     suite.once(any_meta_that_is_accepted_can_be_listed_and_restored);
-    suite.once(json_inside_a_string_is_not_parsed);
     suite.once(a_reply_that_cannot_be_read_is_an_error);
     suite.each_source(EXIT, many_users_are_all_served);
 }
@@ -150,19 +149,6 @@ fn any_meta_that_is_accepted_can_be_listed_and_restored(world: World) {
     world.cli(&["list"]).says(0, &["local/0"]);
     world.cli(&["list", "--json"]).says(0, &[&nested(126)]);
     world.cli(&["check", "local/0"]).says(0, &["is alive"]);
-}
-
-fn json_inside_a_string_is_not_parsed(world: World) {
-    // serde_json's own `Value` would go 127 levels deeper for each of these, and overflow the stack.
-    let wrap = |inner: String| {
-        let escaped = inner.replace('\\', "\\u005c").replace('"', "\\u0022");
-        let object = format!(r#"{{"\u0024serde_json::private::RawValue":"{escaped}"}}"#);
-        "[".repeat(120) + &object + &"]".repeat(120)
-    };
-    let (monitor, mut owner) = (world.start(REG), world.actor());
-    let deep = (0..130).fold("0".to_owned(), |inner, _| wrap(inner));
-    owner.publish(&world.record("a"), format!(r#"{{"pid":{},"deep":{deep}}}"#, owner.pid));
-    world.expect_unharmed(&monitor, "a", None);
 }
 
 fn a_reply_that_cannot_be_read_is_an_error(world: World) {

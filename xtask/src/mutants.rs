@@ -32,7 +32,7 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the identity check on a record",
         file: "monitor/src/reaper/mod.rs",
-        from: "moved.stamp != file.stamp",
+        from: "file.is_at(name(&hidden.path)) == Ok(false)",
         to: "false",
         test: "--lib a_record_republished_after_the_verdict_stays",
     },

@@ -19,7 +19,7 @@ impl Session {
     pub(super) fn take_answer(&mut self, answer: &Answer, step: &mut Step) {
         let Answer { subject, .. } = *answer;
         self.waits.survey = false;
-        self.waits.name = answer.name.map(|name| (name, subject.stamp));
+        self.waits.name = answer.name.map(|name| (name, subject.stamp).into());
         let before = (self.owner(), self.socket.as_ref().and_then(|socket| socket.holder));
         let is_same_socket = self.socket() == subject.socket;
         let search = answer.holder.as_ref().filter(|_| is_same_socket);
@@ -118,7 +118,7 @@ impl Session {
         step.look = report.locks == Locks::Held || !is_resolving;
         let has_ended = self.has_ended();
         let Some(record) = &mut self.record else { return };
-        record.lock_report = step.look.then_some(report);
+        record.lock_report = step.look.then(|| report.into());
         record.lock = match (record.lock, report.locks) {
             (Lock::Unchecked | Lock::Unsure | Lock::NeverSeen, Locks::Held) => {
                 Lock::Reported(report.inode)

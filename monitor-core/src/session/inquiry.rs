@@ -100,7 +100,7 @@ impl Session {
 
     /// Whoever has rewritten the record since may have bound the name since.
     fn name_search(&self, seen: &Observation) -> Option<NameSearch> {
-        let (search, stamp) = self.waits.name?;
+        let (search, stamp) = **self.waits.name.as_ref()?;
         (search == NameSearch::Bound || stamp == seen.stamp()).then_some(search)
     }
 

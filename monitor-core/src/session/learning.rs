@@ -62,7 +62,7 @@ impl Session {
 
     fn learn_of_locks(&mut self, seen: &Observation, step: &mut Step) -> Option<Locks> {
         let record = self.record.as_mut()?;
-        let report = record.lock_report.take();
+        let report = record.lock_report.take().map(|report| *report);
         let Some(Reading::File { inode, .. }) = seen.record else { return None };
         // A file that was replaced meanwhile may have left its inode number to a stranger.
         let locks = report.filter(|report| report.inode == inode).map(|report| report.locks);

@@ -61,12 +61,12 @@ impl Session {
 
     fn probe(&self, senses: &mut impl Senses) -> Option<Probe> {
         let path = self.statement.endpoint.as_ref()?;
-        let known = self.socket.as_ref().filter(|socket| socket.was_bound);
         // A doomed socket ends the session, bound or not. Taken as bound, its own file cannot go.
-        let doomed = known.filter(|socket| socket.doomed && !self.has_ended());
+        let doomed = self.socket.as_ref().filter(|s| s.was_bound && s.doomed && !self.has_ended());
         Some(match doomed.filter(|socket| senses.is_still(path, socket.id)) {
             Some(socket) => Probe::Socket { id: socket.id, bound: true },
-            None => senses.endpoint(path, known.map(|socket| socket.id)),
+            // The probe that first met the file waited for its `bind`.
+            None => senses.endpoint(path, self.socket()),
         })
     }
 

@@ -96,7 +96,7 @@ pub struct Record {
     pub superseded: bool,
     pub lock: Lock,
     /// It serves the next look only.
-    pub lock_report: Option<LockReport>,
+    pub lock_report: Option<Box<LockReport>>,
 }
 
 /// Not 0, which is stored for a record that has gone.
@@ -195,5 +195,5 @@ pub struct Waits {
     pub since: Option<Moment>,
     /// The answer about a missing endpoint, and the record's version then. It lasts until the next
     /// hint or recheck.
-    pub name: Option<(NameSearch, Option<Stamp>)>,
+    pub name: Option<Box<(NameSearch, Option<Stamp>)>>,
 }

@@ -70,7 +70,7 @@ pub struct World {
     pub removals: VecDeque<Removal>,
 
     pub process_checks: u32,
-    pub was_bound: Option<SocketId>,
+    pub settled: Option<SocketId>,
 }
 
 impl Senses for World {
@@ -86,9 +86,9 @@ impl Senses for World {
         if process == OWNER { self.owner } else { Liveness::Runs }
     }
 
-    fn endpoint(&mut self, _: &[u8], was_bound: Option<SocketId>) -> Probe {
+    fn endpoint(&mut self, _: &[u8], settled: Option<SocketId>) -> Probe {
         let probe = self.probe;
-        self.was_bound = was_bound;
+        self.settled = settled;
         (self.owner, self.probe) = self.then.take().unwrap_or((self.owner, probe));
         probe
     }
@@ -218,7 +218,7 @@ impl Scene {
             openers: Openers::Nobody,
             removals: VecDeque::new(),
             process_checks: 0,
-            was_bound: None,
+            settled: None,
         };
         let policy = Policy {
             close_grace: ms(1000),

@@ -53,8 +53,8 @@ fn a_new_session_is_resolved_watched_and_announced() {
     );
     assert_eq!(scene.watched, (Some(OWNER), held_by(OWNER).found));
     assert_eq!((&*scene.look(), &*scene.asked, scene.watch_changes), ("alive", "", 0));
-    assert_eq!(scene.was_bound, scene.session.socket());
-    assert!(scene.was_bound.is_some() && scene.session.allows_quick_check(scene.now));
+    assert_eq!(scene.settled, scene.session.socket());
+    assert!(scene.settled.is_some() && scene.session.allows_quick_check(scene.now));
     assert_eq!(scene.session.evidence().map(Evidence::verdict), Some(Verdict::Alive));
     assert_eq!((&*scene.start(), scene.watch_changes), ("alive", 1));
 }
@@ -119,7 +119,7 @@ fn what_cannot_be_trusted_is_doubted_with_no_search() {
 fn an_unbound_socket_counts_only_outside_an_upper_directory() {
     let mut scene = Scene::new(Kind::Socket, false, true).with(Scene::close);
     scene.overlay = Err(FAILED);
-    assert_eq!((scene.start(), scene.was_bound), (format!("{FAILED:?}"), None));
+    assert_eq!((scene.start(), scene.settled), (format!("{FAILED:?}"), None));
     scene.overlay = Ok(true);
     assert_eq!(
         (&*scene.after(1), &*scene.look(), &*scene.asked),

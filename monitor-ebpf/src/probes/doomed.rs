@@ -19,12 +19,27 @@ pub fn sockets(task: u64, signal: u64, slots: &[Slot; SOCKET_SLOTS]) -> u64 {
     if !table_is_private(files, signal) && !table_is_private(files, signal) {
         return 0;
     }
-    let mut doomed: u64 = 0;
-    for (index, slot) in slots.iter().enumerate() {
-        let is_sole = is_sole_reference(files, slot.fd, slot.inode);
-        doomed = opaque(doomed | u64::from(is_sole) << index).unwrap_or(0);
-    }
-    doomed
+    let mut search = Search { files, slots, doomed: 0 };
+    // SAFETY: the callback has the signature that the helper expects, and `search` outlives the call.
+    // The verifier would go through an open-coded loop's body once for each slot, at every start.
+    unsafe { bpf_loop(SOCKET_SLOTS as u32, visit_slot as *mut _, (&raw mut search).cast(), 0) };
+    search.doomed
+}
+
+struct Search<'a> {
+    files: u64,
+    slots: &'a [Slot; SOCKET_SLOTS],
+    doomed: u64,
+}
+
+/// Returns 1 to end the search.
+extern "C" fn visit_slot(index: u64, search: &mut Search) -> u64 {
+    let Some(slot) = search.slots.get(index as usize).filter(|slot| slot.inode != 0) else {
+        return 1;
+    };
+    let is_sole = is_sole_reference(search.files, slot.fd, slot.inode);
+    search.doomed = opaque(search.doomed | u64::from(is_sole) << index).unwrap_or(0);
+    0
 }
 
 /// Whether every user of the descriptor table is a thread of this process.

@@ -7,12 +7,12 @@ use axum::{
     response::IntoResponse,
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry, server::PATIENCE, sessions::Name};
 use crate::{
     config::LOCAL,
     events::Meta,
-    json::Plain,
     monitor::Monitor,
     registry::record::{ID_LIMIT, as_pid, is_endpoint, number},
     worker::{ClaimRequest, Claimed, Handle},
@@ -24,9 +24,9 @@ const META_LIMIT: usize = 4 << 10;
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ClaimBody {
-    pid: Option<Plain>,
+    pid: Option<Value>,
     endpoint: Option<String>,
-    meta: Option<Plain>,
+    meta: Option<Value>,
 }
 
 fn local(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
@@ -52,14 +52,14 @@ pub async fn take(
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
     let ClaimBody { pid, endpoint, meta } = read_body(body).await?;
-    let pid = pid.map(|Plain(pid)| {
+    let pid = pid.map(|pid| {
         number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
     });
     let endpoint = endpoint.filter(|path| !path.is_empty());
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
     }
-    let meta = meta.map(|Plain(meta)| serde_json::value::to_raw_value(&meta)).transpose();
+    let meta = meta.map(|meta| serde_json::value::to_raw_value(&meta)).transpose();
     let meta =
         meta.map_err(|error| Error::bad_request(format!("`meta` cannot be kept: {error}")))?;
     if meta.as_ref().is_some_and(|meta| meta.get().len() > META_LIMIT) {

@@ -16,7 +16,6 @@ use tokio::sync::broadcast::error::RecvError;
 use super::{Caller, Error, Reply, WithMonitor, registry};
 use crate::{
     events::{Filter, Header, Journal, Subscription},
-    json,
     text::json_line,
 };
 
@@ -127,7 +126,7 @@ impl Reader {
 
     /// The line without its sender, if that is another user's process.
     fn redact(&self, line: &[u8]) -> Option<String> {
-        let mut event = json::parse_reply(line).ok()?;
+        let mut event = serde_json::from_slice::<Value>(line).ok()?;
         let sender = event
             .pointer_mut("/exit/sender")
             .filter(|s| s.is_object() && s["uid"] != self.caller.peer.uid)?;

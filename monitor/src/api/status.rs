@@ -60,7 +60,7 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
             events::State::Indeterminate => {
                 status.indeterminate += 1;
                 let oldest = status.oldest_indeterminate.get_or_insert(view.since);
-                oldest.0 = oldest.0.min(view.since.0);
+                *oldest = view.since.min(*oldest);
             }
         }
     }

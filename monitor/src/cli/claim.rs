@@ -29,7 +29,7 @@ pub struct Args {
     endpoint: Option<PathBuf>,
 
     /// JSON for peers to read, at most 4 KiB
-    #[arg(long, value_name = "JSON", value_parser = crate::json::parse)]
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     meta: Option<Value>,
 
     /// What to run. It finds its fencing token in PRESENCED_GENERATION

@@ -11,11 +11,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header::HOST};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
 use super::{Exit, Failure};
-use crate::{config::paths, json};
+use crate::config::paths;
 
 /// For a reply. The time that a starting monitor spends getting on with its first scan is added.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -66,8 +67,7 @@ impl ApiResponse {
             |error| Failure(Exit::CannotTell, anyhow!("cannot read the monitor's reply: {error}"));
         // Some refusals have a status and nothing else.
         let is_bare = text.is_empty() && !status.is_success();
-        let json =
-            if is_bare { Value::Null } else { json::parse_reply(&text).map_err(unreadable)? };
+        let json = if is_bare { Value::Null } else { parse(&text).map_err(unreadable)? };
         Ok(Self { status, json, text })
     }
 
@@ -92,6 +92,14 @@ impl ApiResponse {
             .map_or_else(|| format!("the monitor said {}", self.status), str::to_owned);
         Failure(exit, anyhow!(message))
     }
+}
+
+/// A reply puts a few levels around a claim's `meta`, which may be as deep as the parser's usual limit.
+fn parse(text: &[u8]) -> serde_json::Result<Value> {
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    parser.disable_recursion_limit();
+    let reply = Value::deserialize(&mut parser)?;
+    parser.end().map(|()| reply)
 }
 
 fn unreachable(cause: impl std::fmt::Display) -> Failure {

@@ -18,7 +18,6 @@ use super::{
 use crate::{
     config::Period,
     events::{Filter, Header, log::Log},
-    json,
 };
 
 #[derive(clap::Args)]
@@ -176,7 +175,7 @@ impl Printer<'_> {
                 continue;
             };
             self.cursor = Some(header.seq);
-            let event = json::parse_reply(line)?;
+            let event: serde_json::Value = serde_json::from_slice(line)?;
             let is_early = matches!(self.args.since, Some(Since::Time(since)) if narrate::time(&event["time"]) < Some(since));
             let is_others =
                 self.args.uid.zip(header.uid).is_some_and(|(wanted, uid)| wanted != uid);

@@ -34,7 +34,7 @@ pub fn span(duration: Duration) -> String {
 }
 
 pub fn age(value: &Value) -> String {
-    time(value).map_or("-".to_owned(), |time| span(crate::events::Time(time).age()))
+    time(value).map_or("-".to_owned(), |time| span(crate::events::Time::from(time).age()))
 }
 
 pub fn name(session: &Value) -> String {

@@ -17,7 +17,7 @@ use crate::{
     evidence::{HOST, Host},
     monitor::Monitor,
     sources::{Source, Sources},
-    sys::{identity, priority},
+    sys::{identity, priority, raw},
     worker::{Services, is_making_progress},
 };
 
@@ -50,6 +50,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
         log::warn!("{} does not exist; it will be watched once it does", dir.display());
     }
     Host::check_proc()?;
+    raw::map_large_buffers();
     let descriptors = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors })?;
 
@@ -136,7 +137,7 @@ async fn reload_when_told(
 async fn report_start(monitor: Arc<Monitor>, socket: PathBuf) {
     with_extensions(monitor.scanned(None)).await;
     monitor.report_stalls();
-    crate::sys::raw::release_memory();
+    raw::release_memory();
     let sources: Vec<&str> =
         monitor.services.sources.active().into_iter().map(Into::into).collect();
     let registries: Vec<_> =

@@ -1,8 +1,13 @@
 //! `presenced sweep`: the monitor's first scan, and nothing after it.
 
-use std::{collections::BTreeMap, io::Write, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    io::{BufWriter, Write},
+    sync::Arc,
+};
 
 use anyhow::anyhow;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -50,59 +55,71 @@ pub async fn run(args: Args) -> Completion {
     let monitor = start_once(&args.watched, args.dry_run)?;
     monitor.scanned(None).await;
     let is_stalled = monitor.report_stalls();
+    // Most is printed while the last retracted records are held.
+    let mut events = print_events(&monitor, args.json)?;
     monitor.stop().await;
-    let lines = monitor.services.journal.close();
-    let events: Vec<Value> =
-        lines.iter().map(|line| serde_json::from_slice(line)).collect::<Result<_, _>>()?;
-    let errors: Vec<_> = monitor
-        .registries()
-        .iter()
-        .flat_map(|handle| handle.health().errors)
-        .map(|(_, e)| e)
-        .collect();
-
-    let mut out = anstream::stdout().lock();
-    let report = report(&events, &errors);
-    if args.json {
-        lines.iter().try_for_each(|line| std::io::stdout().write_all(line))?;
-        std::io::stderr().write_all(report.as_bytes())?;
-    } else {
-        let mut notable = events
-            .iter()
-            .filter(|event| matches!(event["type"].as_str(), Some("dead" | "removed")));
-        notable.try_for_each(|event| writeln!(out, "{}", narrate::event(event)))?;
-        out.write_all(report.as_bytes())?;
+    events.extend(print_events(&monitor, args.json)?);
+    let errors = monitor.registries().into_iter().flat_map(|handle| handle.health().errors);
+    let report = report(&events, &errors.map(|(_, error)| error).collect::<Vec<_>>());
+    match args.json {
+        true => std::io::stderr().write_all(report.as_bytes())?,
+        false => std::io::stdout().write_all(report.as_bytes())?,
     }
-    let failed = events.iter().any(|event| event["reason"] == "remove-failed");
+    let failed = events.iter().any(|event| event.reason == "remove-failed");
     Ok(if failed || is_stalled { Exit::No } else { Exit::Yes })
 }
 
-fn report(events: &[Value], errors: &[String]) -> String {
-    let of = |kind: &'static str| events.iter().filter(move |event| event["type"] == kind);
-    let mut sessions = BTreeMap::new();
-    for event in events.iter().filter(|e| {
-        matches!(e["type"].as_str(), Some("alive" | "indeterminate" | "dead" | "withdrawn"))
-    }) {
-        sessions.insert(event["generation"].as_u64(), event);
+/// Returns what the report needs of them.
+fn print_events(monitor: &Monitor, json: bool) -> Result<Vec<Fact>, Failure> {
+    let lines = monitor.services.journal.lock().take_events();
+    let (mut out, mut facts) = (BufWriter::new(anstream::stdout().lock()), Vec::new());
+    for line in lines {
+        let event: Value = serde_json::from_slice(&line)?;
+        match event["type"].as_str() {
+            _ if json => out.write_all(&line)?,
+            Some("dead" | "removed") => writeln!(out, "{}", narrate::event(&event))?,
+            _ => {}
+        }
+        facts.push(Fact::deserialize(event)?);
     }
+    out.flush()?;
+    Ok(facts)
+}
+
+/// An event, as far as the report goes.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fact {
+    r#type: Value,
+    generation: Option<u64>,
+    kind: Value,
+    reason: Value,
+    detail: Value,
+    path: Option<Value>,
+    record: Option<Value>,
+    endpoint: Value,
+}
+
+fn report(events: &[Fact], errors: &[String]) -> String {
+    let of = |kind: &'static str| events.iter().filter(move |event| event.r#type == kind);
+    let is_state = |e: &&Fact| {
+        matches!(e.r#type.as_str(), Some("alive" | "indeterminate" | "dead" | "withdrawn"))
+    };
+    let sessions: BTreeMap<_, _> =
+        events.iter().filter(is_state).map(|e| (e.generation, e)).collect();
     let (unreadable, kept): (Vec<_>, Vec<_>) =
-        of("kept").partition(|event| event["reason"] == "unreadable");
+        of("kept").partition(|event| event.reason == "unreadable");
     let mut lines = vec![
-        tally("scanned", "session", sessions.values().map(|event| &event["type"])),
-        tally("removed", "file", of("removed").map(|event| &event["kind"])),
-        tally("kept", "file", kept.iter().map(|event| &event["reason"])),
+        tally("scanned", "session", sessions.values().map(|event| &event.r#type)),
+        tally("removed", "file", of("removed").map(|event| &event.kind)),
+        tally("kept", "file", kept.iter().map(|event| &event.reason)),
         format!("unreadable: {}", unreadable.len()),
     ];
-    let retained = |path: &Value, event: &Value| {
-        format!("  {}  {}: {}", text(path), text(&event["reason"]), text(&event["detail"]))
-    };
-    lines.extend(kept.iter().chain(&unreadable).map(|event| retained(&event["path"], event)));
-    for event in sessions.values().filter(|event| event["type"] == "indeterminate") {
-        lines.push(retained(
-            if event["record"].is_null() { &event["endpoint"] } else { &event["record"] },
-            event,
-        ));
-    }
+    let doubts = sessions.values().filter(|event| event.r#type == "indeterminate");
+    lines.extend(kept.iter().chain(&unreadable).chain(doubts).map(|event| {
+        let path = event.path.as_ref().or(event.record.as_ref()).unwrap_or(&event.endpoint);
+        format!("  {}  {}: {}", text(path), text(&event.reason), text(&event.detail))
+    }));
     lines.extend(errors.iter().map(|error| format!("  {}", Inert(error))));
     lines.join("\n") + "\n"
 }

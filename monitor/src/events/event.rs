@@ -9,29 +9,37 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::exit::ExitCause;
 use crate::{
     sources::Source,
-    text::{ShownPath, json_line},
+    text::{BytePath, ShownPath, json_line},
 };
 
 /// The format of everything in the state directory.
 pub const FORMAT: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-pub struct Time(pub Timestamp);
+/// Microseconds since the epoch, which is the precision that the log has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(from = "Timestamp")]
+pub struct Time(i64);
+
+impl From<Timestamp> for Time {
+    fn from(time: Timestamp) -> Self {
+        Self(time.as_microsecond())
+    }
+}
 
 impl Time {
     pub fn now() -> Self {
-        Self(Timestamp::now())
+        Timestamp::now().into()
     }
 
     /// Zero if the clock has since been set back.
     pub fn age(self) -> std::time::Duration {
-        Timestamp::now().duration_since(self.0).try_into().unwrap_or_default()
+        std::time::Duration::from_micros((Self::now().0 - self.0).try_into().unwrap_or(0))
     }
 }
 
 impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:.6}", self.0)
+        write!(f, "{:.6}", Timestamp::from_microsecond(self.0).unwrap_or(Timestamp::MAX))
     }
 }
 
@@ -65,7 +73,7 @@ pub struct Appearance {
     pub reason: Option<&'static str>,
     pub detail: Option<String>,
     pub predecessor: Option<u64>,
-    pub endpoint: Option<ShownPath>,
+    pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath>,
 }
 

@@ -175,6 +175,11 @@ impl OpenJournal {
         }
     }
 
+    /// The events of an in-memory journal, since this was last called.
+    pub fn take_events(&mut self) -> Vec<Bytes> {
+        if let Sink::Memory(lines) = &mut self.output { std::mem::take(lines) } else { Vec::new() }
+    }
+
     pub fn observe_delay(&mut self, about: &About, delay: Duration) {
         self.metrics.observe_delay(about, delay);
     }

@@ -1,13 +1,13 @@
 //! A session as the API shows it, and as the state directory remembers it.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, num::NonZeroU64, sync::Arc};
 
 use presenced_core::{Kind, Process, SocketId, Stamp};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{About, Time};
-use crate::text::{ShownPath, StoredPath};
+use crate::text::{BytePath, ShownPath, StoredPath};
 
 #[derive(
     Clone,
@@ -43,13 +43,13 @@ pub struct View {
     pub id: Arc<str>,
     /// 0 until the journal gives it one.
     pub generation: u64,
-    pub predecessor: Option<u64>,
+    pub predecessor: Option<NonZeroU64>,
     pub state: State,
     pub reason: Option<Cow<'static, str>>,
     pub uid: u32,
     pub pid: Option<u32>,
     pub comm: Option<Arc<str>>,
-    pub endpoint: Option<ShownPath>,
+    pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath>,
     pub since: Time,
     pub meta: Option<Meta>,
@@ -71,7 +71,7 @@ impl PartialEq for Meta {
 pub struct Memory {
     pub kind: Kind,
     pub path: StoredPath,
-    pub endpoint: Option<StoredPath>,
+    pub endpoint: Option<StoredPath<BytePath>>,
     pub named_pid: Option<u32>,
     pub named_start: Option<u64>,
     pub owner: Option<KnownOwner>,
@@ -84,10 +84,10 @@ pub struct Memory {
     pub stuck: bool,
     /// A version whose pid several processes had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub contested: Option<Stamp>,
+    pub contested: Option<NonZeroU64>,
     /// The record's inode, if it was seen locked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lock_file: Option<u64>,
+    pub lock_file: Option<NonZeroU64>,
     /// When the last of its files was dealt with.
     pub finished: Option<Time>,
 }

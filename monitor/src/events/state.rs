@@ -156,7 +156,7 @@ impl StateFile {
         files::check_seq(last_generation, "generation", &path)?;
         files::check_seq(last_event.as_ref().map_or(0, |(seq, _)| *seq), "seq", &path)?;
         let mut rows: Vec<_> = rows.into_values().map(Arc::new).collect();
-        rows.sort_by_key(|row| row.memory.finished.map(|time| time.0));
+        rows.sort_by_key(|row| row.memory.finished);
         rows.into_iter().for_each(|row| table.put(row));
         // It takes endings even if there is no room for the rewrite that every start makes.
         let file = files::open_for_appending(&path).ok();

@@ -2,7 +2,6 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use tokio::sync::broadcast;
 
 use super::{Journal, OpenJournal, Sink, What};
@@ -50,8 +49,8 @@ impl Journal {
         drop(old);
     }
 
-    /// Logs `stopped` and ends every stream. Returns the events of an in-memory journal.
-    pub fn close(&self) -> Vec<Bytes> {
+    /// Logs `stopped` and ends every stream.
+    pub fn close(&self) {
         self.maintain();
         let (_alone, mut journal) = (self.upkeep.lock(), self.lock());
         if matches!(journal.output, Sink::Store(_)) {
@@ -59,15 +58,10 @@ impl Journal {
         }
         journal.feed = broadcast::Sender::new(1);
         journal.endings.clear();
-        match std::mem::replace(&mut journal.output, Sink::Closed) {
-            Sink::Store(store) => {
-                if let Err(error) = store.close(journal.seq, journal.gap.is_some()) {
-                    log::error!("cannot store the final state: {error}");
-                }
-                Vec::new()
-            }
-            Sink::Memory(lines) => lines,
-            Sink::Closed => Vec::new(),
+        if let Sink::Store(store) = std::mem::replace(&mut journal.output, Sink::Closed)
+            && let Err(error) = store.close(journal.seq, journal.gap.is_some())
+        {
+            log::error!("cannot store the final state: {error}");
         }
     }
 }

@@ -9,7 +9,7 @@ pub trait Words: Copy {
 }
 
 fn errno(fault: Fault) -> Errno {
-    Errno::from_raw_os_error(fault.0)
+    Errno::from_raw_os_error(fault.0.into())
 }
 
 impl Words for Doubt {

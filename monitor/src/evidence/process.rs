@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     fs,
     io::Read,
+    mem::MaybeUninit,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
@@ -13,12 +14,17 @@ use presenced_core::{Doubt, Liveness, Process};
 use procfs::FromRead;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    fs::{CWD, Mode, OFlags, RawDir, readlinkat_raw},
     io::{Errno, Result},
+    path::{Arg, DecInt},
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
 use super::HOST;
-use crate::sys::{doubt, errno};
+use crate::{
+    sys::{doubt, errno},
+    text::shared,
+};
 
 const PF_EXITING: u32 = 0x4;
 const PF_KTHREAD: u32 = 0x20_0000;
@@ -46,16 +52,51 @@ pub fn read(who: impl Display, file: &str) -> Result<Vec<u8>> {
     }
 }
 
+fn open(path: &str) -> Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
 /// The numeric names in a directory of /proc, in order.
 pub fn numbers_in(path: &str) -> Result<Vec<u32>> {
-    let entries = fs::read_dir(path).map_err(errno)?.map_while(std::result::Result::ok);
-    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    open(path).map(|dir| numbers_of(&dir))
+}
+
+fn numbers_of(dir: &OwnedFd) -> Vec<u32> {
+    let (mut buffer, mut numbers) = ([MaybeUninit::uninit(); 8192], Vec::new());
+    let mut entries = RawDir::new(dir, &mut buffer);
+    while let Some(Ok(entry)) = entries.next() {
+        numbers.extend(entry.file_name().to_str().ok().and_then(|name| name.parse::<u32>().ok()));
+    }
+    numbers
 }
 
 /// The inode of the socket that is at this descriptor now.
 pub fn socket_at(thread: u32, fd: u32) -> Option<u32> {
-    let link = std::fs::read_link(format!("/proc/{thread}/fd/{fd}")).ok()?;
-    link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    socket_behind(CWD, format!("/proc/{thread}/fd/{fd}"))
+}
+
+fn socket_behind(dir: impl AsFd, link: impl Arg) -> Option<u32> {
+    let mut buffer = [MaybeUninit::uninit(); 24];
+    let (target, _) = readlinkat_raw(dir, link, &mut buffer).ok()?;
+    str::from_utf8(target).ok()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// A thread's descriptors, as they were listed.
+pub struct Descriptors {
+    pub thread: u32,
+    pub numbers: Vec<u32>,
+    dir: OwnedFd,
+}
+
+impl Descriptors {
+    pub fn list(thread: u32) -> Result<Self> {
+        let dir = open(&format!("/proc/{thread}/fd"))?;
+        Ok(Self { thread, numbers: numbers_of(&dir), dir })
+    }
+
+    pub fn socket_at(&self, fd: u32) -> Option<u32> {
+        socket_behind(&self.dir, DecInt::new(fd))
+    }
 }
 
 /// The effective uid.
@@ -213,5 +254,5 @@ pub fn cgroup(pid: u32) -> Option<Arc<str>> {
     let text = String::from_utf8_lossy(&text);
     let path = |key| text.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(key));
     let unified = path(":");
-    unified.filter(|path| *path != "/").or(path("name=systemd:")).or(unified).map(Arc::from)
+    unified.filter(|path| *path != "/").or(path("name=systemd:")).or(unified).map(shared)
 }

@@ -2,7 +2,7 @@
 //!
 //! It connects a datagram socket, which the kernel answers without the listener ever knowing.
 
-use std::{ffi::OsStr, os::fd::OwnedFd};
+use std::{cell::Cell, ffi::OsStr, os::fd::OwnedFd};
 
 use presenced_core::SocketId;
 use rustix::{
@@ -25,21 +25,20 @@ pub struct SocketFile {
     _pin: OwnedFd,
 }
 
-/// Fails with `ENOTSOCK` for a file of another type. `was_bound` is a file whose `bind` is known to
+/// Fails with `ENOTSOCK` for a file of another type. `settled` is a file whose `bind` is known to
 /// have finished.
-pub fn probe(dir: &Dir, name: &OsStr, was_bound: Option<SocketId>) -> Result<SocketFile> {
+pub fn probe(dir: &Dir, name: &OsStr, settled: Option<SocketId>) -> Result<SocketFile> {
     let (pin, stat) = dir.pin(name)?;
     if file_type(&stat) != FileType::Socket {
         return Err(Errno::NOTSOCK);
     }
     let id = identify(&pin, &stat)?;
-    let prober = Prober::new()?;
-    let mut bound = prober.is_bound(&pin)?;
-    let may_be_in_mid_bind = !id.unique || was_bound != Some(id);
+    let mut bound = is_bound(&pin)?;
+    let may_be_in_mid_bind = !id.unique || settled != Some(id);
     if !bound && may_be_in_mid_bind {
         // `bind` makes the file before the socket can be found, so one refusal proves nothing.
         dir.wait_for_binds()?;
-        bound = prober.is_bound(&pin)?;
+        bound = is_bound(&pin)?;
     }
     Ok(SocketFile { stat, id, bound, _pin: pin })
 }
@@ -57,27 +56,26 @@ fn identify(pin: &OwnedFd, stat: &Stat) -> Result<SocketId> {
     Ok(SocketId { inode: stat.st_ino, birth, unique: false })
 }
 
-pub struct Prober(OwnedFd);
+/// The sweep's shortcut. It can only confirm life: anything else calls for a full probe.
+pub fn confirms(dir: &Dir, name: &OsStr, id: SocketId) -> bool {
+    dir.pin(name).is_ok_and(|(pin, stat)| stat.st_ino == id.inode && is_bound(&pin) == Ok(true))
+}
 
-impl Prober {
-    pub fn new() -> Result<Self> {
-        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
-            .map(Self)
+fn is_bound(pin: &OwnedFd) -> Result<bool> {
+    thread_local! {
+        static PROBER: Cell<Option<OwnedFd>> = const { Cell::new(None) };
     }
-
-    /// The sweep's shortcut. It can only confirm life: anything else calls for a full probe.
-    pub fn confirms(&self, dir: &Dir, name: &OsStr, id: SocketId) -> bool {
-        dir.pin(name)
-            .is_ok_and(|(pin, stat)| stat.st_ino == id.inode && self.is_bound(&pin) == Ok(true))
-    }
-
-    fn is_bound(&self, pin: &OwnedFd) -> Result<bool> {
-        match net::connect(&self.0, &SocketAddrUnix::new(sys::fd_path(pin))?) {
-            // A datagram socket, a stream socket, and a datagram socket that has a peer.
-            Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM) => Ok(true),
-            Err(Errno::CONNREFUSED) => Ok(false),
-            Err(error) => Err(error),
-        }
+    let new =
+        || net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let prober = PROBER.take().map_or_else(new, Ok)?;
+    let connected = net::connect(&prober, &SocketAddrUnix::new(sys::fd_path(pin))?);
+    // One that has connected is not kept, since it would hold on to its peer.
+    PROBER.set(connected.is_err().then_some(prober));
+    match connected {
+        // A datagram socket, a stream socket, and a datagram socket that has a peer.
+        Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM) => Ok(true),
+        Err(Errno::CONNREFUSED) => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
@@ -100,10 +98,10 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(root.path().join("a")).unwrap();
         let (dir, name) = (Dir::open(root.path()).unwrap(), OsStr::new("a"));
-        let (id, prober) = (probe(&dir, name, None).unwrap().id, Prober::new().unwrap());
-        assert!(prober.confirms(&dir, name, id));
+        let id = probe(&dir, name, None).unwrap().id;
+        assert!(confirms(&dir, name, id));
         drop(listener);
-        assert!(!prober.confirms(&dir, name, id));
+        assert!(!confirms(&dir, name, id));
     }
 
     #[test]

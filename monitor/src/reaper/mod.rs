@@ -52,7 +52,7 @@ fn objection(proof: &Proof, path: &Path, file: &RecordFile) -> Result<Option<Rem
 fn move_record(proof: &Proof, uid: u32, path: &Path, file: &RecordFile) -> Result<Attempt> {
     let hidden = Hidden::hide(proof, uid, &file.dir, path, file.stamp)?;
     // If we cannot tell now, the end of the hold asks again.
-    let is_other = RecordFile::open(&hidden.path).is_ok_and(|moved| moved.stamp != file.stamp);
+    let is_other = file.is_at(name(&hidden.path)) == Ok(false);
     Ok((if is_other { Removal::Changed } else { Removal::Done }, Some(hidden)))
 }
 

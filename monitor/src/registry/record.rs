@@ -1,21 +1,21 @@
 //! Reading one record. Records are untrusted and hold secrets, so no error here quotes one.
 
-use std::{fs::File, io::Read, os::fd::OwnedFd, path::Path, sync::Arc};
+use std::{ffi::OsStr, os::fd::OwnedFd, path::Path, sync::Arc};
 
 use presenced_core::{Openers, Stamp, Statement};
 use rustix::{
+    buffer::spare_capacity,
     fs::{self, FileType, Mode, OFlags, Stat},
-    io::Errno,
+    io::{Errno, pread},
 };
 use serde_json::Value;
 
 use super::hidden::HiddenName;
 use crate::{
     config::{Format, Registry, Role},
-    json,
     sys::{
         self,
-        dir::{Dir, file_type},
+        dir::{Dir, file_type, same_file},
         mounts::{self, Filesystem},
         raw,
     },
@@ -46,23 +46,47 @@ pub struct RecordFile {
     pin: OwnedFd,
 }
 
+fn is_readable(stat: &Stat) -> bool {
+    file_type(stat) == FileType::RegularFile && stat.st_size <= SIZE_LIMIT as i64
+}
+
+/// Returns the file's stamp and content, and makes `stat` agree with what was read.
+fn read(file: &OwnedFd, stat: &mut Stat) -> rustix::io::Result<(Stamp, Vec<u8>)> {
+    let mut content = Vec::new();
+    if is_readable(stat) {
+        // With room for one more byte, a read of just the size that was stated has met the end.
+        content.reserve(stat.st_size as usize + 1);
+        while let length @ ..=SIZE_LIMIT = content.len()
+            && pread(file, spare_capacity(&mut content), length as u64)? > 0
+            && (content.len() as i64 != stat.st_size)
+        {
+            content.reserve(1);
+        }
+        stat.st_size = content.len() as i64;
+    }
+    let numbers = [stat.st_ino, stat.st_mtime as u64, stat.st_mtime_nsec, stat.st_size as u64];
+    Ok((digest(&[numbers.map(u64::to_le_bytes).as_flattened(), &content]), content))
+}
+
 impl RecordFile {
     pub fn open(path: &Path) -> rustix::io::Result<Self> {
         let (dir, name) = Dir::containing(path)?;
         let (mut pin, mut stat) = dir.pin(name)?;
-        let mut content = Vec::new();
         // Opened through the pin and only if regular: opening a FIFO or a device has effects.
-        if file_type(&stat) == FileType::RegularFile && stat.st_size <= SIZE_LIMIT as i64 {
+        if is_readable(&stat) {
             let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let file = File::from(fs::open(sys::fd_path(&pin), flags, Mode::empty())?);
-            content.reserve(stat.st_size as usize + 1);
-            (&file).take(SIZE_LIMIT as u64 + 1).read_to_end(&mut content).map_err(sys::errno)?;
-            stat.st_size = content.len() as i64;
-            pin = file.into();
+            let open = |extra| fs::open(sys::fd_path(&pin), flags | extra, Mode::empty());
+            // Only its owner may leave its access time alone.
+            pin = open(OFlags::NOATIME).or_else(|_| open(OFlags::empty()))?;
         }
-        let numbers = [stat.st_ino, stat.st_mtime as u64, stat.st_mtime_nsec, stat.st_size as u64];
-        let stamp = digest(&[numbers.map(u64::to_le_bytes).as_flattened(), &content]);
+        let (stamp, content) = read(&pin, &mut stat)?;
         Ok(Self { dir, stat, stamp, filesystem: mounts::filesystem_of(&pin)?, content, pin })
+    }
+
+    /// Whether `name`, in its directory, is now this very version of this very file.
+    pub fn is_at(&self, name: &OsStr) -> rustix::io::Result<bool> {
+        let mut stat = self.dir.stat_of(name)?;
+        Ok(same_file(&stat, &self.stat) && read(&self.pin, &mut stat)?.0 == self.stamp)
     }
 
     pub fn id(&self) -> FileId {
@@ -130,7 +154,7 @@ fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<State
     }
     match registry.format {
         Format::Json => {
-            let record = json::parse(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
+            let record = serde_json::from_str(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
             parse_json(registry, stem, &record)
         }
         Format::Pidfile => {

@@ -146,9 +146,10 @@ pub fn process_of(exited: &Exited) -> Process {
 }
 
 /// A worker, and one of its sessions.
-pub type Ticket = (usize, Key);
+pub type Ticket = (u32, Key);
 
-const TICKETS: [Ticket; 2] = [(0, 0), (usize::MAX, Key::MAX)];
+/// A pid or a socket's inode, and the ticket that watches it.
+type Interest = (u32, u32, Key);
 
 pub struct Probes {
     /// Readable when there is something to drain.
@@ -158,7 +159,7 @@ pub struct Probes {
     state: Mutex<Routing>,
 }
 
-type Mailboxes = BTreeMap<usize, Weak<Mailbox>>;
+type Mailboxes = BTreeMap<u32, Weak<Mailbox>>;
 
 struct Routing {
     processes: HashMap<MapData, u32, [u8; size_of::<Watch>()]>,
@@ -171,19 +172,19 @@ struct Routing {
     overflows: u64,
     losses: u64,
     mailboxes: Mailboxes,
-    last_worker: usize,
-    exits: BTreeMap<(u32, Ticket), (u64, Slot)>,
-    closes: BTreeMap<(u32, Ticket), ()>,
+    last_worker: u32,
+    exits: BTreeMap<Interest, (u64, Slot)>,
+    closes: BTreeMap<Interest, ()>,
     _attached: Ebpf,
 }
 
-fn watchers(number: u32) -> std::ops::RangeInclusive<(u32, Ticket)> {
-    (number, TICKETS[0])..=(number, TICKETS[1])
+fn watchers(number: u32) -> std::ops::RangeInclusive<Interest> {
+    (number, 0, 0)..=(number, u32::MAX, Key::MAX)
 }
 
 impl Probes {
     /// Returns the worker's number, for its tickets.
-    pub fn subscribe(&self, mailbox: &Arc<Mailbox>) -> usize {
+    pub fn subscribe(&self, mailbox: &Arc<Mailbox>) -> u32 {
         let state = &mut *self.state.lock();
         state.mailboxes.retain(|_, mailbox| mailbox.strong_count() > 0);
         state.last_worker += 1;
@@ -192,35 +193,35 @@ impl Probes {
     }
 
     /// False if the kernel's map is full.
-    pub fn watch_exit(&self, ticket: Ticket, process: Process, slot: Slot) -> bool {
+    pub fn watch_exit(&self, (worker, key): Ticket, process: Process, slot: Slot) -> bool {
         let mut state = self.state.lock();
-        state.exits.insert((process.pid, ticket), (process.start, slot));
+        state.exits.insert((process.pid, worker, key), (process.start, slot));
         let watched = state.publish(process.pid);
         if !watched {
-            state.exits.remove(&(process.pid, ticket));
+            state.exits.remove(&(process.pid, worker, key));
         }
         watched
     }
 
-    pub fn unwatch_exit(&self, ticket: Ticket, pid: u32) {
+    pub fn unwatch_exit(&self, (worker, key): Ticket, pid: u32) {
         let mut state = self.state.lock();
-        if state.exits.remove(&(pid, ticket)).is_some() {
+        if state.exits.remove(&(pid, worker, key)).is_some() {
             state.publish(pid);
         }
     }
 
-    pub fn watch_close(&self, ticket: Ticket, socket: u32) -> bool {
+    pub fn watch_close(&self, (worker, key): Ticket, socket: u32) -> bool {
         let mut state = self.state.lock();
         let watched = state.sockets.insert(socket, 0, 0).is_ok();
         if watched {
-            state.closes.insert((socket, ticket), ());
+            state.closes.insert((socket, worker, key), ());
         }
         watched
     }
 
-    pub fn unwatch_close(&self, ticket: Ticket, socket: u32) {
+    pub fn unwatch_close(&self, (worker, key): Ticket, socket: u32) {
         let mut state = self.state.lock();
-        if state.closes.remove(&(socket, ticket)).is_some()
+        if state.closes.remove(&(socket, worker, key)).is_some()
             && state.closes.range(watchers(socket)).next().is_none()
         {
             let _ = state.sockets.remove(&socket);
@@ -240,11 +241,12 @@ impl Probes {
             if let Some(exited) = exited {
                 state.deliver_exit(exited, awake);
             } else if let Some(Released { monotonic_ns, inode, .. }) = released {
-                for ((_, ticket), ()) in state.closes.extract_if(watchers(inode), |_, _| true) {
+                for ((_, worker, key), ()) in state.closes.extract_if(watchers(inode), |_, _| true)
+                {
                     deliver(
                         &state.mailboxes,
                         awake,
-                        ticket,
+                        (worker, key),
                         Source::EbpfClose,
                         monotonic_ns,
                         News::Close(inode),
@@ -294,10 +296,18 @@ impl Routing {
     fn deliver_exit(&mut self, exited: Exited, awake: &Bell) {
         let start = process_of(&exited).start;
         let exited = Arc::new(exited);
-        for ((_, ticket), _) in self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
+        for ((_, worker, key), _) in
+            self.exits.extract_if(watchers(exited.pid), |_, (s, _)| *s == start)
         {
             let exit = News::Exit(exited.clone());
-            deliver(&self.mailboxes, awake, ticket, Source::EbpfExit, exited.monotonic_ns, exit);
+            deliver(
+                &self.mailboxes,
+                awake,
+                (worker, key),
+                Source::EbpfExit,
+                exited.monotonic_ns,
+                exit,
+            );
         }
     }
 

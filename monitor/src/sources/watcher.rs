@@ -68,7 +68,7 @@ impl Watches {
 pub struct Watcher {
     sources: Arc<Sources>,
     mailbox: Arc<Mailbox>,
-    number: usize,
+    number: u32,
     epoll: OwnedFd,
     closes: Option<Feed>,
     /// Each with the inode of its socket.

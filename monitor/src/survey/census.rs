@@ -78,7 +78,7 @@ pub fn list(pids: RangeInclusive<u32>) -> Result<Vec<(u32, u64)>> {
 
 impl Census {
     /// Takes in the processes started since the last refresh, or with `thorough` checks them all.
-    pub fn refresh(&mut self, thorough: bool, pulse: &mut dyn FnMut()) -> Result<()> {
+    pub fn refresh(&mut self, thorough: bool, pulse: &dyn Fn()) -> Result<()> {
         let mark = Mark::read();
         let new_pids = match (self.mark.take(), mark) {
             (Some(old), Some(new)) if !thorough && new.follows(old) => {
@@ -134,7 +134,7 @@ pub fn translate(pid: u32, caller: u32) -> Result<Option<u32>> {
         return Ok(Some(pid));
     }
     let mut census = CENSUS.lock();
-    census.refresh(true, &mut || ())?;
+    census.refresh(true, &|| ())?;
     let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let is_it = |other: &u32| {
         Pids::read(other).is_ok_and(|all| all.pids.last() == Some(&pid))

@@ -24,7 +24,7 @@ struct Listing {
 pub struct Carriers(HashMap<(Arc<str>, u32, u8), Result<Listing>>);
 
 impl Carriers {
-    pub fn of(&mut self, id: &str, inquiry: &Inquiry, pulse: &mut dyn FnMut()) -> Search<Carrier> {
+    pub fn of(&mut self, id: &str, inquiry: &Inquiry, pulse: &dyn Fn()) -> Search<Carrier> {
         let first = self.search(id, inquiry, 1, pulse);
         // A process in the middle of an `exec` shows no environment, so nobody is believed twice only.
         if first.found.is_empty() && first.gap.is_none() {
@@ -39,7 +39,7 @@ impl Carriers {
         id: &str,
         inquiry: &Inquiry,
         round: u8,
-        pulse: &mut dyn FnMut(),
+        pulse: &dyn Fn(),
     ) -> Search<Carrier> {
         let Inquiry { registry, uid, .. } = inquiry;
         let variable = registry.owner_env.clone().unwrap_or_default();
@@ -68,7 +68,7 @@ impl Carriers {
     }
 }
 
-fn list(variable: &str, uid: u32, pulse: &mut dyn FnMut()) -> Result<Listing> {
+fn list(variable: &str, uid: u32, pulse: &dyn Fn()) -> Result<Listing> {
     let mut listing = Listing::default();
     let prefix = format!("{variable}=");
     for pid in process::numbers_in("/proc")? {

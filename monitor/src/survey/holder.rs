@@ -7,15 +7,18 @@ use std::{
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use presenced_core::{Descriptor, Holder};
 
-use super::{Inquiry, census, netns};
+use super::{
+    Inquiry, census, netns,
+    sightings::{Sighting, Sightings},
+};
 use crate::{
-    evidence::process::{self, Pids, Stat, socket_at},
+    evidence::process::{self, Descriptors, Pids, Stat, socket_at},
     sys::diag::{Bound, Diag},
+    text::BytePath,
 };
 
 /// A new session's holder is usually a new process, and its socket one of that process's last
@@ -27,25 +30,23 @@ const GUESSES: usize = 32;
 
 pub struct Wanted {
     pub uid: u32,
-    pub path: Arc<Path>,
+    pub path: BytePath,
     pub device: u64,
     pub inode: u64,
     /// The pid that the record names, or the owner that we know.
     pub suspect: Option<u32>,
 }
 
-/// A thread that has the process's descriptor table, and the sockets among its `last` descriptors.
-fn sockets_of(pid: u32, last: usize, pulse: &mut dyn FnMut()) -> (u32, Vec<(u32, u32)>) {
-    let list = |thread| process::numbers_in(&format!("/proc/{thread}/fd")).unwrap_or_default();
-    let (mut thread, mut fds) = (pid, list(pid));
-    if fds.is_empty()
-        && let Ok(stat) = Stat::read(pid)
-        && let Some(other) = stat.exiting.then(|| process::running_thread(pid)).flatten()
-    {
-        (thread, fds) = (other, list(other));
-    }
-    let fds = fds.into_iter().rev().take(last).inspect(|_| pulse());
-    (thread, fds.filter_map(|fd| Some((fd, socket_at(thread, fd)?))).collect())
+/// The sockets among a process's `last` descriptors, last first.
+fn sockets_of(pid: u32, last: usize, pulse: &dyn Fn()) -> Vec<Sighting> {
+    let list = |thread| Descriptors::list(thread).ok().filter(|list| !list.numbers.is_empty());
+    let of_another_thread = || {
+        Stat::read(pid).ok().filter(|stat| stat.exiting)?;
+        list(process::running_thread(pid)?)
+    };
+    let Some(list) = list(pid).or_else(of_another_thread) else { return Vec::new() };
+    let sight = |&fd| Some(Sighting { socket: list.socket_at(fd)?, pid, thread: list.thread, fd });
+    list.numbers.iter().rev().take(last).inspect(|_| pulse()).filter_map(sight).collect()
 }
 
 impl Wanted {
@@ -55,7 +56,7 @@ impl Wanted {
     }
 
     fn name(&self) -> &[u8] {
-        self.path.file_name().unwrap_or_default().as_bytes()
+        self.path.as_ref().file_name().unwrap_or_default().as_bytes()
     }
 
     /// On overlayfs and btrfs, `stat` and the kernel give different devices. There the name stands
@@ -72,7 +73,7 @@ impl Wanted {
     }
 
     /// Of a family that shares the socket, the owner is the suspect, or else the topmost member.
-    fn owner(&self, socket: u32, pid: u32, mut thread: u32, fd: u32) -> Option<Descriptor> {
+    fn owner(&self, Sighting { socket, pid, mut thread, fd }: Sighting) -> Option<Descriptor> {
         let is_suspect = |pid| {
             self.suspect
                 .is_some_and(|n| n == pid || Pids::read(pid).is_ok_and(|s| s.pids.contains(&n)))
@@ -99,11 +100,32 @@ fn base_name(path: &[u8]) -> &[u8] {
 #[derive(Default)]
 pub struct Finder {
     last_holder: Option<u32>,
+    sightings: Option<Sightings>,
 }
 
 impl Finder {
-    pub fn find(&mut self, wanted: &[Wanted], pulse: &mut dyn FnMut()) -> Vec<Option<Holder>> {
-        let mut hunt = Hunt { wanted, found: vec![None; wanted.len()], pulse };
+    /// The holder, if it is still where a search ahead saw it.
+    pub fn recall(&mut self, wanted: &Wanted) -> Option<Holder> {
+        let sighting = self.sightings.as_mut()?.take(wanted.device, wanted.inode)?;
+        // Which member of a family is the owner depends on where the climb begins.
+        let suspect = wanted.suspect.map(|pid| Sighting { pid, thread: pid, ..sighting });
+        let owner = |at: Sighting| {
+            process::is_visible_to(at.pid, wanted.uid).then(|| wanted.owner(at)).flatten()
+        };
+        let descriptor = owner(suspect.unwrap_or(sighting))?;
+        Some(Holder { socket: sighting.socket, exact: true, descriptor: Some(descriptor) })
+    }
+
+    /// With `ahead`, the first search goes through every process, for the questions that will follow.
+    pub fn find(
+        &mut self,
+        wanted: &[Wanted],
+        ahead: bool,
+        pulse: &dyn Fn(),
+    ) -> Vec<Option<Holder>> {
+        let is_first = ahead && self.sightings.is_none() && !wanted.is_empty();
+        let sightings = is_first.then(|| self.sightings.insert(Sightings::default()));
+        let mut hunt = Hunt { wanted, found: vec![None; wanted.len()], sightings, pulse };
         let mut suspects: Vec<u32> = wanted.iter().filter_map(|w| w.suspect).collect();
         suspects.sort_unstable();
         suspects.dedup();
@@ -133,22 +155,21 @@ impl Finder {
 struct Hunt<'a> {
     wanted: &'a [Wanted],
     found: Vec<Option<Holder>>,
-    pulse: &'a mut dyn FnMut(),
+    sightings: Option<&'a mut Sightings>,
+    pulse: &'a dyn Fn(),
 }
 
 impl Hunt<'_> {
     fn guess(&mut self, diag: &Diag, pids: impl Iterator<Item = u32>) {
         let mut guesses = GUESSES;
         for pid in pids.take(GUESSES).filter(|pid| *pid != std::process::id()) {
-            let (thread, sockets) = sockets_of(pid, LAST_DESCRIPTORS, self.pulse);
-            for (fd, socket) in sockets.into_iter().take(GUESSES / 4) {
-                let _ = diag.query(Some(socket), |bound| {
+            for at in sockets_of(pid, LAST_DESCRIPTORS, self.pulse).into_iter().take(GUESSES / 4) {
+                let _ = diag.query(Some(at.socket), |bound| {
                     for (wanted, found) in self.wanted.iter().zip(&mut self.found) {
                         if let Some(holder) = wanted.matching(&bound).filter(|_| found.is_none())
                             && process::is_visible_to(pid, wanted.uid)
                         {
-                            let descriptor = wanted.owner(socket, pid, thread, fd);
-                            *found = Some(Holder { descriptor, ..holder });
+                            *found = Some(Holder { descriptor: wanted.owner(at), ..holder });
                         }
                     }
                 });
@@ -164,6 +185,7 @@ impl Hunt<'_> {
         let by_inode = self.index(|index| Some(self.wanted[index].inode as u32));
         let dumped = diag.query(None, |bound| {
             (self.pulse)();
+            self.sightings.iter_mut().for_each(|sightings| sightings.note_bound(&bound));
             for &index in by_inode.get(&bound.file_inode).into_iter().flatten() {
                 if let Some(holder) = self.wanted[index].matching(&bound)
                     && self.found[index].is_none_or(|earlier| holder.exact && !earlier.exact)
@@ -194,14 +216,12 @@ impl Hunt<'_> {
             .chain(others.filter(|pid| suspects.binary_search(pid).is_err()))
         {
             (self.pulse)();
-            if unheld.is_empty() && unmatched.is_empty() {
+            if unheld.is_empty() && unmatched.is_empty() && self.sightings.is_none() {
                 return;
             }
-            let Some(uid) =
-                process::uid_of(pid).filter(|uid| uids.contains(uid) || uids.contains(&0))
-            else {
+            if !uids.iter().any(|uid| process::is_visible_to(pid, *uid)) {
                 continue;
-            };
+            }
             if !unmatched.is_empty() && netns::identify(pid).is_some_and(|id| visited.insert(id)) {
                 for entry in netns::entries(pid).unwrap_or_default().iter().filter(|e| !e.connected)
                 {
@@ -218,22 +238,21 @@ impl Hunt<'_> {
                 }
                 unmatched.retain(|_, waiting| !waiting.is_empty());
             }
-            if unheld.is_empty() {
+            if unheld.is_empty() && self.sightings.is_none() {
                 continue;
             }
-            let (thread, sockets) = sockets_of(pid, usize::MAX, self.pulse);
-            for (fd, socket) in sockets {
-                let Some(waiting) = unheld.get_mut(&socket) else { continue };
+            for at in sockets_of(pid, usize::MAX, self.pulse) {
+                self.sightings.iter_mut().for_each(|sightings| sightings.note_held(at));
+                let Some(waiting) = unheld.get_mut(&at.socket) else { continue };
                 waiting.retain(|&index| {
-                    let visible = wanted[index].uid == 0 || wanted[index].uid == uid;
-                    let descriptor =
-                        visible.then(|| wanted[index].owner(socket, pid, thread, fd)).flatten();
+                    let visible = process::is_visible_to(pid, wanted[index].uid);
+                    let descriptor = visible.then(|| wanted[index].owner(at)).flatten();
                     self.found[index] =
                         self.found[index].map(|holder| Holder { descriptor, ..holder });
                     descriptor.is_none()
                 });
                 if waiting.is_empty() {
-                    unheld.remove(&socket);
+                    unheld.remove(&at.socket);
                 }
             }
         }

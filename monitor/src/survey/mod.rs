@@ -9,15 +9,12 @@ pub mod locks;
 mod netns;
 mod overlay;
 mod pids;
+mod sightings;
 
-use std::{
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::PathBuf, sync::Arc};
 
 use presenced_core::{
-    Answer, Doubt, HolderSearch, NameSearch, Naming, OwnerSearch, Question, Search,
+    Answer, Doubt, Holder, HolderSearch, NameSearch, Naming, OwnerSearch, Question, Search,
 };
 use rustix::io::Result;
 
@@ -28,7 +25,7 @@ use self::{
     overlay::Uppers,
     pids::PidSearch,
 };
-use crate::{config::Registry, evidence::HOST, sys::doubt};
+use crate::{config::Registry, evidence::HOST, sys::doubt, text::BytePath};
 
 /// A session's question, with the particulars of its files.
 pub struct Inquiry {
@@ -37,7 +34,7 @@ pub struct Inquiry {
     pub uid: u32,
     /// When the record was last written, in nanoseconds since boot.
     pub written: i128,
-    pub endpoint: Arc<Path>,
+    pub endpoint: BytePath,
     /// The device and inode of the file there.
     pub socket_file: (u64, u64),
     /// Its directory, by a path with no links in it.
@@ -46,6 +43,8 @@ pub struct Inquiry {
     pub suspect: Option<u32>,
     /// The record names its owner, so the holder's ancestors matter.
     pub named: bool,
+    /// It comes from a start-up that has many more to ask.
+    pub is_one_of_many: bool,
 }
 
 #[derive(Default)]
@@ -54,21 +53,23 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    /// Calls `pulse` between small steps, to show that it is not stuck in a filesystem.
-    pub fn answer(&mut self, inquiries: &[Inquiry], pulse: &mut dyn FnMut()) -> Vec<Answer> {
-        let wanted: Vec<_> =
-            inquiries.iter().filter(|i| i.question.holder).map(Wanted::of).collect();
-        let mut holders = self.finder.find(&wanted, pulse).into_iter();
+    /// Gives `deliver` each answer with the index of its inquiry, the quick ones first. Calls `pulse`
+    /// between small steps, to show that it is not stuck in a filesystem.
+    pub fn answer(
+        &mut self,
+        inquiries: &[Inquiry],
+        pulse: &dyn Fn(),
+        deliver: &mut dyn FnMut(usize, Answer),
+    ) {
         let (mut uppers, mut names, mut carriers) = (None, None, Carriers::default());
         let mut pids = PidSearch::default();
 
-        let answer = |inquiry: &Inquiry| {
+        let mut answer = |inquiry: &Inquiry, found: Option<Holder>| {
             pulse();
             let Inquiry { question, registry, .. } = inquiry;
             // The writer may be in a pid namespace that is out of sight.
             let is_blind = HOST.in_container() && !registry.assume_local;
             let holder = question.holder.then(|| {
-                let found = holders.next().flatten();
                 let process = found.and_then(|holder| holder.process());
                 let stranger = process.filter(|p| inquiry.named && Some(p.pid) != inquiry.suspect);
                 HolderSearch {
@@ -95,7 +96,7 @@ impl Surveyor {
                 Ok(uppers.map_err(|error| doubt(*error))?.contain(dir, inquiry.uid))
             });
             let name = question.name.then(|| {
-                let name = inquiry.endpoint.as_os_str().as_bytes();
+                let name = &*inquiry.endpoint.0;
                 match names.get_or_insert_with(|| netns::bound_names(pulse)) {
                     Err(error) => NameSearch::Failed(doubt(*error)),
                     Ok(names) if names.contains(name) => NameSearch::Bound,
@@ -106,7 +107,21 @@ impl Surveyor {
             });
             Answer { subject: question.subject, owner, holder, overlay, name }
         };
-        inquiries.iter().map(answer).collect()
+        let (mut indices, mut wanted) = (Vec::new(), Vec::new());
+        for (index, inquiry) in inquiries.iter().enumerate() {
+            let holder = inquiry.question.holder.then(|| Wanted::of(inquiry));
+            match holder.map(|holder| self.finder.recall(&holder).ok_or(holder)).transpose() {
+                Ok(found) => deliver(index, answer(inquiry, found)),
+                Err(holder) => {
+                    indices.push(index);
+                    wanted.push(holder);
+                }
+            }
+        }
+        let ahead = inquiries.iter().any(|inquiry| inquiry.is_one_of_many);
+        for (index, found) in indices.into_iter().zip(self.finder.find(&wanted, ahead, pulse)) {
+            deliver(index, answer(&inquiries[index], found));
+        }
     }
 }
 

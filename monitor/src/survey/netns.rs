@@ -31,7 +31,7 @@ pub fn entries(pid: u32) -> Result<Vec<NamedSocket>> {
 }
 
 /// Every name that is bound in a namespace that has a process in it.
-pub fn bound_names(pulse: &mut dyn FnMut()) -> Result<HashSet<Vec<u8>>> {
+pub fn bound_names(pulse: &dyn Fn()) -> Result<HashSet<Vec<u8>>> {
     let (mut names, mut visited) = (HashSet::new(), HashSet::new());
     for pid in process::numbers_in("/proc")? {
         pulse();

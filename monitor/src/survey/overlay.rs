@@ -22,7 +22,7 @@ pub struct Uppers {
 }
 
 impl Uppers {
-    pub fn find(pulse: &mut dyn FnMut()) -> Result<Self> {
+    pub fn find(pulse: &dyn Fn()) -> Result<Self> {
         let ours = parse(&process::read("self", "mountinfo")?);
         let mut uppers: Vec<_> = ours.iter().filter_map(|m| Some((0, m.upper.clone()?))).collect();
         let namespace = |who: &str| std::fs::read_link(format!("/proc/{who}/ns/mnt")).ok();

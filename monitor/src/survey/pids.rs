@@ -33,7 +33,7 @@ impl PidSearch {
         &mut self,
         number: &Number,
         inquiry: &Inquiry,
-        pulse: &mut dyn FnMut(),
+        pulse: &dyn Fn(),
     ) -> Search<Candidate> {
         // A holder that has the number is the owner whoever else has it, which spares the census.
         if let Some(holder) = holder(number, inquiry) {
@@ -50,7 +50,7 @@ impl PidSearch {
         &mut self,
         number: &Number,
         inquiry: &Inquiry,
-        pulse: &mut dyn FnMut(),
+        pulse: &dyn Fn(),
     ) -> Result<Vec<Candidate>> {
         let mut found = Vec::new();
         // Finding nobody leads to a removal, so it rests on a listing of every process.

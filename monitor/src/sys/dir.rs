@@ -13,8 +13,8 @@ use std::{
 
 use rustix::{
     fs::{
-        self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, StatxAttributes,
-        StatxFlags,
+        self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, Stat,
+        StatxAttributes, StatxFlags,
     },
     io::{Errno, Result},
 };
@@ -193,8 +193,10 @@ impl Dir {
     /// Returns once every `bind` that has made its file here has finished. `bind` holds the
     /// directory's lock until its socket can be found, and reading a directory takes that lock.
     pub fn wait_for_binds(&self) -> Result<()> {
-        let mut buffer = [MaybeUninit::uninit(); 16];
-        match RawDir::new(self.open_for_reading()?, &mut buffer).next() {
+        let (dir, mut buffer) = (self.open_for_reading()?, [MaybeUninit::uninit(); 16]);
+        // The lock is taken wherever the reading starts, and at the end there is nothing to read.
+        let _ = fs::seek(&dir, SeekFrom::End(0));
+        match RawDir::new(dir, &mut buffer).next() {
             // No entry fits, or the directory is gone. Both are found with the lock held.
             None | Some(Ok(_) | Err(Errno::INVAL | Errno::NOENT)) => Ok(()),
             Some(Err(error)) => Err(error),

@@ -47,7 +47,7 @@ pub fn errno(error: std::io::Error) -> Errno {
 }
 
 pub fn fault(error: Errno) -> Fault {
-    Fault(error.raw_os_error())
+    Fault(error.raw_os_error() as u16)
 }
 
 pub fn doubt(error: Errno) -> Doubt {

@@ -25,6 +25,8 @@ const LOCAL_TYPES: &[&str] = &[
     "squashfs", "tmpfs", "ubifs", "vfat", "xfs", "zfs",
 ];
 
+const KNOWN_LIMIT: usize = 64;
+
 #[derive(Clone, Copy, Default)]
 pub struct Filesystem {
     /// As the kernel knows it. On btrfs and overlayfs, `stat` gives another.
@@ -45,14 +47,32 @@ pub struct Mount {
 
 thread_local! {
     static TABLE: RefCell<Option<(File, HashMap<u64, Filesystem>)>> = const { RefCell::new(None) };
+    /// By the id that no later mount gets, which Linux has from 6.8.
+    static KNOWN: RefCell<HashMap<u64, Filesystem>> = RefCell::default();
 }
 
 /// A mount that the table lacks, as after a lazy unmount, does not count as local. The
 /// filesystem itself is not asked, so this cannot hang.
 pub fn filesystem_of(file: impl AsFd) -> Result<Filesystem> {
-    let id =
-        fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?
-            .stx_mnt_id;
+    let ask = |wanted| fs::statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted);
+    let mount = ask(StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE))?;
+    if mount.stx_mask & libc::STATX_MNT_ID_UNIQUE == 0 {
+        return look_up(mount.stx_mnt_id);
+    }
+    KNOWN.with_borrow_mut(|known| {
+        if let Some(filesystem) = known.get(&mount.stx_mnt_id) {
+            return Ok(*filesystem);
+        }
+        let filesystem = look_up(ask(StatxFlags::empty())?.stx_mnt_id)?;
+        if known.len() == KNOWN_LIMIT {
+            known.clear();
+        }
+        known.extend(filesystem.is_local.then_some((mount.stx_mnt_id, filesystem)));
+        Ok(filesystem)
+    })
+}
+
+fn look_up(id: u64) -> Result<Filesystem> {
     TABLE.with_borrow_mut(|cache| {
         // A later mount can get an earlier one's id, so any change spoils the whole table.
         let is_current = |(file, _): &(File, _)| {

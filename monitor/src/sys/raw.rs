@@ -105,6 +105,16 @@ pub fn all_homes() -> Vec<PathBuf> {
     unsafe { uzers::all_users() }.map(|user| user.home_dir().to_owned()).collect()
 }
 
+/// Has each large buffer go back to the kernel when it is freed. Left to itself, glibc raises this
+/// threshold after the first such buffer, and keeps the later ones.
+pub fn map_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: takes integers, and is thread-safe.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
 /// Gives freed memory back to the kernel, which glibc does not do for the middle of its heap.
 pub fn release_memory() {
     #[cfg(target_env = "gnu")]

@@ -1,13 +1,13 @@
 //! What a worker has yet to do: at once, in turn, and later.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use presenced_core::{Input, Locks, Moment};
+use presenced_core::{Answer, Input, Locks, Moment};
 
 use super::Worker;
 use crate::{config::Role, sources::Key};
@@ -18,7 +18,9 @@ pub enum Job {
     File(Arc<Path>, Role),
     Look(Key),
     Tell(Key, Box<Input>),
-    HoldLocks(Arc<Path>, Locks),
+    /// With the cgroup of the holder that it names.
+    Answered(Key, Box<Answer>, Option<Arc<str>>),
+    Hold(Arc<Path>, Option<Locks>),
     /// Send off the questions that have gathered.
     Survey,
     Check(Vec<Key>),
@@ -27,7 +29,7 @@ pub enum Job {
     Request(Request),
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Timer {
     Session(Key),
     File(Arc<Path>, Role),
@@ -45,7 +47,7 @@ pub struct Agenda {
     /// These two keep a job from being in the queue twice.
     looks: HashSet<Key>,
     files: HashSet<Arc<Path>>,
-    deadlines: BTreeMap<Timer, Moment>,
+    deadlines: HashMap<Timer, Moment>,
     timers: BTreeSet<(Moment, Timer)>,
 }
 
@@ -87,8 +89,9 @@ impl Agenda {
 
     /// Replaces any earlier deadline of the same timer.
     pub fn set_timer(&mut self, timer: Timer, due: Moment) {
-        self.clear_timer(timer.clone());
-        self.deadlines.insert(timer.clone(), due);
+        if let Some(earlier) = self.deadlines.insert(timer.clone(), due) {
+            self.timers.remove(&(earlier, timer.clone()));
+        }
         self.timers.insert((due, timer));
     }
 
@@ -118,6 +121,7 @@ impl Agenda {
         self.jobs.shrink_to_fit();
         self.looks.shrink_to_fit();
         self.files.shrink_to_fit();
+        self.deadlines.shrink_to_fit();
     }
 }
 

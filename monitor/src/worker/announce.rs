@@ -1,11 +1,14 @@
 //! Telling the journal what a session's machine has concluded.
 
-use std::{borrow::Cow, path::Path, sync::Arc};
+use std::{borrow::Cow, num::NonZeroU64, path::Path, sync::Arc};
 
 use presenced_core::{Death, Doubt, Ending, FileKind, Keep, Kind, Origin, Part};
 use rustix::time::ClockId;
 
-use super::{Worker, tracked::Tracked};
+use super::{
+    Worker,
+    tracked::{Profile, Tracked},
+};
 use crate::{
     events::{
         About, Actor, Appearance, Memory, Row, State, Time, View, What, Words, exit::ExitCause,
@@ -17,7 +20,7 @@ use crate::{
 
 impl Worker {
     pub(super) fn about(&self, tracked: &Tracked) -> About {
-        tracked.row.as_ref().map_or_else(|| self.about_user(tracked.uid), |row| row.session.about())
+        tracked.row().map_or_else(|| self.about_user(tracked.uid), |row| row.session.about())
     }
 
     pub(super) fn about_user(&self, uid: u32) -> About {
@@ -26,8 +29,9 @@ impl Worker {
 
     fn row(&self, tracked: &Tracked, state: State, reason: Option<Cow<'static, str>>) -> Row {
         let Tracked { session, uid, path, .. } = tracked;
-        let earlier = tracked.row.as_ref().map(|row| &row.session);
-        let endpoint = tracked.endpoint().map(Arc::<Path>::from);
+        let earlier = tracked.row().map(|row| &row.session);
+        let endpoint = tracked.shared_endpoint();
+        let Profile { owner, comm, meta } = tracked.profile();
         let view = View {
             registry: self.registry().name.clone(),
             id: tracked.id().clone(),
@@ -37,13 +41,13 @@ impl Worker {
             reason,
             uid: *uid,
             pid: tracked.pid(),
-            comm: tracked.comm.clone(),
+            comm,
             endpoint: endpoint.clone().map(ShownPath),
             record: (session.kind() == Kind::Record).then(|| ShownPath(path.clone())),
             since: earlier
                 .filter(|view| view.state == state)
                 .map_or_else(Time::now, |view| view.since),
-            meta: tracked.meta.clone(),
+            meta,
         };
         let remembered = session.remembered();
         let memory = Memory {
@@ -52,14 +56,14 @@ impl Worker {
             endpoint: endpoint.map(StoredPath),
             named_pid: session.statement().pid,
             named_start: session.statement().start_time,
-            owner: tracked.owner.clone(),
+            owner,
             socket: remembered.socket,
             seen_bound: remembered.own_socket,
             stamp: remembered.stamp,
-            began: tracked.began.as_millis() as u64,
+            began: tracked.began,
             stuck: remembered.stuck,
-            contested: remembered.contested,
-            lock_file: remembered.lock_file,
+            contested: remembered.contested.and_then(NonZeroU64::new),
+            lock_file: remembered.lock_file.and_then(NonZeroU64::new),
             finished: None,
         };
         Row { session: view, memory }
@@ -74,17 +78,17 @@ impl Worker {
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
         let row = self.row(tracked, state, doubt.map(|doubt| doubt.name().into()));
         let headline = |row: &Row| (row.session.state, row.session.reason.clone(), row.session.pid);
-        if tracked.row.as_deref() == Some(&row) {
+        if tracked.row().map(Arc::as_ref) == Some(&row) {
             return;
         }
         let Some(mut journal) = self.crew.journal() else { return };
-        tracked.row = Some(match tracked.row.as_deref() {
+        tracked.set_row(match tracked.row().map(Arc::as_ref) {
             Some(earlier) if headline(earlier) == headline(&row) => journal.remember(row),
             _ => journal.record(row, |view| {
                 let appearance = Appearance {
                     reason: doubt.map(Doubt::name),
                     detail: doubt.map(Doubt::explanation),
-                    predecessor: view.predecessor,
+                    predecessor: view.predecessor.map(u64::from),
                     endpoint: view.endpoint.clone(),
                     record: view.record.clone(),
                 };
@@ -99,8 +103,9 @@ impl Worker {
 
     pub(super) fn announce_stuck(&mut self, tracked: &mut Tracked) {
         let stuck = |view: &View| What::Stuck { reason: view.reason.clone(), since: view.since };
-        if let Some((row, mut journal)) = tracked.row.as_mut().zip(self.crew.journal()) {
-            *row = journal.record(Row::clone(row), stuck);
+        if let Some((row, mut journal)) = tracked.row().zip(self.crew.journal()) {
+            let row = self.row(tracked, row.session.state, row.session.reason.clone());
+            tracked.set_row(journal.record(row, stuck));
         }
     }
 
@@ -118,18 +123,22 @@ impl Worker {
             }
         };
         let row = self.row(tracked, State::Dead, Some(Cow::Borrowed(reason)));
-        tracked.row = self.crew.journal().map(|mut journal| journal.record(row, |_| what));
+        if let Some(mut journal) = self.crew.journal() {
+            tracked.set_row(journal.record(row, |_| what));
+        }
     }
 
     pub(super) fn remember(&mut self, tracked: &mut Tracked) {
-        if let Some(View { state, reason, .. }) = tracked.row.as_ref().map(|row| &row.session) {
+        if let Some(View { state, reason, .. }) = tracked.row().map(|row| &row.session) {
             let row = self.row(tracked, *state, reason.clone());
-            tracked.row = self.crew.journal().map(|mut journal| journal.remember(row));
+            if let Some(mut journal) = self.crew.journal() {
+                tracked.set_row(journal.remember(row));
+            }
         }
     }
 
     pub(super) fn announce_finished(&mut self, tracked: &Tracked) {
-        if let Some(mut row) = tracked.row.as_deref().cloned() {
+        if let Some(mut row) = tracked.row().map(Arc::as_ref).cloned() {
             row.memory.finished = Some(Time::now());
             self.crew.journal().map(|mut journal| journal.remember(row));
         }
@@ -169,7 +178,7 @@ impl Worker {
 }
 
 fn obituary(tracked: &Tracked, death: Death) -> What {
-    let owner = tracked.owner.as_ref().filter(|owner| !owner.foreign);
+    let owner = tracked.profile().owner.filter(|owner| !owner.foreign);
     let dying = tracked.dying.as_ref().filter(|_| owner.is_some() && death != Death::SocketClosed);
     let exit = dying.and_then(|dying| {
         dying
@@ -178,12 +187,12 @@ fn obituary(tracked: &Tracked, death: Death) -> What {
             .map(ExitCause::from_probe)
             .or(dying.wait_status.map(ExitCause::from_status))
     });
-    let lifetime = clock(ClockId::Boottime).saturating_sub(tracked.began);
+    let lifetime = (clock(ClockId::Boottime).as_millis() as u64).saturating_sub(tracked.began);
     What::Dead {
         reason: death.into(),
         source: tracked.woken_by().map_or(Source::Probe, |(source, _)| source),
         exit,
-        lifetime_ms: (death != Death::FoundDead).then_some(lifetime.as_millis() as u64),
-        cgroup: owner.and_then(|owner| owner.cgroup.clone()),
+        lifetime_ms: (death != Death::FoundDead).then_some(lifetime),
+        cgroup: owner.and_then(|owner| owner.cgroup),
     }
 }

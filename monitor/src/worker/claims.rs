@@ -84,7 +84,7 @@ fn named(id: Arc<str>, uid: u32) -> impl Fn(&mut Worker) -> Vec<Key> {
 
 impl Worker {
     fn view(&self, key: Key) -> Option<View> {
-        Some(self.sessions.get(key)?.row.as_ref()?.session.clone())
+        Some(self.sessions.get(key)?.row()?.session.clone())
     }
 
     /// Returns the claim, and whether it is new.
@@ -106,7 +106,9 @@ impl Worker {
                     return Err(Refusal::NotStored);
                 }
                 ClaimStatus::AlreadyHeld => {
-                    tracked.meta = meta.or(tracked.meta.take());
+                    if meta.is_some() {
+                        tracked.profile_mut().meta = meta;
+                    }
                     self.advance(key, endpoint.map(Input::Redirect), None);
                     return Ok((key, false));
                 }
@@ -123,8 +125,8 @@ impl Worker {
         let statement = Statement { id, pid: Some(owner.pid), endpoint, ..Statement::default() };
         let mut tracked =
             Tracked::new(Session::claim(statement, owner, sys::now()), uid, Path::new("").into());
-        tracked.meta = meta;
-        tracked.set_owner(Some(owner));
+        tracked.profile_mut().meta = meta;
+        tracked.set_owner(Some(owner), |owner| process::cgroup(owner.pid));
         let key = self.sessions.add(tracked);
         self.tell(key, Input::Configure(policy));
         if self.view(key).is_none() {

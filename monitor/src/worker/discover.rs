@@ -3,7 +3,10 @@
 use std::{os::unix::ffi::OsStrExt, path::Path, sync::Arc};
 
 use presenced_core::{Input, Kind, Session, Statement};
-use rustix::{fs::FileType, io::Errno};
+use rustix::{
+    fs::{FileType, Stat},
+    io::Errno,
+};
 
 use super::{Worker, crew::Delivery, link::Message, tracked::Tracked};
 use crate::{
@@ -15,7 +18,7 @@ use crate::{
     sources::Key,
     sys::{
         self,
-        dir::{Dir, DirId, file_type, is_absent},
+        dir::{Dir, DirId, Place, file_type, is_absent},
         identity::{as_user, is_root, own_uid},
         mounts,
     },
@@ -23,8 +26,8 @@ use crate::{
 
 enum Found {
     Nothing,
-    /// Whose file it is, of what kind, and what it says.
-    Session(u32, Kind, Statement),
+    /// Whose file it is, of what kind, what it says, and the record that says so.
+    Session(u32, Kind, Statement, Option<Box<RecordFile>>),
     /// It is this user's, who has another worker.
     Elsewhere(u32),
 }
@@ -56,11 +59,11 @@ impl Worker {
             return Some(key);
         }
         let legacy = self.sessions.take_legacy(&path);
-        let (uid, kind, statement) = match self.identify(&path, role) {
+        let (uid, kind, statement, file) = match self.identify(&path, role) {
             Ok(found) => {
                 self.flaws.clear(&path);
                 match found {
-                    Found::Session(uid, kind, statement) => (uid, kind, statement),
+                    Found::Session(uid, kind, statement, file) => (uid, kind, statement, file),
                     Found::Elsewhere(uid) => {
                         self.crew.post(
                             uid,
@@ -81,12 +84,15 @@ impl Worker {
             }
         };
         let policy = self.sessions.share(self.policy(&statement.id));
+        // A copy, since the scout's lies among short-lived ones, whose pages it would keep resident.
+        let path = Arc::from(&*path);
         let key = self.sessions.add(Tracked::new(
             Session::new(kind, statement, legacy, sys::now()),
             uid,
             path,
         ));
         self.drive(key, Some(Input::Configure(policy)), None);
+        self.just_read = file.map(|file| (key, *file));
         Some(key)
     }
 
@@ -98,26 +104,26 @@ impl Worker {
             (None, _) if self.orders.plan.role_of(path) != Some(role) => return Ok(Found::Nothing),
             (None, _) => self.kind_for(role),
         };
-        // Only its status is read with our own rights, to learn whose rights the rest is read with.
-        let found = Dir::containing(path).and_then(|(dir, name)| {
-            let (pin, stat) = dir.pin(name)?;
-            // A filesystem that one user serves can call any user the owner.
-            let is_forged = !self.users.contains(&stat.st_uid)
-                && is_root()
-                && mounts::filesystem_of(&pin)?.mounter.is_some_and(|uid| uid != stat.st_uid);
-            let place = DirId::of(&dir.stat()?).place(name);
-            if is_forged { Err(Errno::ACCESS) } else { Ok((stat, place)) }
+        if kind == Kind::Stray && self.is_spoken_for(path) {
+            return Ok(Found::Nothing);
+        }
+        // Most records are the first user's, so that is tried before asking whose it is.
+        let first = self.users.first().filter(|_| role == Role::Record);
+        let own = first.and_then(|&uid| {
+            as_user(uid, || RecordFile::open(path)).ok().filter(|file| file.stat.st_uid == uid)
         });
-        let (stat, place) = match found {
-            Ok(found) => found,
-            Err(error) if is_absent(error) => return Ok(Found::Nothing),
-            Err(error) => return Err((own_uid(), Flaw::Unreadable(error))),
-        };
+        let (stat, place) =
+            match own.as_ref().map_or_else(|| self.locate(path), |f| Ok((f.stat, None))) {
+                Ok(found) => found,
+                Err(error) if is_absent(error) => return Ok(Found::Nothing),
+                Err(error) => return Err((own_uid(), Flaw::Unreadable(error))),
+            };
         let uid = stat.st_uid;
         if !self.users.contains(&uid) {
             return Ok(Found::Elsewhere(uid));
         }
-        if kind == Kind::Stray && self.crew.places.is_guarded(place, uid, None) {
+        if kind == Kind::Stray && place.is_some_and(|at| self.crew.places.is_guarded(at, uid, None))
+        {
             return Ok(Found::Nothing);
         }
         if self.sessions.count_of(uid) >= self.orders.settings.limits.sessions_per_user {
@@ -131,11 +137,34 @@ impl Worker {
                 endpoint: Some(path.as_os_str().as_bytes().into()),
                 ..Statement::default()
             })),
-            Role::Record => self.read_statement(path, uid),
+            Role::Record => match &own {
+                Some(file) => file.parse(self.registry(), path),
+                None => self.read_statement(path, uid),
+            },
         };
         Ok(statement
             .map_err(|flaw| (uid, flaw))?
-            .map_or(Found::Nothing, |s| Found::Session(uid, kind, s)))
+            .map_or(Found::Nothing, |s| Found::Session(uid, kind, s, own.map(Box::new))))
+    }
+
+    /// Whether a session is known to guard this very path, which takes no system call to tell.
+    fn is_spoken_for(&self, path: &Path) -> bool {
+        let tenants = self.crew.places.likely_tenants_of(path.file_name().unwrap_or_default());
+        let ours = tenants.into_iter().filter(|(uid, _)| self.users == [*uid]);
+        ours.filter_map(|(_, key)| self.sessions.get(key))
+            .any(|tracked| tracked.session.guards_endpoint() && tracked.endpoint() == Some(path))
+    }
+
+    /// Only the status is read with our own rights, to learn whose rights the rest is read with.
+    fn locate(&self, path: &Path) -> Result<(Stat, Option<Place>), Errno> {
+        let (dir, name) = Dir::containing(path)?;
+        let (pin, stat) = dir.pin(name)?;
+        // A filesystem that one user serves can call any user the owner.
+        let is_forged = !self.users.contains(&stat.st_uid)
+            && is_root()
+            && mounts::filesystem_of(&pin)?.mounter.is_some_and(|uid| uid != stat.st_uid);
+        let place = DirId::of(&dir.stat()?).place(name);
+        if is_forged { Err(Errno::ACCESS) } else { Ok((stat, Some(place))) }
     }
 
     pub(super) fn read_statement(&self, path: &Path, uid: u32) -> Result<Option<Statement>, Flaw> {

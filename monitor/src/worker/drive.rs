@@ -63,6 +63,7 @@ impl Worker {
             );
             chain.extend(sequel.look.then_some((next, None)));
         }
+        (self.just_read, self.just_found) = (None, None);
         chain.into_iter().for_each(|(key, _)| self.agenda.queue_look(key));
         objection
     }
@@ -139,10 +140,13 @@ impl Worker {
             }
             Action::CatchUp => self.surveys.ask_for_records(key, &mut self.agenda),
             Action::Adopt(owner) => {
-                tracked.set_owner(owner);
+                tracked.set_owner(owner, |owner| match self.just_found.take() {
+                    Some((holder, cgroup)) if holder == owner => Some(cgroup),
+                    _ => process::cgroup(owner.pid),
+                });
                 // What was there before the monitor is as old as its owner, as far as anyone can tell.
-                if let Some(owner) = owner.filter(|_| self.is_starting && tracked.row.is_none()) {
-                    tracked.began = process::started(owner);
+                if let Some(owner) = owner.filter(|_| self.is_starting && tracked.row().is_none()) {
+                    tracked.began = process::started(owner).as_millis() as u64;
                 }
             }
             Action::Watch(owner, holder) => {

@@ -7,11 +7,16 @@ use std::{
 
 use super::link::Link;
 
+/// This many questions, or answers, are passed on without waiting for more.
+const PARCEL: usize = 256;
+
+/// Answers. A batch's last parcel also has the number of its questions, and how long it took.
+type Parcel<A> = (Vec<A>, Option<(usize, Duration)>);
+
 pub struct Errand<Q, A> {
     gathered: Vec<Q>,
     questions: mpsc::Sender<Vec<Q>>,
-    /// Each with the number of questions that it settles, and how long it took.
-    answers: mpsc::Receiver<(usize, Vec<A>, Duration)>,
+    answers: mpsc::Receiver<Parcel<A>>,
     /// Questions so far. They are settled in order.
     pub asked: usize,
     pub settled: usize,
@@ -24,18 +29,27 @@ impl<Q: Send + 'static, A: Send + 'static> Errand<Q, A> {
     pub fn start(
         name: &str,
         link: &Arc<Link>,
-        mut work: impl FnMut(Vec<Q>) -> Vec<A> + Send + 'static,
+        mut work: impl FnMut(Vec<Q>, &mut dyn FnMut(A)) + Send + 'static,
     ) -> std::io::Result<Self> {
         let (questions, inbox) = mpsc::channel::<Vec<Q>>();
         let (outbox, answers) = mpsc::channel();
         let mailbox = link.mailbox.clone();
         std::thread::Builder::new().name(name.into()).spawn(move || {
+            let send = |parcel, end| {
+                // Fails only once the worker has stopped.
+                let _ = outbox.send((parcel, end));
+                mailbox.bell.ring();
+            };
             while let Ok(mut batch) = inbox.recv() {
                 batch.extend(inbox.try_iter().flatten());
-                let started = Instant::now();
-                // Fails only once the worker has stopped.
-                let _ = outbox.send((batch.len(), work(batch), started.elapsed()));
-                mailbox.bell.ring();
+                let (count, started, mut parcel) = (batch.len(), Instant::now(), Vec::new());
+                work(batch, &mut |answer| {
+                    parcel.push(answer);
+                    if parcel.len() == PARCEL {
+                        send(std::mem::take(&mut parcel), None);
+                    }
+                });
+                send(parcel, Some((count, started.elapsed())));
             }
         })?;
         Ok(Self {
@@ -55,6 +69,10 @@ impl<Q: Send + 'static, A: Send + 'static> Errand<Q, A> {
         self.gathered.len() == 1
     }
 
+    pub fn has_parcel(&self) -> bool {
+        self.gathered.len() >= PARCEL
+    }
+
     pub fn send(&mut self) {
         if !self.gathered.is_empty() {
             let batch = std::mem::take(&mut self.gathered);
@@ -63,9 +81,11 @@ impl<Q: Send + 'static, A: Send + 'static> Errand<Q, A> {
     }
 
     pub fn collect(&mut self) -> impl Iterator<Item = A> {
-        self.answers.try_iter().flat_map(|(count, answers, took)| {
-            self.last = (Instant::now(), took);
-            self.settled += count;
+        self.answers.try_iter().flat_map(|(answers, end)| {
+            if let Some((count, took)) = end {
+                self.last = (Instant::now(), took);
+                self.settled += count;
+            }
             answers
         })
     }

@@ -188,7 +188,7 @@ impl Worker {
         Explanation {
             registry: self.registry().name.clone(),
             kind,
-            session: tracked.row.as_ref().map(|row| row.session.clone()),
+            session: tracked.row().map(|row| row.session.clone()),
             evidence: session
                 .evidence()
                 .map(|evidence| describe(tracked, evidence))

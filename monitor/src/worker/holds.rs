@@ -5,12 +5,7 @@ use std::{collections::HashSet, ffi::OsString, path::Path, sync::Arc, time::Dura
 use presenced_core::{FileKind, HOLD, Hold, HoldAction, HoldInput, Input, Keep, Locks};
 use rustix::io::Errno;
 
-use super::{
-    Worker,
-    agenda::Timer,
-    surveys::LockWatcher,
-    tracked::{Tracked, as_path},
-};
+use super::{Worker, agenda::Timer, surveys::LockWatcher, tracked::Tracked};
 use crate::{
     config::Role,
     events::About,
@@ -23,6 +18,7 @@ use crate::{
         fault,
         identity::as_user,
     },
+    text::as_path,
 };
 
 pub struct Held {

@@ -29,17 +29,17 @@ mod sweep;
 mod tracked;
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     path::Path,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub use claims::{ClaimRequest, Claimed};
 pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
 pub use link::is_making_progress;
-use presenced_core::{Input, Keep, Policy, Withdrawal};
+use presenced_core::{Input, Keep, Policy, Process, Withdrawal};
 pub use requests::Refusal;
 
 use self::{
@@ -56,13 +56,15 @@ use crate::{
     config::Registry,
     events::Journal,
     evidence::HOST,
-    registry::tree::Tree,
-    sources::{Sources, watcher::Watcher},
+    registry::{record::RecordFile, tree::Tree},
+    sources::{Key, Sources, watcher::Watcher},
     sys::{self, priority},
 };
 
 /// How many reports, or timers, are served before anything else gets a turn.
 const TURN: usize = 16;
+/// How long the queue is served before the sources are looked at again.
+const STINT: Duration = Duration::from_micros(250);
 /// How often the work that a scan caused may go ahead of its end.
 const SCAN_ROUNDS: u8 = 12;
 
@@ -92,9 +94,13 @@ struct Worker {
     surveys: Surveys,
 
     sessions: Sessions,
+    /// A new session's record, which serves its first look if that comes at once.
+    just_read: Option<(Key, RecordFile)>,
+    /// A holder and its cgroup, which a survey has read in case it is the owner.
+    just_found: Option<(Process, Arc<str>)>,
     flaws: Flaws,
     /// By hidden path.
-    holds: BTreeMap<Arc<Path>, Held>,
+    holds: HashMap<Arc<Path>, Held>,
 
     agenda: Agenda,
     sweeps: Sweeps,
@@ -116,8 +122,10 @@ impl Worker {
             is_starting: crew.is_starting.load(Relaxed),
             is_stopping: false,
             sessions: Sessions::default(),
+            just_read: None,
+            just_found: None,
             flaws: Flaws::default(),
-            holds: BTreeMap::new(),
+            holds: HashMap::new(),
             agenda: Agenda::default(),
             sweeps: Sweeps::new(),
         };
@@ -148,8 +156,12 @@ impl Worker {
             self.surveys.collect(&mut self.agenda);
             self.read_inbox();
             self.fire_timers();
-            if let Some(job) = self.agenda.pop() {
+            let began = Instant::now();
+            while let Some(job) = self.agenda.pop() {
                 self.perform(job);
+                if began.elapsed() >= STINT || self.is_stopping {
+                    break;
+                }
             }
         }
         self.finish_holds();
@@ -216,7 +228,8 @@ impl Worker {
                     }
                 }
                 Timer::File(path, role) => self.queue_file(path, role),
-                Timer::Hold(hidden) => self.look_at_hold(&hidden, None),
+                // It is out of sight already, so the files that are not come first.
+                Timer::Hold(hidden) => self.agenda.push(Job::Hold(hidden, None)),
                 Timer::Sweep => self.sweep(),
                 Timer::Relist => self.relist(),
             }
@@ -228,7 +241,11 @@ impl Worker {
             Job::File(path, role) => self.visit(path, role),
             Job::Look(key) => self.look(key),
             Job::Tell(key, input) => self.tell(key, *input),
-            Job::HoldLocks(hidden, locks) => self.look_at_hold(&hidden, Some(locks)),
+            Job::Answered(key, answer, cgroup) => {
+                self.just_found = surveys::holder_of(&answer).zip(cgroup);
+                self.tell(key, Input::Answered(*answer));
+            }
+            Job::Hold(hidden, locks) => self.look_at_hold(&hidden, locks),
             Job::Survey => self.surveys.send(),
             Job::Check(keys) => self.check(&keys),
             Job::CaughtUp(keys) => {

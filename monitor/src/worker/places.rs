@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ffi::OsStr,
     ops::RangeInclusive,
     sync::{
         Arc, Weak,
@@ -29,6 +30,8 @@ pub struct Places {
     /// Each with whether it stands between the socket and its removal.
     tenants: Mutex<BTreeMap<(Place, Tenant), bool>>,
     tethers: Mutex<HashMap<i32, (DirId, Weak<Tether>)>>,
+    /// The last that was asked for, since the next session's directory is often the same.
+    latest: Mutex<Option<(DirId, Weak<Tether>)>>,
 }
 
 /// Keeps an endpoint's directory watched for as long as it is held.
@@ -63,11 +66,21 @@ fn tenancies(places: RangeInclusive<Place>) -> RangeInclusive<(Place, Tenant)> {
 
 impl Places {
     pub fn new(feed: Feed) -> Arc<Self> {
-        Arc::new(Self { feed, tenants: Mutex::default(), tethers: Mutex::default() })
+        let (tenants, tethers, latest) = Default::default();
+        Arc::new(Self { feed, tenants, tethers, latest })
     }
 
     /// Watches a directory, which no glob need cover.
     pub fn tether(self: &Arc<Self>, dir: &Dir, id: DirId) -> Arc<Tether> {
+        let latest = self.latest.lock().clone().filter(|(latest, _)| *latest == id);
+        latest.and_then(|(_, tether)| tether.upgrade()).filter(|t| t.holds()).unwrap_or_else(|| {
+            let tether = self.watch(dir, id);
+            *self.latest.lock() = Some((id, Arc::downgrade(&tether)));
+            tether
+        })
+    }
+
+    fn watch(self: &Arc<Self>, dir: &Dir, id: DirId) -> Arc<Tether> {
         loop {
             let watch = self.feed.watch(&sys::fd_path(dir), ENTRIES).ok();
             let new = || Arc::new(Tether { places: self.clone(), watch, is_cut: false.into() });
@@ -83,6 +96,12 @@ impl Places {
                 return tether;
             }
         }
+    }
+
+    /// Those at this name in the directory that was last tethered.
+    pub fn likely_tenants_of(&self, name: &OsStr) -> Vec<Tenant> {
+        let place = self.latest.lock().as_ref().map(|(dir, _)| dir.place(name));
+        place.map(|place| self.tenants_of(place..=place)).unwrap_or_default()
     }
 
     pub fn enter(&self, place: Place, tenant: Tenant, guards: bool) {

@@ -1,6 +1,6 @@
 //! Taking up the sessions of an earlier run, and a new configuration.
 
-use std::{cmp::Reverse, os::unix::ffi::OsStrExt, sync::Arc, time::Duration};
+use std::{cmp::Reverse, sync::Arc};
 
 use presenced_core::{
     Doubt, Input, Kind, Remembered, Session, Standing, Statement, StoredOwner, Withdrawal,
@@ -26,7 +26,8 @@ impl Worker {
         drop(journal);
         // Of two sessions at one path, the later has it.
         rows.sort_by_key(|row| Reverse(row.session.generation));
-        let endpoint = |row: &Arc<Row>| Some((uid, row.memory.endpoint.clone()?.0));
+        let endpoint =
+            |row: &Arc<Row>| Some((uid, row.memory.endpoint.as_ref()?.0.as_ref().into()));
         self.resume_sockets(rows.iter().filter_map(endpoint).collect());
         let keys: Vec<_> = rows.into_iter().map(|row| self.sessions.add(restored(row))).collect();
         keys.into_iter().for_each(|key| self.apply_orders(key));
@@ -71,7 +72,7 @@ fn restored(row: Arc<Row>) -> Tracked {
         id: view.id.clone(),
         pid: memory.named_pid,
         start_time: memory.named_start,
-        endpoint: memory.endpoint.as_ref().map(|path| path.0.as_os_str().as_bytes().into()),
+        endpoint: memory.endpoint.as_ref().map(|path| path.0.0.clone()),
         starting: false,
     };
     let reason = view.reason.as_deref();
@@ -92,9 +93,10 @@ fn restored(row: Arc<Row>) -> Tracked {
         // The first release stored only the reason.
         contested: memory
             .contested
+            .map(u64::from)
             .or((reason == Some(Doubt::PidAmbiguous.name())).then_some(memory.stamp)),
         stuck: memory.stuck,
-        lock_file: memory.lock_file,
+        lock_file: memory.lock_file.map(u64::from),
     };
     let process = match &owner {
         None => StoredOwner::None,
@@ -103,12 +105,11 @@ fn restored(row: Arc<Row>) -> Tracked {
     };
     let session =
         Session::restore(memory.kind, statement, standing, process, remembered, sys::now());
-    Tracked {
-        owner,
-        comm: view.comm.clone(),
-        meta: view.meta.clone(),
-        began: Duration::from_millis(memory.began),
-        row: Some(row.clone()),
-        ..Tracked::new(session, view.uid, memory.path.0.clone())
+    let mut tracked = Tracked::new(session, view.uid, memory.path.0.clone());
+    tracked.began = memory.began;
+    tracked.set_row(row.clone());
+    if owner != memory.owner {
+        tracked.profile_mut().owner = owner;
     }
+    tracked
 }

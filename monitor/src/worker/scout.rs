@@ -30,6 +30,11 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// Events that follow each other closely are read this often, and not each with a wake-up of its own.
+const GATHERING: Duration = Duration::from_millis(1);
+
+/// Buffers of events in one step.
+const READS: usize = 8;
 
 /// A socket that a session of `uid` has left behind, by a path that no glob matches.
 pub struct Alias {
@@ -85,6 +90,7 @@ struct Scout {
     /// The ticket of the present plan's first scan, until that is done.
     first_scan: Option<u64>,
     next_tick: Instant,
+    last_read: Instant,
     /// What the published health was made from.
     shown: (u64, usize),
 }
@@ -99,6 +105,7 @@ pub fn spawn(crew: &Arc<Crew>) -> std::io::Result<()> {
         waiters: VecDeque::new(),
         first_scan: None,
         next_tick: Instant::now() + TICK,
+        last_read: Instant::now(),
         shown: (0, 0),
     };
     crew.scout.tell(|notes| notes.configuration = Some((plan.registry.clone(), settings)));
@@ -113,7 +120,7 @@ impl Scout {
         }
         sys::enter_fd_dir();
         loop {
-            let [_, has_events, has_new_mounts] = self.wait();
+            let [_, has_new_mounts, has_events] = self.wait();
             let notes = {
                 let mut notes = crew.scout.notes.lock();
                 let must_stop = notes.must_stop;
@@ -126,7 +133,8 @@ impl Scout {
                 self.follow(Orders { plan: Plan::new(registry), settings });
             }
             if has_events || !notes.waiters.is_empty() {
-                let reads = if notes.waiters.is_empty() { 1 } else { WHOLE_QUEUE };
+                self.last_read = Instant::now();
+                let reads = if notes.waiters.is_empty() { READS } else { WHOLE_QUEUE };
                 crew.hub.pump(reads, &crew.scout.bell);
             }
             self.read_events();
@@ -147,12 +155,13 @@ impl Scout {
         }
     }
 
-    /// Returns which are ready: the bell, inotify, and the table of mounts.
+    /// Returns which are ready: the bell, the table of mounts, and inotify.
     fn wait(&self) -> [bool; 3] {
         let link = &self.crew.scout;
+        let gathering = GATHERING.checked_sub(self.last_read.elapsed());
         let patience = match self.tree.is_busy() {
             true => Duration::ZERO,
-            false => self.next_tick.saturating_duration_since(Instant::now()),
+            false => gathering.unwrap_or(self.next_tick.saturating_duration_since(Instant::now())),
         };
         if !patience.is_zero() {
             link.pulse.rest();
@@ -160,11 +169,12 @@ impl Scout {
         }
         let mut polled = [
             PollFd::new(&link.bell, PollFlags::IN),
-            PollFd::new(&self.crew.hub, PollFlags::IN),
             PollFd::new(&self.mounts, PollFlags::PRI),
+            PollFd::new(&self.crew.hub, PollFlags::IN),
         ];
+        let count = polled.len() - usize::from(gathering.is_some());
         // An interruption costs one needless round.
-        let _ = poll(&mut polled, patience.try_into().ok().as_ref());
+        let _ = poll(&mut polled[..count], patience.try_into().ok().as_ref());
         link.pulse.beat();
         priority::charge();
         let ready = polled.map(|polled| !polled.revents().is_empty());

@@ -10,7 +10,7 @@ use rustix::{io::Errno, time::ClockId};
 
 use super::{
     Worker,
-    tracked::{Tenancy, Tracked, as_path},
+    tracked::{Tenancy, Tracked},
 };
 use crate::{
     config::Role,
@@ -25,6 +25,7 @@ use crate::{
         doubt, fault,
         identity::as_user,
     },
+    text::as_path,
 };
 
 /// The files of one look. They stay pinned, so that no other file can take their identity.
@@ -48,7 +49,8 @@ struct Look<'a> {
 
 impl Worker {
     pub(super) fn observe(&mut self, tracked: &mut Tracked) -> (Observation, Pins) {
-        let pins = Pins::default();
+        let record = self.just_read.take().filter(|(key, _)| *key == tracked.key);
+        let pins = Pins { record: record.map(|(_, file)| file), ..Pins::default() };
         let mut look = Look {
             worker: self,
             tracked,
@@ -114,8 +116,10 @@ impl Look<'_> {
         if current.is_some_and(|current| current.tether.holds()) {
             return;
         }
-        let (tether, guards) = (places.tether(dir, id), session.guards_endpoint());
+        let guards = session.guards_endpoint();
+        // First, so that it is told if the tether is cut.
         places.enter(place, (*uid, *key), guards);
+        let tether = places.tether(dir, id);
         if let Some(earlier) = self.tenancy.replace(Tenancy { place, tether, guards }) {
             // The path has led to two places within this look.
             if earlier.place != place && tenancy.as_ref().is_none_or(|t| t.place != earlier.place) {
@@ -134,7 +138,8 @@ impl Look<'_> {
 impl Senses for Look<'_> {
     fn record(&mut self, parsed: Option<Stamp>) -> Reading {
         let Tracked { uid, path, .. } = self.tracked;
-        let file = match as_user(*uid, || RecordFile::open(path)) {
+        let open = || as_user(*uid, || RecordFile::open(path));
+        let file = match self.pins.record.take().map_or_else(open, Ok) {
             Ok(file) if file.stat.st_uid == *uid && file.is_regular() => file,
             Ok(_) => return Reading::Foreign,
             Err(error) if is_absent(error) => return Reading::Missing,
@@ -166,7 +171,7 @@ impl Senses for Look<'_> {
         liveness
     }
 
-    fn endpoint(&mut self, path: &[u8], was_bound: Option<SocketId>) -> Probe {
+    fn endpoint(&mut self, path: &[u8], settled: Option<SocketId>) -> Probe {
         let (path, uid) = (as_path(path), self.tracked.uid);
         self.pins.socket = None;
         let probed = as_user(uid, || {
@@ -174,7 +179,7 @@ impl Senses for Look<'_> {
             let id = DirId::of(&dir.stat()?);
             self.take_up(&dir, id, id.place(name));
             self.remote |= dir.is_remote()?;
-            socket::probe(&dir, name, was_bound).map(|file| (dir, file))
+            socket::probe(&dir, name, settled).map(|file| (dir, file))
         });
         let is_the_session = self.tracked.session.kind().is_socket();
         match probed {

@@ -13,7 +13,8 @@ use crate::{registry::tree::under, sources::Key, text::digest};
 
 #[derive(Default)]
 pub struct Sessions {
-    all: BTreeMap<Key, Box<Tracked>>,
+    /// `None` while it is out for a step.
+    all: BTreeMap<Key, Option<Box<Tracked>>>,
     last_key: Key,
     by_path: BTreeMap<Arc<Path>, Key>,
     by_id: BTreeSet<(u64, Key)>,
@@ -61,14 +62,15 @@ impl Sessions {
 
     /// Takes a session out for a step. It is then put back or forgotten.
     pub fn take(&mut self, key: Key) -> Option<Box<Tracked>> {
-        self.all.remove(&key)
+        self.all.get_mut(&key)?.take()
     }
 
     pub fn put_back(&mut self, tracked: Box<Tracked>) {
-        self.all.insert(tracked.key, tracked);
+        self.all.insert(tracked.key, Some(tracked));
     }
 
     pub fn forget(&mut self, tracked: &Tracked) {
+        self.all.remove(&tracked.key);
         self.release_path(tracked);
         self.by_id.remove(&(id_digest(tracked.id()), tracked.key));
         self.per_user.entry(tracked.uid).and_modify(|count| *count -= 1);
@@ -81,19 +83,19 @@ impl Sessions {
     }
 
     pub fn get(&self, key: Key) -> Option<&Tracked> {
-        self.all.get(&key).map(Box::as_ref)
+        self.all.get(&key)?.as_deref()
     }
 
     pub fn get_mut(&mut self, key: Key) -> Option<&mut Tracked> {
-        self.all.get_mut(&key).map(Box::as_mut)
+        self.all.get_mut(&key)?.as_deref_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Tracked> {
-        self.all.values().map(Box::as_ref)
+        self.all.values().flatten().map(Box::as_ref)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Tracked> {
-        self.all.values_mut().map(Box::as_mut)
+        self.all.values_mut().flatten().map(Box::as_mut)
     }
 
     pub fn len(&self) -> usize {

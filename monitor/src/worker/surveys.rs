@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use presenced_core::{Input, Locks, Question};
+use presenced_core::{Answer, Input, Locks, Process, Question};
 use rustix::{io::Errno, time::ClockId};
 
 use super::{
@@ -20,11 +20,15 @@ use super::{
     tracked::Tracked,
 };
 use crate::{
+    evidence::process,
     registry::record::FileId,
     sources::Key,
     survey::{Inquiry, Surveyor, locks::LockTable},
     sys::{self, clock},
 };
+
+/// After this many questions at start-up, one search of every process is cheaper than several.
+const MANY: usize = 64;
 
 /// Whom a report on a file's locks is for.
 pub enum LockWatcher {
@@ -47,28 +51,29 @@ pub struct Surveys {
 impl Surveys {
     pub fn start(crew: &Arc<Crew>, link: &Arc<Link>) -> std::io::Result<Self> {
         let (mut surveyor, pulse) = (Surveyor::default(), link.survey_pulse.clone());
-        let host = Errand::start("survey", link, move |batch: Vec<(Key, Inquiry)>| {
+        let host = Errand::start("survey", link, move |batch: Vec<(Key, Inquiry)>, reply| {
             let (keys, inquiries): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-            let answers = surveyor.answer(&inquiries, &mut || pulse.beat());
+            surveyor.answer(&inquiries, &|| pulse.beat(), &mut |index, answer| {
+                let cgroup = holder_of(&answer).and_then(|holder| process::cgroup(holder.pid));
+                reply(Job::Answered(keys[index], answer.into(), cgroup))
+            });
             pulse.rest();
-            let tell = |(key, answer)| Job::Tell(key, Input::Answered(answer).into());
-            keys.into_iter().zip(answers).map(tell).collect()
         })?;
-        let locks = Errand::start("locks", link, |batch| {
+        let locks = Errand::start("locks", link, |batch, reply| {
             let table = LockTable::read();
             let tell = |(watcher, file)| match (watcher, table.report(file)) {
                 (LockWatcher::Sweep(_), report) if report.locks != Locks::Held => None,
                 (LockWatcher::Session(key) | LockWatcher::Sweep(key), report) => {
                     Some(Job::Tell(key, Input::Locks(report).into()))
                 }
-                (LockWatcher::Hold(hidden), report) => Some(Job::HoldLocks(hidden, report.locks)),
+                (LockWatcher::Hold(hidden), report) => Some(Job::Hold(hidden, Some(report.locks))),
             };
-            batch.into_iter().filter_map(tell).collect()
+            batch.into_iter().filter_map(tell).for_each(reply);
         })?;
         let (crew, own) = (crew.clone(), link.clone());
-        let records = Errand::start("records", link, move |keys| {
+        let records = Errand::start("records", link, move |keys, reply| {
             await_records(&crew, &own);
-            vec![Job::CaughtUp(keys)]
+            reply(Job::CaughtUp(keys));
         })?;
         Ok(Self { host, locks, records, waiting: VecDeque::new() })
     }
@@ -127,6 +132,10 @@ impl Surveys {
     }
 }
 
+pub fn holder_of(answer: &Answer) -> Option<Process> {
+    answer.holder.as_ref()?.found?.process()
+}
+
 /// Root's records can name any user's socket, so root's worker must have read them too.
 fn await_records(crew: &Arc<Crew>, own: &Arc<Link>) {
     let _ = crew.scout.catch_up().blocking_recv();
@@ -156,15 +165,18 @@ impl Worker {
             registry: self.registry().clone(),
             uid: tracked.uid,
             written: written - boot,
-            endpoint: tracked.endpoint().map_or_else(|| tracked.path.clone(), Arc::from),
+            endpoint: tracked.shared_endpoint().unwrap_or_else(|| (&*tracked.path).into()),
             socket_file: socket.map_or((0, 0), |(_, file)| (file.stat.st_dev, file.stat.st_ino)),
             socket_dir,
             suspect: tracked.session.owner().map(|owner| owner.pid).or(statement.pid),
             named: tracked.session.is_named(),
+            is_one_of_many: self.is_starting && self.surveys.host.asked >= MANY,
             question,
         };
         if self.surveys.host.ask((tracked.key, inquiry)) {
             self.agenda.push(Job::Survey);
+        } else if self.is_starting && self.surveys.host.has_parcel() {
+            self.surveys.host.send();
         }
     }
 }

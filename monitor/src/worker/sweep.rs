@@ -16,7 +16,7 @@ use super::{
     tracked::Tracked,
 };
 use crate::{
-    evidence::{process, socket::Prober},
+    evidence::{process, socket},
     sources::Key,
     sys::{
         self,
@@ -167,11 +167,11 @@ impl Worker {
                 continue;
             };
             let _ = as_user(group[0].uid, || {
-                let (dir, prober) = (Dir::open(Path::new(dir))?, Prober::new()?);
+                let dir = Dir::open(Path::new(dir))?;
                 let is_bound = |tracked: &Tracked| {
                     let name = tracked.endpoint().and_then(Path::file_name);
                     name.zip(tracked.session.socket())
-                        .is_some_and(|(name, id)| prober.confirms(&dir, name, id))
+                        .is_some_and(|(name, id)| socket::confirms(&dir, name, id))
                 };
                 confirmed.extend(
                     living.iter().filter(|tracked| is_bound(tracked)).map(|tracked| tracked.key),

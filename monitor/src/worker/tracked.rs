@@ -1,8 +1,6 @@
 //! A session's machine, with what the worker keeps beside it in order to observe and to report.
 
 use std::{
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
     path::Path,
     sync::{Arc, LazyLock},
     time::Duration,
@@ -19,7 +17,7 @@ use crate::{
     registry::record::FileId,
     sources::{Key, News, Report, Source, ebpf, watcher::Watches},
     sys::{clock, dir::Place},
-    text::digest,
+    text::{BytePath, as_path, digest, shared},
 };
 
 pub static BOOT: LazyLock<u64> = LazyLock::new(|| digest(&[HOST.boot_id.as_bytes()]));
@@ -36,15 +34,22 @@ pub struct Tracked {
     /// No listing has shown its file since it was restored, or since the plan changed.
     pub is_unlisted: bool,
     pub watches: Watches,
+    /// Milliseconds since boot.
+    pub began: u64,
 
+    /// While `row` does not have it all.
+    unsaid: Option<Box<Profile>>,
+    /// As last told to the journal.
+    row: Option<Arc<Row>>,
+    pub dying: Option<Box<Dying>>,
+}
+
+/// What is reported of a session, and is no business of its machine's.
+#[derive(Clone, Default)]
+pub struct Profile {
     pub owner: Option<KnownOwner>,
     pub comm: Option<Arc<str>>,
     pub meta: Option<Meta>,
-    /// Since boot.
-    pub began: Duration,
-    /// As last told to the journal.
-    pub row: Option<Arc<Row>>,
-    pub dying: Option<Box<Dying>>,
 }
 
 /// Where its endpoint is.
@@ -79,10 +84,8 @@ impl Tracked {
             tenancy: None,
             is_unlisted: false,
             watches: Watches::default(),
-            owner: None,
-            comm: None,
-            meta: None,
-            began: clock(ClockId::Boottime),
+            began: clock(ClockId::Boottime).as_millis() as u64,
+            unsaid: None,
             row: None,
             dying: None,
         }
@@ -96,9 +99,36 @@ impl Tracked {
         self.session.statement().endpoint.as_deref().map(as_path)
     }
 
+    pub fn shared_endpoint(&self) -> Option<BytePath> {
+        self.session.statement().endpoint.clone().map(BytePath)
+    }
+
+    pub fn row(&self) -> Option<&Arc<Row>> {
+        self.row.as_ref()
+    }
+
+    /// The row must have the whole of the present profile.
+    pub fn set_row(&mut self, row: Arc<Row>) {
+        (self.row, self.unsaid) = (Some(row), None);
+    }
+
+    pub fn profile(&self) -> Profile {
+        let told = self.row.as_deref().map(|Row { session, memory }| Profile {
+            owner: memory.owner.clone(),
+            comm: session.comm.clone(),
+            meta: session.meta.clone(),
+        });
+        self.unsaid.as_deref().cloned().or(told).unwrap_or_default()
+    }
+
+    pub fn profile_mut(&mut self) -> &mut Profile {
+        let profile = self.unsaid.take().unwrap_or_else(|| self.profile().into());
+        self.unsaid.insert(profile)
+    }
+
     /// Its owner's, or until one is found, the record's.
     pub fn pid(&self) -> Option<u32> {
-        self.owner.as_ref().map(|owner| owner.process.pid).or(self.session.statement().pid)
+        self.profile().owner.map(|owner| owner.process.pid).or(self.session.statement().pid)
     }
 
     pub fn publish_guard(&mut self, places: &Places) {
@@ -134,27 +164,27 @@ impl Tracked {
         }
     }
 
-    pub fn set_owner(&mut self, owner: Option<Process>) {
-        self.owner = owner.map(|process| {
+    pub fn set_owner(
+        &mut self,
+        owner: Option<Process>,
+        cgroup_of: impl FnOnce(Process) -> Option<Arc<str>>,
+    ) {
+        let owner = owner.map(|process| {
             let foreign = !process::is_visible_to(process.pid, self.uid);
-            let cgroup = if foreign { None } else { process::cgroup(process.pid) };
+            let cgroup = if foreign { None } else { cgroup_of(process) };
             KnownOwner { process, boot: *BOOT, pid_namespace: HOST.pid_namespace, foreign, cgroup }
         });
-        self.comm = None;
+        let profile = self.profile_mut();
+        (profile.owner, profile.comm) = (owner, None);
         if let Some(dying) = &mut self.dying {
             (dying.exit, dying.wait_status) = (None, None);
         }
     }
 
     pub fn see_comm(&mut self, comm: &str) {
-        if self.owner.as_ref().is_some_and(|owner| !owner.foreign)
-            && self.comm.as_deref() != Some(comm)
-        {
-            self.comm = Some(comm.into());
+        let Profile { owner, comm: known, .. } = self.profile();
+        if owner.is_some_and(|owner| !owner.foreign) && known.as_deref() != Some(comm) {
+            self.profile_mut().comm = Some(shared(comm));
         }
     }
-}
-
-pub fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
 }
