@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     }
     suite.once(a_user_whose_own_worker_hangs_is_told_cannot_tell);
     suite.once(a_session_past_the_limit_is_never_called_gone);
+    suite.once(a_socket_that_is_found_first_leaves_room_for_its_record);
     suite.once(a_hang_at_the_start_delays_only_its_own_user);
     suite.once(listings_wait_their_turn_and_come_whole);
     suite.once(updated_claims_keep_the_state_file_small);
@@ -88,6 +89,14 @@ fn a_session_past_the_limit_is_never_called_gone(world: World) {
     ask(ALICE, "check").says(1, &["not known"]);
     first.kill();
     wait_until("room for it", || ask(BOB, "check").code == Some(0));
+}
+
+fn a_socket_that_is_found_first_leaves_room_for_its_record(world: World) {
+    let mut server = world.actor();
+    server.listen(&world.socket("a"));
+    let _monitor = world.start(&format!("limits.sessions_per_user = 1\n{REG}"));
+    server.publish(&world.record("a"), json!({ "endpoint": world.socket("a") }));
+    world.expect_alive("a", &server);
 }
 
 fn a_hang_at_the_start_delays_only_its_own_user(mut world: World) {

@@ -116,10 +116,19 @@ fn what_cannot_be_trusted_is_doubted_with_no_search() {
 }
 
 #[test]
+fn only_the_first_probe_of_a_file_waits_for_its_bind() {
+    let mut scene = Scene::unnamed().with(|scene| scene.is_slow = true);
+    scene.start();
+    assert_eq!(scene.settled, None);
+    scene.look();
+    assert!(scene.settled.is_some() && scene.settled == scene.session.socket());
+}
+
+#[test]
 fn an_unbound_socket_counts_only_outside_an_upper_directory() {
     let mut scene = Scene::new(Kind::Socket, false, true).with(Scene::close);
     scene.overlay = Err(FAILED);
-    assert_eq!((scene.start(), scene.settled), (format!("{FAILED:?}"), None));
+    assert_eq!(scene.start(), format!("{FAILED:?}"));
     scene.overlay = Ok(true);
     assert_eq!(
         (&*scene.after(1), &*scene.look(), &*scene.asked),

@@ -6,8 +6,8 @@ use presenced_core::{ClaimStatus, Input, Liveness, Process, Session, Statement, 
 use rustix::io::Errno;
 
 use super::{
-    Handle, Refusal, Stalled, Worker, agenda::Timer, crew::Delivery, requests::Granted,
-    tracked::Tracked,
+    Handle, Refusal, Stalled, Worker, agenda::Timer, crew::Delivery, flaws::Quota,
+    requests::Granted, tracked::Tracked,
 };
 use crate::{
     events::{Meta, State, View},
@@ -115,7 +115,7 @@ impl Worker {
             }
         }
         let limit = self.orders.settings.limits.sessions_per_user;
-        if self.sessions.count_of(uid) >= limit {
+        if !self.has_room(uid, Quota::Listed) {
             return Err(Refusal::TooMany(limit));
         }
         if !can_store {

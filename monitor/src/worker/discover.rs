@@ -8,7 +8,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Worker, crew::Delivery, link::Message, tracked::Tracked};
+use super::{Worker, crew::Delivery, flaws::Quota, link::Message, tracked::Tracked};
 use crate::{
     config::{Registry, Role},
     registry::{
@@ -126,8 +126,8 @@ impl Worker {
         {
             return Ok(Found::Nothing);
         }
-        if self.sessions.count_of(uid) >= self.orders.settings.limits.sessions_per_user {
-            self.refuse(path, role, uid);
+        if !self.has_room(uid, Quota::of(kind)) {
+            self.refuse(path, role, uid, Quota::of(kind));
             return Ok(Found::Nothing);
         }
         let statement = match role {

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use presenced_core::Keep;
+use presenced_core::{Keep, Kind};
 
 use super::{Worker, agenda::Timer};
 use crate::{
@@ -21,6 +21,23 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Between two listings of the files that were passed over, at first and at most.
 const RELISTING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+
+/// What a user can have too many of. Each is counted apart, so that a socket that is found before
+/// its record cannot take that record's room.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Quota {
+    Listed,
+    Unlisted,
+    Flawed,
+    /// Of files that wait for a look.
+    News,
+}
+
+impl Quota {
+    pub fn of(kind: Kind) -> Self {
+        if kind.is_listed() { Self::Listed } else { Self::Unlisted }
+    }
+}
 
 pub struct Flawed {
     pub uid: u32,
@@ -36,9 +53,7 @@ pub struct Flaws {
     per_user: HashMap<u32, usize>,
     last_retried: Option<Arc<Path>>,
     /// Users who have files that were passed over, because of a limit.
-    pub refused: HashSet<u32>,
-    /// Of those, the ones who have been told.
-    told: HashSet<u32>,
+    pub refused: HashSet<(u32, Quota)>,
     /// When their files were last listed again, and the pause that follows.
     relisted: Option<(Instant, Duration)>,
 }
@@ -62,20 +77,30 @@ impl Flaws {
 }
 
 impl Worker {
-    pub(super) fn refuse(&mut self, path: &Arc<Path>, role: Role, uid: u32) {
-        if self.flaws.told.insert(uid) {
+    pub(super) fn has_room(&self, uid: u32, quota: Quota) -> bool {
+        let limit = self.orders.settings.limits.sessions_per_user;
+        match quota {
+            Quota::Listed | Quota::Unlisted => self.sessions.count_of(uid, quota) < limit,
+            Quota::Flawed => self.flaws.per_user.get(&uid).copied().unwrap_or(0) < limit,
+            Quota::News => self.agenda.backlog() <= self.orders.backlog_limit() / 2,
+        }
+    }
+
+    pub(super) fn refuse(&mut self, path: &Arc<Path>, role: Role, uid: u32, quota: Quota) {
+        let was_told = |&(user, quota): &(u32, Quota)| user == uid && quota != Quota::News;
+        if !self.flaws.refused.iter().any(was_told) {
             self.log_kept(&self.about_user(uid), path, role.into(), Keep::Limit, None);
         }
-        self.pass_over(uid);
+        self.pass_over(uid, quota);
     }
 
     /// News of files was dropped.
     pub(super) fn fall_behind(&mut self) {
-        self.users.clone().into_iter().for_each(|uid| self.pass_over(uid));
+        self.users.clone().into_iter().for_each(|uid| self.pass_over(uid, Quota::News));
     }
 
-    fn pass_over(&mut self, uid: u32) {
-        if self.flaws.refused.insert(uid) {
+    fn pass_over(&mut self, uid: u32, quota: Quota) {
+        if self.flaws.refused.insert((uid, quota)) {
             self.publish_health();
             let recent = self.flaws.relisted.filter(|(at, _)| at.elapsed() < 2 * RELISTING[1]);
             self.flaws.relisted = recent;
@@ -86,19 +111,17 @@ impl Worker {
     /// Has the files that were passed over listed again, once there is room for them. For a user who
     /// keeps going past a limit, that happens ever more rarely.
     pub(super) fn relist(&mut self) {
-        let Flaws { refused, per_user, told, relisted, .. } = &mut self.flaws;
-        let used =
-            |uid: &u32| self.sessions.count_of(*uid).max(per_user.get(uid).copied().unwrap_or(0));
-        let is_calm = self.agenda.backlog() <= self.orders.backlog_limit() / 2;
+        let mut refused = std::mem::take(&mut self.flaws.refused);
         let has_room =
-            |uid: &u32| is_calm && used(uid) < self.orders.settings.limits.sessions_per_user;
-        for uid in refused.extract_if(has_room) {
-            told.remove(&uid);
+            |&(uid, quota): &_| self.has_room(uid, quota) && self.has_room(uid, Quota::News);
+        let users: HashSet<_> = refused.extract_if(has_room).map(|(uid, _)| uid).collect();
+        self.flaws.refused = refused;
+        for uid in users {
             self.crew.scout.tell(|notes| notes.relist = notes.relist.and(Relist::Of(uid)));
-            let pause = relisted.map_or(RELISTING[0], |(_, pause)| pause);
-            *relisted = Some((Instant::now(), (2 * pause).min(RELISTING[1])));
+            let pause = self.flaws.relisted.map_or(RELISTING[0], |(_, pause)| pause);
+            self.flaws.relisted = Some((Instant::now(), (2 * pause).min(RELISTING[1])));
         }
-        if !refused.is_empty() {
+        if !self.flaws.refused.is_empty() {
             self.after(RELISTING[0], Timer::Relist);
         }
         self.publish_health();
@@ -108,11 +131,10 @@ impl Worker {
         let uid = about.uid;
         if self.flaws.files.get(path).is_none_or(|known| known.uid != uid) {
             self.flaws.clear(path);
-            let count = self.flaws.per_user.entry(uid).or_default();
-            if *count >= self.orders.settings.limits.sessions_per_user {
-                return self.refuse(path, role, uid);
+            if !self.has_room(uid, Quota::Flawed) {
+                return self.refuse(path, role, uid, Quota::Flawed);
             }
-            *count += 1;
+            *self.flaws.per_user.entry(uid).or_default() += 1;
             let flawed =
                 Flawed { uid, flaw: flaw.clone(), role, since: Instant::now(), reported: false };
             self.flaws.files.insert(path.clone(), flawed);

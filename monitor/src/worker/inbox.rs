@@ -1,6 +1,6 @@
 //! What the scout and the other threads tell a worker.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use super::{
     Worker,
@@ -78,7 +78,7 @@ impl Worker {
 
     pub(super) fn publish_health(&self) {
         let mut health = Health::of(&self.tree);
-        for &uid in &self.flaws.refused {
+        for uid in BTreeSet::from_iter(self.flaws.refused.iter().map(|(uid, _)| *uid)) {
             health.fall_behind(uid, "is past limits.sessions_per_user");
         }
         *self.link.health.lock() = health;

@@ -8,7 +8,7 @@ use std::{
 
 use presenced_core::{Legacy, Policy};
 
-use super::tracked::Tracked;
+use super::{flaws::Quota, tracked::Tracked};
 use crate::{registry::tree::under, sources::Key, text::digest};
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub struct Sessions {
     last_key: Key,
     by_path: BTreeMap<Arc<Path>, Key>,
     by_id: BTreeSet<(u64, Key)>,
-    per_user: HashMap<u32, usize>,
+    per_user: HashMap<(u32, Quota), usize>,
     /// For the next session at each path.
     legacies: HashMap<Arc<Path>, Legacy>,
     /// The latest for protected ids and for the others, so that sessions need no copy of their own.
@@ -29,6 +29,10 @@ fn id_digest(id: &str) -> u64 {
     digest(&[id.as_bytes()])
 }
 
+fn quota_of(tracked: &Tracked) -> (u32, Quota) {
+    (tracked.uid, Quota::of(tracked.session.kind()))
+}
+
 impl Sessions {
     pub fn add(&mut self, mut tracked: Tracked) -> Key {
         self.last_key += 1;
@@ -37,7 +41,7 @@ impl Sessions {
             self.by_path.entry(tracked.path.clone()).or_insert(tracked.key);
         }
         self.by_id.insert((id_digest(tracked.id()), tracked.key));
-        *self.per_user.entry(tracked.uid).or_default() += 1;
+        *self.per_user.entry(quota_of(&tracked)).or_default() += 1;
         self.put_back(Box::new(tracked));
         self.last_key
     }
@@ -73,7 +77,7 @@ impl Sessions {
         self.all.remove(&tracked.key);
         self.release_path(tracked);
         self.by_id.remove(&(id_digest(tracked.id()), tracked.key));
-        self.per_user.entry(tracked.uid).and_modify(|count| *count -= 1);
+        self.per_user.entry(quota_of(tracked)).and_modify(|count| *count -= 1);
     }
 
     pub fn release_path(&mut self, tracked: &Tracked) {
@@ -110,8 +114,8 @@ impl Sessions {
         self.all.keys().copied().collect()
     }
 
-    pub fn count_of(&self, uid: u32) -> usize {
-        self.per_user.get(&uid).copied().unwrap_or(0)
+    pub fn count_of(&self, uid: u32, quota: Quota) -> usize {
+        self.per_user.get(&(uid, quota)).copied().unwrap_or(0)
     }
 
     pub fn at_path(&self, path: &Path) -> Option<Key> {
