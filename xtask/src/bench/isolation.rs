@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use presenced_testkit::{
-    Monitor, Op, PATIENCE, Sandbox,
+    Monitor, Op, PATIENCE, Sandbox, as_user,
     loads::{CONFIG, CULPRIT, DOUBTS, LOADS, Load},
     mounts, set_realtime,
 };
@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::{Scores, median, percentile, usage};
 
+const BYSTANDER: u32 = CULPRIT - 1;
 /// Between two of the bystander's sessions.
 const PAUSE: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_micros(500);
@@ -39,14 +40,17 @@ fn under<T: Send>(
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Milliseconds until both files are gone, of a session that is killed as soon as it is published.
-fn reclaim_newcomer(sandbox: &Sandbox, id: &str) -> Result<f64> {
+/// Milliseconds from a session's publication until both files are gone. It is killed as soon as its
+/// user's look-up says that it is alive.
+fn reclaim_newcomer(sandbox: &Sandbox, monitor: &Monitor, id: &str) -> Result<f64> {
     let (mut server, files) = (sandbox.actor(), [sandbox.record(id), sandbox.socket(id)]);
-    server.run(Op::User(CULPRIT - 1));
+    server.run(Op::User(BYSTANDER));
     server.listen(&files[1]);
     server.publish(&files[0], json!({ "endpoint": files[1] }));
     set_realtime(2)?;
     let started = Instant::now();
+    let found = as_user(BYSTANDER, || monitor.get(&format!("/v1/sessions/reg/{id}")));
+    ensure!(found["state"] == "alive", "a living session was given as {found}");
     server.signal(Signal::KILL);
     while files.iter().any(|file| file.exists()) && started.elapsed() < PATIENCE {
         std::thread::sleep(POLL);
@@ -65,7 +69,8 @@ pub fn measure(binary: &Path, samples: usize, scores: &mut Scores) -> Result<()>
     let (mut slowest, mut largest) = (0.0_f64, 0.0_f64);
     for load in LOADS {
         let (delays, peak) = under(load, binary, |sandbox, monitor| {
-            let delays = (0..samples).map(|n| reclaim_newcomer(sandbox, &format!("new{n}")));
+            let delays =
+                (0..samples).map(|n| reclaim_newcomer(sandbox, monitor, &format!("new{n}")));
             Ok((delays.collect::<Result<Vec<_>>>()?, usage::peak_mb(monitor)?))
         })?;
         let (typical, p99) = (median(&delays), percentile(&delays, 99));

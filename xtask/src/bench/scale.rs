@@ -91,7 +91,8 @@ impl Swarm {
 
 struct Figures {
     startup: f64,
-    baseline_startup: Option<f64>,
+    /// Its start-up, and its resident memory.
+    baseline: Option<(f64, f64)>,
     resident_mb: f64,
     idle_percent: Option<f64>,
     newcomer_ms: f64,
@@ -114,8 +115,11 @@ fn run(binary: &Path, Trial { sessions, sources, baseline, idles }: Trial) -> Re
     if baseline.is_some() {
         swarm.watch(binary, &arguments)?;
     }
-    let baseline_startup = baseline.map(|old| swarm.watch(old, &arguments).map(|(_, s)| s));
-    let baseline_startup = baseline_startup.transpose()?;
+    let measure = |old| {
+        let (monitor, startup) = swarm.watch(old, &arguments)?;
+        anyhow::Ok((startup, usage::resident_mb(&monitor)?))
+    };
+    let baseline = baseline.map(measure).transpose()?;
     let (monitor, startup) = swarm.watch(binary, &arguments)?;
     let resident_mb = usage::resident_mb(&monitor)?;
     let idle_percent = idles.then(|| usage::idle_percent(&monitor)).transpose()?;
@@ -124,21 +128,13 @@ fn run(binary: &Path, Trial { sessions, sources, baseline, idles }: Trial) -> Re
 
     let cell = |figure: Option<String>| figure.unwrap_or("-".to_owned());
     println!(
-        "| {sessions} | {} | {startup:.2} s | {} | {resident_mb:.1} MB | {} | {newcomer_ms:.2} ms | {reclaim:.2} s | {} |",
+        "| {sessions} | {} | {startup:.2} s | {resident_mb:.1} MB | {} | {} | {newcomer_ms:.2} ms | {reclaim:.2} s | {} |",
         sources.unwrap_or("all"),
-        cell(baseline_startup.map(|seconds| format!("{seconds:.2} s"))),
+        cell(baseline.map(|(seconds, size)| format!("{seconds:.2} s, {size:.1} MB"))),
         cell(idle_percent.map(|percent| format!("{percent:.3}%"))),
         cell(sources.is_none().then(|| senders_lost.to_string())),
     );
-    Ok(Figures {
-        startup,
-        baseline_startup,
-        resident_mb,
-        idle_percent,
-        newcomer_ms,
-        reclaim,
-        senders_lost,
-    })
+    Ok(Figures { startup, baseline, resident_mb, idle_percent, newcomer_ms, reclaim, senders_lost })
 }
 
 pub fn measure(
@@ -148,11 +144,11 @@ pub fn measure(
     scores: &mut Scores,
 ) -> Result<()> {
     println!(
-        "\n| Sessions | Sources | Start-up | The baseline's | Resident | Idle CPU | CPU for one more | Mass kill to all gone | Senders lost |"
+        "\n| Sessions | Sources | Start-up | Resident | The baseline's | Idle CPU | CPU for one more | Mass kill to all gone | Senders lost |"
     );
     println!("|{}", "---|".repeat(9));
     let of = |sessions| Trial { sessions, ..Trial::default() };
-    let (none, few) = (run(binary, of(0))?, run(binary, of(1000))?);
+    let (none, few) = (run(binary, Trial { baseline, ..of(0) })?, run(binary, of(1000))?);
     let (mut many, mut most) = (Vec::new(), None);
     for round in 0..ROUNDS {
         many.push(run(binary, Trial { baseline, idles: round == 0, ..of(10_000) })?);
@@ -166,7 +162,6 @@ pub fn measure(
     let typical = |figure: fn(&Figures) -> Option<f64>| {
         median(&many.iter().filter_map(figure).collect::<Vec<_>>())
     };
-    scores.at_most("Resident memory, no sessions", none.resident_mb, " MB", 8.4);
     let each = (typical(|f| Some(f.resident_mb)) - none.resident_mb) / 10.0;
     scores.at_most("Memory per session, at 10,000", each, " KB", 1.4);
     scores.at_most("Idle CPU at 10,000", typical(|f| f.idle_percent), "%", 0.1);
@@ -174,8 +169,10 @@ pub fn measure(
     scores.at_most("One more session, at 10,000 against 1,000", newcomer, "×", 5.0);
     let lost = many.iter().map(|f| f.senders_lost as f64).sum();
     scores.at_most("Senders lost in the mass kills of 10,000", lost, "", 0.0);
-    if baseline.is_some() {
-        let ratio = typical(|f| Some(f.baseline_startup? / f.startup));
+    if let Some((_, size)) = none.baseline {
+        let ratio = none.resident_mb / size;
+        scores.at_most("Resident memory with no sessions, against the baseline", ratio, "×", 1.0);
+        let ratio = typical(|f| Some(f.baseline?.0 / f.startup));
         scores.at_least("Start-up at 10,000, faster than the baseline", ratio, "×", 2.0);
     }
     if let Some(Figures { startup, reclaim, .. }) = most {
