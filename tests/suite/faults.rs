@@ -70,8 +70,12 @@ fn a_crash_between_retraction_and_logging_loses_no_ending(world: World) {
     fs::rename(world.path("saved"), world.path("reg").join(&hidden)).unwrap();
     files.iter().zip(before).for_each(|(path, content)| fs::write(path, content).unwrap());
     fs::write(world.path("reg/a.html"), "").unwrap();
+    // The scan is then slow to come upon the hidden record.
+    let clutter = || (0..5000).map(|n| world.path(format!("reg/{n}")));
+    clutter().for_each(|path| fs::hard_link(world.path("reg/a.html"), path).unwrap());
     let _monitor = world.start(&format!("{REG}companions = ['{{stem}}.html']"));
     world.expect_reclaimed("a", "found-dead");
+    clutter().for_each(|path| fs::remove_file(path).unwrap());
     world.expect_only("reg", &[]);
 }
 

@@ -23,6 +23,9 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_user_whose_own_worker_hangs_is_told_cannot_tell);
     suite.once(a_session_past_the_limit_is_never_called_gone);
     suite.once(a_socket_that_is_found_first_leaves_room_for_its_record);
+    suite.once(dead_sessions_past_the_limit_lose_both_files);
+    suite.once(a_session_in_a_directory_past_the_limit_is_never_called_gone);
+    suite.once(a_reload_in_mid_scan_hides_no_session);
     suite.once(a_hang_at_the_start_delays_only_its_own_user);
     suite.once(listings_wait_their_turn_and_come_whole);
     suite.once(updated_claims_keep_the_state_file_small);
@@ -97,6 +100,39 @@ fn a_socket_that_is_found_first_leaves_room_for_its_record(world: World) {
     let _monitor = world.start(&format!("limits.sessions_per_user = 1\n{REG}"));
     server.publish(&world.record("a"), json!({ "endpoint": world.socket("a") }));
     world.expect_alive("a", &server);
+}
+
+fn dead_sessions_past_the_limit_lose_both_files(world: World) {
+    (0..6).for_each(|n| world.corpse(&n.to_string()));
+    let _monitor = world.start(&format!("limits.sessions_per_user = 3\n{REG}"));
+    world.expect_only("reg", &[]);
+}
+
+/// With a limit of 1, one directory is watched, the second is polled, and the third is left out.
+fn a_session_in_a_directory_past_the_limit_is_never_called_gone(world: World) {
+    need_root();
+    world.shared_dir("dirs");
+    let _monitor = world.start(&format!("limits.sessions_per_user = 1\n{CONFIG}"));
+    let ask = |uid| Ran::of(world.presenced_as(uid).args(["check", "reg/new"]));
+    for (name, code) in [("dirs/1", 1), ("dirs/2", 3), ("dirs/3", 3)] {
+        as_user(BOB, || fs::create_dir(world.path(name)).unwrap());
+        ask(BOB).says(code, &[]);
+        ask(ALICE).says(1, &["not known"]);
+    }
+}
+
+fn a_reload_in_mid_scan_hides_no_session(world: World) {
+    let monitor = world.start(CONFIG);
+    (0..2000).for_each(|n| fs::create_dir_all(world.path(format!("new/{n}"))).unwrap());
+    let record = json!({ "pid": std::process::id() }).to_string();
+    (0..20).for_each(|n| fs::write(world.path(format!("new/{n}/{n}.json")), &record).unwrap());
+    fs::rename(world.path("new"), world.path("dirs")).unwrap();
+    let ask = |n| http::send(&world.api(), "GET", &format!("/v1/sessions/reg/{n}"), "").unwrap();
+    let questions: Vec<_> = (0..20).map(ask).collect();
+    monitor.process.signal(rustix::process::Signal::HUP);
+    for question in questions {
+        assert_ne!(Response::read(question).unwrap().status, 404);
+    }
 }
 
 fn a_hang_at_the_start_delays_only_its_own_user(mut world: World) {

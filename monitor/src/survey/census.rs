@@ -109,23 +109,30 @@ impl Census {
         Ok(())
     }
 
-    /// The running processes that have this number in our namespace or a nested one.
-    pub fn candidates(&self, number: u32) -> Result<Vec<Stat>> {
+    /// The processes that may have this number in our namespace or a nested one.
+    fn namesakes(&self, number: u32) -> Vec<u32> {
         let nested = self.nested.range((number, 0)..=(number, u32::MAX)).map(|(_, pid)| *pid);
-        let mut found = Vec::new();
-        for pid in nested.filter(|pid| *pid != number).chain([number]) {
-            let read = || Ok((Pids::read(pid)?.pids, Stat::read(pid)?));
-            match process::unless_over(pid, read)? {
-                None => {}
-                // A thread's directory answers too, with its process's pids.
-                Some((pids, _)) if pids.first() != Some(&pid) || !pids.contains(&number) => {}
-                Some((_, stat))
-                    if stat.is_kernel_thread || (stat.exiting && process::is_over(pid)?) => {}
-                Some((_, stat)) => found.push(stat),
-            }
-        }
-        Ok(found)
+        nested.filter(|pid| *pid != number).chain([number]).collect()
     }
+}
+
+/// Those of them that run and do have it.
+pub fn candidates(number: u32) -> Result<Vec<Stat>> {
+    // Read without the lock: a process whose `exec` hangs in a filesystem hangs its `stat` too.
+    let namesakes = CENSUS.lock().namesakes(number);
+    let mut found = Vec::new();
+    for pid in namesakes {
+        let read = || Ok((Pids::read(pid)?.pids, Stat::read(pid)?));
+        match process::unless_over(pid, read)? {
+            None => {}
+            // A thread's directory answers too, with its process's pids.
+            Some((pids, _)) if pids.first() != Some(&pid) || !pids.contains(&number) => {}
+            Some((_, stat))
+                if stat.is_kernel_thread || (stat.exiting && process::is_over(pid)?) => {}
+            Some((_, stat)) => found.push(stat),
+        }
+    }
+    Ok(found)
 }
 
 /// The process that has `pid` in the namespace of `caller`.
@@ -133,12 +140,11 @@ pub fn translate(pid: u32, caller: u32) -> Result<Option<u32>> {
     if Pids::read(caller)?.pids.len() == 1 {
         return Ok(Some(pid));
     }
-    let mut census = CENSUS.lock();
-    census.refresh(true, &|| ())?;
+    CENSUS.lock().refresh(true, &|| ())?;
     let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let is_it = |other: &u32| {
         Pids::read(other).is_ok_and(|all| all.pids.last() == Some(&pid))
             && namespace(*other).is_some_and(|theirs| Some(theirs) == namespace(caller))
     };
-    Ok(census.candidates(pid)?.iter().map(|stat| stat.process.pid).find(is_it))
+    Ok(candidates(pid)?.iter().map(|stat| stat.process.pid).find(is_it))
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use presenced_core::{Candidate, Doubt, Process, Search};
 use rustix::io::{Errno, Result};
 
-use super::{Inquiry, census::CENSUS};
+use super::{
+    Inquiry,
+    census::{self, CENSUS},
+};
 use crate::{
     evidence::{
         HOST,
@@ -59,7 +62,7 @@ impl PidSearch {
                 CENSUS.lock().refresh(thorough, pulse)?;
                 self.refreshed = Some(thorough);
             }
-            let all = CENSUS.lock().candidates(number.pid)?;
+            let all = census::candidates(number.pid)?;
             found = all.iter().filter_map(|stat| describe(stat, number, inquiry)).collect();
             if found.iter().any(Candidate::may_be_owner) {
                 break;

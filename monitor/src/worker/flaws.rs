@@ -8,13 +8,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use presenced_core::{Keep, Kind};
+use presenced_core::{Input, Keep, Kind};
 
-use super::{Worker, agenda::Timer};
+use super::{
+    Worker,
+    agenda::{Job, Timer},
+};
 use crate::{
     config::Role,
     events::About,
     registry::{record::Flaw, tree::Relist},
+    sources::Key,
 };
 
 /// A file that is being written looks flawed for a moment. It is reported if it stays so this long.
@@ -54,6 +58,8 @@ pub struct Flaws {
     last_retried: Option<Arc<Path>>,
     /// Users who have files that were passed over, because of a limit.
     pub refused: HashSet<(u32, Quota)>,
+    /// Dead strays, which one of those files may name.
+    strays: Vec<Key>,
     /// When their files were last listed again, and the pause that follows.
     relisted: Option<(Instant, Duration)>,
 }
@@ -125,6 +131,25 @@ impl Worker {
             self.after(RELISTING[0], Timer::Relist);
         }
         self.publish_health();
+        self.flaws.strays.retain(|key| self.sessions.get(*key).is_some());
+        if !self.lacks_records() {
+            for key in std::mem::take(&mut self.flaws.strays) {
+                self.surveys.ask_for_records(key, &mut self.agenda);
+            }
+        }
+    }
+
+    fn lacks_records(&self) -> bool {
+        self.flaws.refused.iter().any(|(_, quota)| matches!(quota, Quota::Listed | Quota::News))
+    }
+
+    /// Tells them that every record has been read, once that is so. A record whose socket went first
+    /// could never be proven dead.
+    pub(super) fn release_strays(&mut self, keys: Vec<Key>) {
+        if self.lacks_records() {
+            return self.flaws.strays.extend(keys);
+        }
+        keys.into_iter().for_each(|key| self.agenda.push(Job::Tell(key, Input::CaughtUp.into())));
     }
 
     pub(super) fn note_flaw(&mut self, path: &Arc<Path>, role: Role, about: About, flaw: Flaw) {

@@ -29,6 +29,10 @@ pub struct Held {
     record: Option<Arc<Path>>,
 }
 
+fn is_owned_by(path: &Path, uid: u32) -> bool {
+    rustix::fs::lstat(path).is_ok_and(|stat| stat.st_uid == uid)
+}
+
 impl Worker {
     /// A file that was not `meant` to be moved is looked at at once, to be put back.
     pub(super) fn begin_hold(&mut self, file: Hidden, tracked: &Tracked, meant: bool) {
@@ -164,17 +168,16 @@ impl Worker {
             None => {
                 let statement = self.read_statement(&path, uid).ok().flatten();
                 let endpoint = statement.and_then(|statement| statement.endpoint);
-                self.resume_sockets(
-                    endpoint.iter().map(|path| (uid, as_path(path).into())).collect(),
-                );
+                let endpoints = endpoint.iter().map(|path| (uid, as_path(path).into()));
+                self.resume_beside(endpoints.collect(), Role::Socket);
             }
         }
     }
 
-    /// Looks for hidden sockets beside these endpoints, whose directories no glob need cover.
-    pub(super) fn resume_sockets(&mut self, endpoints: HashSet<(u32, Arc<Path>)>) {
+    /// Looks for these users' files under their hidden names, in directories that no glob need cover.
+    pub(super) fn resume_beside(&mut self, files: HashSet<(u32, Arc<Path>)>, role: Role) {
         let dirs: HashSet<_> =
-            endpoints.iter().filter_map(|(uid, path)| Some((*uid, path.parent()?))).collect();
+            files.iter().filter_map(|(uid, path)| Some((*uid, path.parent()?))).collect();
         for (uid, dir) in dirs {
             self.link.pulse.beat();
             let names = as_user(uid, || {
@@ -184,9 +187,9 @@ impl Worker {
             });
             for name in names.unwrap_or_default() {
                 let name = unlabelled(&name);
-                let is_named = |original: &_| endpoints.contains(&(uid, dir.join(original).into()));
-                if HiddenName::parse(name)
-                    .is_some_and(|hidden| hidden.belongs_to(Role::Socket, is_named))
+                let is_named = |original: &_| files.contains(&(uid, dir.join(original).into()));
+                if HiddenName::parse(name).is_some_and(|hidden| hidden.belongs_to(role, is_named))
+                    && (role == Role::Socket || is_owned_by(&dir.join(name), uid))
                 {
                     self.hidden_file_seen(dir.join(name).into(), true);
                 }

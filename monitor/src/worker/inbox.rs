@@ -23,10 +23,6 @@ impl Worker {
             let inbox = std::mem::take(&mut *self.link.inbox.lock());
             // These may have been sent under newer orders than the last that were looked for.
             self.take_orders();
-            if inbox.overflowed {
-                self.look_at_all();
-                self.fall_behind();
-            }
             for message in inbox.messages {
                 match message {
                     Message::Serve(uid) => self.serve(uid),
@@ -44,6 +40,10 @@ impl Worker {
                     Message::Flush(done) => flushes.push(done),
                     Message::Request(request) => requests.push(Job::Request(request)),
                 }
+            }
+            if inbox.overflowed {
+                self.look_at_all();
+                self.fall_behind();
             }
             if !self.follow_branches() {
                 break;

@@ -1,6 +1,7 @@
 //! How other threads reach a worker, and tell whether it is getting on.
 
 use std::{
+    collections::{HashMap, HashSet},
     path::Path,
     sync::{
         Arc,
@@ -68,14 +69,21 @@ pub struct Health {
     /// Each with the uid that it concerns.
     pub errors: Vec<(u32, String)>,
     /// Users who have files that have not been looked at.
-    pub behind: Vec<u32>,
+    behind: HashSet<u32>,
+    /// Such files may be in a directory of root's, and so anyone's.
+    is_behind_for_all: bool,
 }
 
 impl Health {
     pub fn of(tree: &Tree) -> Self {
         let mut health = Self::default();
-        let mut counts = std::collections::HashMap::<u32, usize>::new();
+        let mut counts = HashMap::<u32, usize>::new();
         for obstacle in tree.obstacles() {
+            // The other errors are the path's own, and no session can be found by it.
+            if !matches!(obstacle.error, Errno::LOOP | Errno::ACCESS | Errno::NAMETOOLONG) {
+                health.behind.insert(obstacle.uid);
+                health.is_behind_for_all |= obstacle.uid == 0;
+            }
             let count = counts.entry(obstacle.uid).or_default();
             *count += 1;
             let cause = match obstacle.error {
@@ -85,20 +93,27 @@ impl Health {
             };
             health.errors.push((obstacle.uid, format!("{}: {cause}", obstacle.path.display())));
         }
-        for &uid in &tree.crowded {
-            health.fall_behind(uid, "has more directories than twice limits.sessions_per_user");
+        for &uid in tree.crowded.keys() {
+            health
+                .fall_behind(uid, "has more directories, or more links to one, than are followed");
         }
         health
     }
 
     pub fn fall_behind(&mut self, uid: u32, why: &str) {
         self.errors.push((uid, format!("uid {uid} {why}")));
-        self.behind.push(uid);
+        self.behind.insert(uid);
+    }
+
+    /// Whether a session of this user, or of any, may not have been found yet.
+    pub fn is_behind(&self, user: Option<u32>) -> bool {
+        self.is_behind_for_all || user.map_or(!self.behind.is_empty(), |u| self.behind.contains(&u))
     }
 
     pub fn add(&mut self, other: Self) {
         self.errors.extend(other.errors);
         self.behind.extend(other.behind);
+        self.is_behind_for_all |= other.is_behind_for_all;
     }
 }
 

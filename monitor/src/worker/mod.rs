@@ -250,8 +250,7 @@ impl Worker {
             Job::Check(keys) => self.check(&keys),
             Job::CaughtUp(keys) => {
                 self.read_inbox();
-                let tell = |key| Job::Tell(key, Input::CaughtUp.into());
-                keys.into_iter().for_each(|key| self.agenda.push(tell(key)));
+                self.agenda.push(Job::Request(Box::new(|worker| worker.release_strays(keys))));
             }
             Job::Request(request) => request(self),
         }

@@ -1,7 +1,7 @@
 //! Which sessions have their endpoint where, across all of a registry's users.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ffi::OsStr,
     ops::RangeInclusive,
     sync::{
@@ -125,7 +125,8 @@ impl Places {
 
     /// The sessions at whose endpoints something has happened, or `None` if that could be any.
     pub fn read_events(&self) -> Option<Vec<Tenant>> {
-        let (news, mut touched) = (self.feed.take(), Vec::new());
+        // A set, because many events may concern one place, and many sessions may be there.
+        let (news, mut touched) = (self.feed.take(), BTreeSet::new());
         for event in news.events {
             let Some((id, tether)) = self.tethers.lock().get(&event.watch).cloned() else {
                 continue;
@@ -135,8 +136,9 @@ impl Places {
             }
             let place = id.place(&event.name);
             let is_whole = event.flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF);
-            touched.extend(self.tenants_of(if is_whole { id.places() } else { place..=place }));
+            touched.insert(if is_whole { id.places().into_inner() } else { (place, place) });
         }
-        (!news.overflowed).then_some(touched)
+        let tenants = touched.into_iter().flat_map(|(first, last)| self.tenants_of(first..=last));
+        (!news.overflowed).then(|| tenants.collect())
     }
 }

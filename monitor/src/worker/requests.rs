@@ -43,10 +43,19 @@ impl Handle {
     /// The same, for sessions that are yet to be found too, of one user or of all. Succeeds only if
     /// none can have been missed.
     pub async fn search(&self, id: Arc<str>, user: Option<u32>) -> Granted<()> {
-        let Some(uid) = user else { return self.search_all(id).await };
+        // Asked before too: a user who catches up in between may have files that are still queued.
+        let was_behind = self.health().is_behind(user);
+        let searched = match user {
+            Some(uid) => self.search_one(id, uid).await.map(Ok),
+            None => self.search_all(id).await,
+        };
+        let is_behind = was_behind || self.health().is_behind(user);
+        Ok(searched?.and(if is_behind { Err(Refusal::Behind) } else { Ok(()) }))
+    }
+
+    async fn search_one(&self, id: Arc<str>, uid: u32) -> Result<(), Stalled> {
         let found = self.discovered(Some(uid)).await;
-        self.recheck(id, uid).await.and(found)?;
-        Ok(if self.health().behind.contains(&uid) { Err(Refusal::Behind) } else { Ok(()) })
+        self.recheck(id, uid).await.and(found)
     }
 
     async fn search_all(&self, id: Arc<str>) -> Granted<()> {
@@ -58,8 +67,7 @@ impl Handle {
         if self.is_stalled(None) || checks.iter().any(|check| matches!(check, Ok(Err(Stalled)))) {
             return Err(Stalled);
         }
-        let is_whole = checks.iter().all(Result::is_ok) && self.health().behind.is_empty();
-        Ok(if is_whole { Ok(()) } else { Err(Refusal::Behind) })
+        Ok(if checks.iter().all(Result::is_ok) { Ok(()) } else { Err(Refusal::Behind) })
     }
 
     /// Succeeds if the id has a session that is not alive, and all such have lost their own file.

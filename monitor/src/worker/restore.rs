@@ -11,6 +11,7 @@ use super::{
     tracked::{BOOT, Tracked},
 };
 use crate::{
+    config::Role,
     events::{KnownOwner, Row, State, Words},
     evidence::HOST,
     sources::Key,
@@ -28,9 +29,13 @@ impl Worker {
         rows.sort_by_key(|row| Reverse(row.session.generation));
         let endpoint =
             |row: &Arc<Row>| Some((uid, row.memory.endpoint.as_ref()?.0.as_ref().into()));
-        self.resume_sockets(rows.iter().filter_map(endpoint).collect());
+        self.resume_beside(rows.iter().filter_map(endpoint).collect(), Role::Socket);
+        let records = rows.iter().filter(|row| row.memory.kind == Kind::Record);
+        let records = records.map(|row| (uid, row.memory.path.0.clone())).collect();
         let keys: Vec<_> = rows.into_iter().map(|row| self.sessions.add(restored(row))).collect();
         keys.into_iter().for_each(|key| self.apply_orders(key));
+        // Before the first look, which would take a record that we retracted for a withdrawn one.
+        self.resume_beside(records, Role::Record);
     }
 
     pub(super) fn take_orders(&mut self) {

@@ -132,12 +132,15 @@ impl Scout {
             if let Some((registry, settings)) = notes.configuration {
                 self.follow(Orders { plan: Plan::new(registry), settings });
             }
+            let began = Instant::now();
             if has_events || !notes.waiters.is_empty() {
                 self.last_read = Instant::now();
                 let reads = if notes.waiters.is_empty() { READS } else { WHOLE_QUEUE };
                 crew.hub.pump(reads, &crew.scout.bell);
             }
             self.read_events();
+            crew.deliver(self.tree.take_changes());
+            let spent = began.elapsed();
             if has_new_mounts || notes.relist != Relist::Nobodys {
                 self.tree.scan(notes.relist, true);
             }
@@ -149,9 +152,20 @@ impl Scout {
             if Instant::now() >= self.next_tick {
                 self.tick();
             }
-            self.tree.step();
-            crew.deliver(self.tree.take_changes());
+            self.read_directories(spent);
             self.report();
+        }
+    }
+
+    /// At least one step. They get as much time as the events took, so that a flood cannot starve them.
+    fn read_directories(&mut self, time: Duration) {
+        let began = Instant::now();
+        loop {
+            self.tree.step();
+            self.crew.deliver(self.tree.take_changes());
+            if !self.tree.is_busy() || began.elapsed() >= time {
+                return;
+            }
         }
     }
 
@@ -192,7 +206,10 @@ impl Scout {
         self.tree.replan(orders.plan.clone(), orders.settings.limits.sessions_per_user);
         self.crew.give(orders);
         self.tree.scan(Relist::All, true);
-        self.first_scan = Some(self.tree.ticket());
+        let ticket = self.tree.ticket();
+        self.first_scan = Some(ticket);
+        // The work that they were waiting for went with the old plan.
+        self.waiters.iter_mut().for_each(|(awaited, _)| *awaited = ticket);
         let stored: BTreeSet<_> = {
             let journal = self.crew.services.journal.lock();
             journal.table.unfinished(&self.crew.name, None).map(|row| row.session.uid).collect()
@@ -244,7 +261,8 @@ impl Scout {
             *link.last_scan.lock() = Some(Time::now());
         }
         let shown = (self.tree.obstacles_version(), self.tree.crowded.len());
-        let is_wanted = !self.tree.is_busy() || self.shown.1 != shown.1;
+        let is_asked = self.waiters.front().is_some_and(|(t, _)| self.tree.has_reached(*t));
+        let is_wanted = is_asked || !self.tree.is_busy() || self.shown.1 != shown.1;
         if shown != self.shown && is_wanted {
             (self.shown, *link.health.lock()) = (shown, Health::of(&self.tree));
         }

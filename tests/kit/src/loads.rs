@@ -39,7 +39,7 @@ const fn load(name: &'static str, play: fn(&Scene)) -> Load {
 
 pub const DOUBTS: Load = load("5,000 doubts, unreadable files and directories", doubts);
 
-pub const LOADS: [Load; 14] = [
+pub const LOADS: [Load; 16] = [
     Load { hung_at: Some("hung"), ..load("a record's endpoint hangs", hung_record) },
     Load { hung_at: Some("hung"), ..load("a claim's endpoint hangs", hung_claim) },
     Load { hung_at: Some("dirs/hung"), ..load("a glob's directory hangs", Scene::hold) },
@@ -57,6 +57,8 @@ pub const LOADS: [Load; 14] = [
     load("a claim nested 125 deep", nested_claim),
     DOUBTS,
     load("two sockets touched in a loop", touches),
+    load("10,000 records name one socket, which comes and goes", shared_endpoint),
+    load("10,000 links to one directory, whose record comes and goes", aliases),
 ];
 
 impl Load {
@@ -253,4 +255,20 @@ fn touches(scene: &Scene) {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     let times = Timestamps { last_access: now, last_modification: now };
     scene.repeat(|n| rustix::fs::utimensat(CWD, &paths[n % 2], &times, AtFlags::empty()).unwrap());
+}
+
+fn shared_endpoint(scene: &Scene) {
+    let record = json!({ "pid": scene.pid, "endpoint": scene.sandbox.socket("load") });
+    scene.count(10_000).for_each(|n| scene.write(n, record.clone()));
+    scene.repeat(|_| drop(fs::remove_file(scene.dead_socket("load"))));
+}
+
+fn aliases(scene: &Scene) {
+    let dirs = scene.sandbox.path("dirs");
+    fs::create_dir(dirs.join("real")).unwrap();
+    for n in scene.count(10_000) {
+        std::os::unix::fs::symlink("real", dirs.join(n.to_string())).unwrap();
+    }
+    let record = dirs.join("real/load.json");
+    scene.repeat(|_| fs::write(&record, "").and_then(|()| fs::remove_file(&record)).unwrap());
 }

@@ -1,6 +1,6 @@
 //! What inotify says of a tree's directories.
 
-use std::{cell::OnceCell, ffi::OsStr, path::Path, sync::Arc};
+use std::{cell::OnceCell, collections::HashSet, ffi::OsStr, path::Path, sync::Arc};
 
 use rustix::fs::inotify::ReadFlags;
 
@@ -21,7 +21,12 @@ impl Tree {
     /// Returns whether events were lost. Any file may then have gone, and a scan must list them all.
     pub fn read_events(&mut self) -> bool {
         let news = self.nodes.feed.take();
-        for events in news.events.chunk_by(|a, b| a.watch == b.watch) {
+        // Of equal events the last will do, since the file is looked at as it is now.
+        let mut seen = HashSet::new();
+        let events = news.events.iter().rev().filter(|e| seen.insert((e.watch, e.flags, &e.name)));
+        let mut events: Vec<_> = events.collect();
+        events.reverse();
+        for events in events.chunk_by(|a, b| a.watch == b.watch) {
             for path in self.nodes.watched_by(events[0].watch) {
                 let dir = OnceCell::new();
                 for Notification { flags, name, .. } in events {

@@ -8,7 +8,7 @@ mod visits;
 mod walk;
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -137,8 +137,8 @@ pub struct Tree {
     has_scanned: bool,
     scans: Routine,
     polls: Routine,
-    /// Users who have more directories than are followed.
-    pub crowded: BTreeSet<u32>,
+    /// Users who have more directories than are followed, each with the last scan that found so.
+    pub crowded: BTreeMap<u32, u64>,
     /// The list of accounts was written.
     pub has_new_accounts: bool,
     /// Each with the user whom it concerns.
@@ -159,7 +159,7 @@ impl Tree {
             has_scanned: false,
             scans: Routine::new(Duration::from_secs(30), 2000),
             polls: Routine::new(Duration::from_secs(1), 200),
-            crowded: BTreeSet::new(),
+            crowded: BTreeMap::new(),
             has_new_accounts: false,
             changes: Vec::new(),
         }
@@ -252,12 +252,12 @@ impl Tree {
     fn turn_scans(&mut self) {
         if std::mem::take(&mut self.is_scanning) {
             self.nodes.forget_unseen(self.epoch, &mut self.changes);
+            self.crowded.retain(|_, epoch| *epoch == self.epoch);
             self.has_scanned = true;
         }
         let Some(cause) = self.next_scan.take() else { return };
         (self.is_scanning, self.epoch) = (true, self.epoch + 1);
         self.scans.begin();
-        self.crowded.clear();
         for trail in 0..self.plan.trails.len() {
             self.visits.push(Visit::new(Path::new("/").into(), trail, 0, cause));
         }

@@ -1,7 +1,7 @@
 //! The directories that are yet to be read, in one queue for each user.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     path::Path,
     sync::Arc,
 };
@@ -46,6 +46,7 @@ impl Visit {
 #[derive(Default)]
 pub struct Visits {
     queues: BTreeMap<u32, VecDeque<Visit>>,
+    per_user: HashMap<u32, usize>,
     last_served: u32,
     last_ticket: u64,
     /// How much work is left for each ticket, and for each reason.
@@ -81,30 +82,37 @@ impl Visits {
         }
     }
 
-    pub fn push(&mut self, visit: Visit) {
+    fn queue_for(&mut self, visit: &Visit) -> &mut VecDeque<Visit> {
         self.hold(visit.cause);
-        self.queues.entry(visit.uid % QUEUES).or_default().push_back(visit);
+        *self.per_user.entry(visit.uid).or_default() += 1;
+        self.queues.entry(visit.uid % QUEUES).or_default()
+    }
+
+    pub fn push(&mut self, visit: Visit) {
+        self.queue_for(&visit).push_back(visit);
     }
 
     /// For one that is partly read, and goes on at its user's next turn.
     pub fn put_back(&mut self, visit: Visit) {
-        self.hold(visit.cause);
-        self.queues.entry(visit.uid % QUEUES).or_default().push_front(visit);
+        self.queue_for(&visit).push_front(visit);
     }
 
     /// The caller releases its cause once it is done.
     pub fn pop(&mut self) -> Option<Visit> {
         let (&turn, _) = self.queues.range(self.last_served + 1..).chain(&self.queues).next()?;
         self.last_served = turn;
-        let visit = self.queues.get_mut(&turn)?.pop_front();
+        let visit = self.queues.get_mut(&turn)?.pop_front()?;
         if self.queues[&turn].is_empty() {
             self.queues.remove(&turn);
         }
-        visit
+        if *self.per_user.entry(visit.uid).and_modify(|count| *count -= 1).or_default() == 0 {
+            self.per_user.remove(&visit.uid);
+        }
+        Some(visit)
     }
 
     pub fn len_for(&self, uid: u32) -> usize {
-        self.queues.get(&(uid % QUEUES)).map_or(0, VecDeque::len)
+        self.per_user.get(&uid).copied().unwrap_or(0)
     }
 
     pub fn count(&self, reason: Reason) -> usize {

@@ -23,6 +23,8 @@ use crate::{
 
 /// Names read in one step.
 const STRIDE: usize = 128;
+/// How many of one user's links to one directory are followed. Each repeats all of its work.
+const ALIAS_LIMIT: usize = 8;
 
 pub struct Listing {
     dir: Dir,
@@ -83,7 +85,7 @@ impl Tree {
             let others = old.map(|node| node.trails.clone()).unwrap_or_default();
             self.prune(path);
             if !self.nodes.has_room_for(uid) {
-                self.crowded.insert(uid);
+                self.crowded.insert(uid, self.epoch);
                 return Ok(None);
             }
             self.nodes.insert(path.clone(), uid, make(self)?);
@@ -121,6 +123,11 @@ impl Tree {
             }
         };
         let id = DirId::of(&dir.stat()?);
+        if dir.link_owner.is_some() && self.aliases_of(id, uid, path) >= ALIAS_LIMIT {
+            self.crowded.insert(uid, self.epoch);
+            self.prune(path);
+            return Ok(None);
+        }
         let open = |tree: &Self| match tree.nodes.get(path).map(|node| &node.status) {
             Some(Status::Open(open)) => Some((open.id, open.watch, open.is_blind())),
             _ => None,
@@ -149,6 +156,12 @@ impl Tree {
             }
             _ => Ok(Some(Box::new(Listing { names: dir.names()?, dir, of }))),
         }
+    }
+
+    /// By how many other paths this user has the directory followed.
+    fn aliases_of(&self, id: DirId, uid: u32, path: &Arc<Path>) -> usize {
+        let others = self.nodes.paths_of(id).filter(|other| *other != path);
+        others.filter_map(|other| self.nodes.get(other)).filter(|node| node.uid == uid).count()
     }
 
     /// Returns whether there is more.
@@ -186,7 +199,7 @@ impl Tree {
             None => self.prune(&child),
             Some(_) if is_known && cause.reason == Reason::Poll => {}
             Some(uid) if uid != 0 && self.visits.len_for(uid) / 4 >= self.nodes.limit => {
-                self.crowded.insert(uid);
+                self.crowded.insert(uid, self.epoch);
             }
             Some(uid) => self.visits.push(Visit::new(child, trail, uid, cause)),
         }
