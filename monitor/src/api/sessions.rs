@@ -80,11 +80,13 @@ async fn find(
 ) -> Result<View, Error> {
     let best = || best(monitor, handle, id, caller);
     let is_alive = |view: &View| view.state == events::State::Alive;
+    let is_fresh = match (best().ok().flatten().filter(is_alive), caller.scope) {
+        (Some(known), _) => handle.recheck(id.clone(), known.uid).await.is_ok(),
+        (None, Some(uid)) => handle.recheck_newest(id.clone(), uid).await.is_ok(),
+        (None, None) => false,
+    };
     // No file that is yet to be read can better this answer.
-    if let Some(known) = best().ok().flatten().filter(is_alive)
-        && handle.recheck(id.clone(), known.uid).await.is_ok()
-        && let Some(view) = best()?.filter(is_alive)
-    {
+    if is_fresh && let Some(view) = best()?.filter(is_alive) {
         return Ok(view);
     }
     let searched = handle.search(id.clone(), caller.scope).await;

@@ -13,7 +13,7 @@ use super::{
     Services, Worker,
     crew::{Crew, Delivery},
     link::{Health, Link, Message},
-    scout,
+    scout::{self, Awaited},
 };
 use crate::{
     config::{Registry, Settings},
@@ -106,10 +106,14 @@ impl Handle {
         settled.into_iter().try_for_each(|settled| settled.map(drop)).and(found)
     }
 
+    pub(super) async fn await_scout(&self, awaited: Awaited) -> Result<(), Stalled> {
+        let scout = &self.crew.scout;
+        unless_stalled(|| scout.pulse.has_stopped(), scout.catch_up(awaited)).await
+    }
+
     /// Returns once this user's worker, or every worker, has been sent all that has happened to files.
     pub(super) async fn discovered(&self, user: Option<u32>) -> Result<(), Stalled> {
-        let scout = &self.crew.scout;
-        unless_stalled(|| scout.pulse.has_stopped(), scout.catch_up()).await?;
+        self.await_scout(Awaited::Everything).await?;
         // Of other users, only root follows directories on their behalf.
         let finders = user.map_or_else(|| self.crew.users(), |_| vec![0]);
         let finders = finders.into_iter().filter_map(|uid| self.crew.worker_of(uid));

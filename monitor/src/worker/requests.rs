@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use presenced_core::{Input, Objection};
 
-use super::{Handle, Stalled, Worker, agenda::Job, crew::Delivery};
+use super::{Handle, Stalled, Worker, agenda::Job, crew::Delivery, scout::Awaited};
 use crate::{
     events::{Actor, View},
     sources::Key,
@@ -38,6 +38,12 @@ impl Handle {
     pub async fn recheck(&self, id: Arc<str>, uid: u32) -> Result<(), Stalled> {
         let select = move |worker: &mut Worker| worker.sessions.with_id(&id, uid);
         self.ask_afresh(uid, Delivery::IfServed, select, |_| ()).await.map(drop)
+    }
+
+    /// The same, for those too whose files have just appeared in a directory that is watched.
+    pub async fn recheck_newest(&self, id: Arc<str>, uid: u32) -> Result<(), Stalled> {
+        self.await_scout(Awaited::Events).await?;
+        self.recheck(id, uid).await
     }
 
     /// The same, for sessions that are yet to be found too, of one user or of all. Succeeds only if

@@ -44,13 +44,19 @@ pub struct Alias {
     pub legacy: Legacy,
 }
 
+/// What the workers must have been sent, of all that has happened so far.
+pub enum Awaited {
+    /// What inotify has said of files, which waits for no user's directories.
+    Events,
+    Everything,
+}
+
 #[derive(Default)]
 pub struct Notes {
     pub configuration: Option<(Arc<Registry>, Settings)>,
     pub relist: Relist,
     pub aliases: Vec<Alias>,
-    /// Each is told once the workers have been sent all that happened before it.
-    waiters: Vec<oneshot::Sender<()>>,
+    waiters: Vec<(Awaited, oneshot::Sender<()>)>,
     pub must_stop: bool,
 }
 
@@ -74,9 +80,9 @@ impl ScoutLink {
     }
 
     /// Closes unanswered if the scout has stopped.
-    pub fn catch_up(&self) -> oneshot::Receiver<()> {
+    pub fn catch_up(&self, awaited: Awaited) -> oneshot::Receiver<()> {
         let (done, waiter) = oneshot::channel();
-        self.tell(|notes| notes.waiters.extend((!notes.must_stop).then_some(done)));
+        self.tell(|notes| notes.waiters.extend((!notes.must_stop).then_some((awaited, done))));
         waiter
     }
 }
@@ -148,7 +154,12 @@ impl Scout {
                 self.tree.scan(Relist::Nobodys, true);
             }
             notes.aliases.into_iter().for_each(|alias| self.resolve(alias));
-            self.waiters.extend(notes.waiters.into_iter().map(|done| (self.tree.ticket(), done)));
+            for (awaited, done) in notes.waiters {
+                match awaited {
+                    Awaited::Events => _ = done.send(()),
+                    Awaited::Everything => self.waiters.push_back((self.tree.ticket(), done)),
+                }
+            }
             if Instant::now() >= self.next_tick {
                 self.tick();
             }

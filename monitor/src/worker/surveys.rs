@@ -16,6 +16,7 @@ use super::{
     crew::{Crew, Delivery},
     errand::Errand,
     link::{Link, Message, STALL},
+    scout::Awaited,
     senses::Pins,
     tracked::Tracked,
 };
@@ -138,7 +139,7 @@ pub fn holder_of(answer: &Answer) -> Option<Process> {
 
 /// Root's records can name any user's socket, so root's worker must have read them too.
 fn await_records(crew: &Arc<Crew>, own: &Arc<Link>) {
-    let _ = crew.scout.catch_up().blocking_recv();
+    let _ = crew.scout.catch_up(Awaited::Everything).blocking_recv();
     let Some(root) = crew.worker_of(0).filter(|root| !Arc::ptr_eq(root, own)) else { return };
     let (done, waiter) = std::sync::mpsc::channel::<()>();
     if !root.is_stalled() {
