@@ -61,6 +61,12 @@ pub fn confirms(dir: &Dir, name: &OsStr, id: SocketId) -> bool {
     dir.pin(name).is_ok_and(|(pin, stat)| stat.st_ino == id.inode && is_bound(&pin) == Ok(true))
 }
 
+/// The kernel finds a socket by walking one of 256 lists, picked by its file's inode number.
+/// Probing one list's sockets together keeps that list in the cache.
+pub fn list_of(inode: u64) -> u8 {
+    inode as u8
+}
+
 fn is_bound(pin: &OwnedFd) -> Result<bool> {
     thread_local! {
         static PROBER: Cell<Option<OwnedFd>> = const { Cell::new(None) };

@@ -44,6 +44,9 @@ pub struct Agenda {
     /// Sessions that a source has reported on.
     pub urgent: VecDeque<Key>,
     jobs: VecDeque<Job>,
+    /// First looks, by the kernel's list that their probe walks. They wait for the records that are
+    /// next in the queue, and go ahead of all else there.
+    gathered: BTreeSet<(u8, Key)>,
     /// These two keep a job from being in the queue twice.
     looks: HashSet<Key>,
     files: HashSet<Arc<Path>>,
@@ -53,7 +56,7 @@ pub struct Agenda {
 
 impl Agenda {
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty()
+        self.jobs.is_empty() && self.gathered.is_empty()
     }
 
     /// The files that are queued, and the timers.
@@ -77,7 +80,16 @@ impl Agenda {
         }
     }
 
+    pub fn gather_look(&mut self, key: Key, list: u8) {
+        self.gathered.insert((list, key));
+    }
+
     pub fn pop(&mut self) -> Option<Job> {
+        if !matches!(self.jobs.front(), Some(Job::File(_, Role::Record)))
+            && let Some((_, key)) = self.gathered.pop_first()
+        {
+            return Some(Job::Look(key));
+        }
         let job = self.jobs.pop_front()?;
         match &job {
             Job::Look(key) => _ = self.looks.remove(key),
@@ -113,7 +125,7 @@ impl Agenda {
 
     /// How long the worker may sleep.
     pub fn patience(&self, now: Moment) -> Duration {
-        let is_idle = self.urgent.is_empty() && self.jobs.is_empty();
+        let is_idle = self.urgent.is_empty() && self.is_empty();
         self.timers.first().filter(|_| is_idle).map_or(Duration::ZERO, |(due, _)| due.since(now))
     }
 
@@ -128,6 +140,17 @@ impl Agenda {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn gathered_looks_follow_the_records_and_precede_a_request() {
+        let mut agenda = Agenda::default();
+        agenda.queue_file(Path::new("a").into(), Role::Record);
+        agenda.push(Job::Request(Box::new(|_| ())));
+        agenda.gather_look(1, 9);
+        agenda.gather_look(2, 3);
+        let jobs: Vec<_> = std::iter::from_fn(|| agenda.pop()).collect();
+        assert!(matches!(jobs[..], [Job::File(..), Job::Look(2), Job::Look(1), Job::Request(_)]));
+    }
 
     #[test]
     fn timers_that_are_set_again_and_again_stay_one_each() {

@@ -11,6 +11,7 @@ use rustix::{
 use super::{Worker, crew::Delivery, flaws::Quota, link::Message, tracked::Tracked};
 use crate::{
     config::{Registry, Role},
+    evidence::socket,
     registry::{
         hidden::HiddenName,
         record::{Flaw, RecordFile},
@@ -23,6 +24,9 @@ use crate::{
         mounts,
     },
 };
+
+/// With this many files, the kernel's lists of sockets no longer fit the cache.
+const CROWD: usize = 50_000;
 
 enum Found {
     Nothing,
@@ -51,6 +55,20 @@ impl Worker {
     /// Looks at a file that may or may not be a session yet.
     pub(super) fn visit(&mut self, path: Arc<Path>, role: Role) {
         self.admit(path, role).into_iter().for_each(|key| self.look(key));
+    }
+
+    pub(super) fn is_crowded_start(&self) -> bool {
+        self.is_starting && self.agenda.backlog() + self.sessions.len() >= CROWD
+    }
+
+    /// Visits a record, but leaves its look until its socket's [list](socket::list_of) has its turn.
+    pub(super) fn gather(&mut self, path: Arc<Path>) {
+        let key = self.admit(path, Role::Record);
+        self.just_read = None;
+        let Some(tracked) = key.and_then(|key| self.sessions.get(key)) else { return };
+        let stat = |path| Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name));
+        let socket = tracked.endpoint().and_then(|path| as_user(tracked.uid, || stat(path)).ok());
+        self.agenda.gather_look(tracked.key, socket.map_or(0, |stat| socket::list_of(stat.st_ino)));
     }
 
     /// The session at `path`, made now if need be. The caller gives it a look.

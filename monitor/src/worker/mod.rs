@@ -53,7 +53,7 @@ use self::{
     sweep::Sweeps,
 };
 use crate::{
-    config::Registry,
+    config::{Registry, Role},
     events::Journal,
     evidence::HOST,
     registry::{record::RecordFile, tree::Tree},
@@ -238,6 +238,7 @@ impl Worker {
 
     fn perform(&mut self, job: Job) {
         match job {
+            Job::File(path, Role::Record) if self.is_crowded_start() => self.gather(path),
             Job::File(path, role) => self.visit(path, role),
             Job::Look(key) => self.look(key),
             Job::Tell(key, input) => self.tell(key, *input),

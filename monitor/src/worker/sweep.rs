@@ -191,10 +191,8 @@ impl Worker {
     }
 }
 
-/// The kernel finds a socket by walking one of 256 lists, picked by its file's inode number.
-/// Probing one list's sockets together keeps that list in the cache.
 fn probe_order(tracked: &Tracked) -> Option<(DirId, u8)> {
-    Some((tracked.tenancy.as_ref()?.place.dir(), tracked.session.socket()?.inode as u8))
+    Some((tracked.tenancy.as_ref()?.place.dir(), socket::list_of(tracked.session.socket()?.inode)))
 }
 
 fn socket_dir(tracked: &Tracked) -> Option<&OsStr> {
