@@ -112,9 +112,7 @@ fn run(binary: &Path, Trial { sessions, sources, baseline, idles }: Trial) -> Re
     let swarm = Swarm::new(binary, sessions);
     let arguments: Vec<_> = sources.into_iter().flat_map(|list| ["--sources", list]).collect();
     // The first walk of a new process's /proc directory is the slow one, so no timed start has it.
-    if baseline.is_some() {
-        swarm.watch(binary, &arguments)?;
-    }
+    swarm.watch(binary, &arguments)?;
     let measure = |old| {
         let (monitor, startup) = swarm.watch(old, &arguments)?;
         anyhow::Ok((startup, usage::resident_mb(&monitor)?))
