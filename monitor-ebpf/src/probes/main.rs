@@ -101,6 +101,7 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
     if EVENTS.output::<Exited>(&event, 0).is_err() {
         // With the start time, since the pid may be reused before this is read.
         let key = event.start_boottime_ns << 22 | u64::from(pid);
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy takes scarce stack")]
         overflow(ctx, SPILLED.insert(key, &event, 0).is_err());
     }
     Some(())
