@@ -16,7 +16,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::kernel::Kernel;
 
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
-const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max"];
+/// To attach a probe, the kernel puts a breakpoint in its own code for a moment. With a thread for
+/// each core, Debian 12's QEMU can go on running its translation of that, which kills the guest.
+const TCG: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "max"];
 /// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic systemd.show_status=error";
 const KVM_PATIENCE: Duration = Duration::from_secs(5);
