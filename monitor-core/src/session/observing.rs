@@ -14,14 +14,14 @@ impl Session {
     pub fn observe(&self, senses: &mut impl Senses) -> Observation {
         let record = self.record.as_ref().map(|record| senses.record(record.parsed));
         let mut owner = self.check_owner(senses);
-        let mut probe = self.probe(senses);
+        let mut probe = self.probe(owner, senses);
         // A socket that went between the two checks may have gone with its owner.
         if owner == Some(Liveness::Runs)
             && matches!(probe, Some(Probe::Missing | Probe::Socket { bound: false, .. }))
         {
             owner = self.check_owner(senses);
             if owner != Some(Liveness::Runs) {
-                probe = self.probe(senses);
+                probe = self.probe(owner, senses);
             }
         }
         let holder = self.socket.as_ref().and_then(|socket| socket.holder);
@@ -59,10 +59,12 @@ impl Session {
         })
     }
 
-    fn probe(&self, senses: &mut impl Senses) -> Option<Probe> {
+    fn probe(&self, owner: Option<Liveness>, senses: &mut impl Senses) -> Option<Probe> {
         let path = self.statement.endpoint.as_ref()?;
-        // A doomed socket ends the session, bound or not. Taken as bound, its own file cannot go.
-        let doomed = self.socket.as_ref().filter(|s| s.was_bound && s.doomed && !self.has_ended());
+        // While its owner exits, a doomed socket ends the session, bound or not. Taken as bound, its
+        // own file cannot go.
+        let is_exiting = owner == Some(Liveness::Exiting) && !self.has_ended();
+        let doomed = self.socket.as_ref().filter(|s| s.was_bound && s.doomed && is_exiting);
         Some(match doomed.filter(|socket| senses.is_still(path, socket.id)) {
             Some(socket) => Probe::Socket { id: socket.id, bound: true },
             // The probe that first met the file waited for its `bind`.

@@ -192,6 +192,16 @@ fn a_doomed_socket_lets_the_record_go_first() {
 }
 
 #[test]
+fn a_doomed_socket_is_probed_once_its_owner_is_gone() {
+    let mut scene = Scene::named().alive();
+    scene.reading = Some(Reading::Failed(Fault(24)));
+    assert!(!scene.exit(&[SOCKET]).contains("Dead"));
+    scene.kill();
+    scene.reading = None;
+    assert_eq!(scene.after(1), BOTH_GO);
+}
+
+#[test]
 fn any_gap_in_the_proof_of_doom_waits_for_the_unbind() {
     let inexact = |scene: &mut Scene| scene.holder.found.as_mut().unwrap().exact = false;
     let by_time = Probe::Socket { id: SocketId { inode: 1, birth: 1, unique: false }, bound: true };
