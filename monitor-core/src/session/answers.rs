@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use super::{
     Session, Step,
-    state::{Lock, Owner, Phase},
+    state::{Lock, Owner, Phase, Writer},
 };
 use crate::{
     Action, Answer, Doubt, HolderSearch, LockReport, Locks, OwnerSearch, Process, Subject,
@@ -63,18 +63,19 @@ impl Session {
         if finding == Finding::Unsure(Doubt::PidAmbiguous) {
             record.contested = Some(stamp);
         }
-        (record.searched, record.writer_unknown) = (stamp, false);
+        (record.searched, record.writer) = (stamp, None);
         if subject.owner_ended || known.is_some() {
             // The session keeps its owner. The question was whether the new version is that one's.
             match finding {
                 Finding::Owner(process) if Some(process) == known => record.attributed = stamp,
+                Finding::Nobody if has_ended => record.writer = Some(Writer::Gone),
                 Finding::Nobody => record.attributed = stamp,
                 Finding::Unsure(Doubt::OwnerUnknown | Doubt::CheckFailed(_)) => {
-                    record.writer_unknown = subject.owner_ended
+                    record.writer = subject.owner_ended.then_some(Writer::Unknown)
                 }
                 _ => record.superseded |= subject.owner_ended,
             }
-            return step.actions.extend(has_ended.then_some(Action::Remember));
+            return;
         }
         record.attributed = stamp;
         match finding {
@@ -140,7 +141,7 @@ impl Session {
         if let Owner::Unsure { stale, .. } = &mut self.owner {
             *stale = true;
         }
-        self.record.iter_mut().for_each(|record| record.writer_unknown = false);
+        self.record.iter_mut().for_each(|record| record.writer = None);
         if let Some(socket) = &mut self.socket {
             socket.overlay = socket.overlay.filter(|answer| *answer == Ok(false));
         }

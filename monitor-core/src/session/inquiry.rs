@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use super::{
     Session, Step,
-    state::{Lock, Owner, Phase, Socket, SocketFate},
+    state::{Lock, Owner, Phase, Socket, SocketFate, Writer},
 };
 use crate::{
     Action, Doubt, Ending, Endpoint, Evidence, Kind, Liveness, Moment, NameSearch, Naming,
@@ -118,14 +118,12 @@ impl Session {
     /// Nothing is said of a record before its owner is sought. One that was rewritten as its owner
     /// ended may be a successor's, with the same pid.
     fn lacks_owner(&self, seen: &Observation) -> bool {
-        let is_open = self.is_unattributed(seen) && !self.is_writer_unknown(seen);
+        let is_open = self.is_unattributed(seen) && self.writer(seen).is_none();
         (self.owner == Owner::Unsought && !self.has_ended()) || (seen.owner_has_ended() && is_open)
     }
 
-    pub(super) fn is_writer_unknown(&self, seen: &Observation) -> bool {
-        self.record
-            .as_ref()
-            .is_some_and(|record| record.writer_unknown && Some(record.searched) == seen.stamp())
+    pub(super) fn writer(&self, seen: &Observation) -> Option<Writer> {
+        self.record.as_ref().filter(|record| Some(record.searched) == seen.stamp())?.writer
     }
 
     /// Whether a search is worth making, though the verdict need not wait for it.

@@ -2,9 +2,9 @@
 
 use super::{
     Session, Step,
-    state::{Lock, Owner, Socket},
+    state::{Lock, Owner, Socket, Writer},
 };
-use crate::{Action, Content, Hint, Keep, Kind, Liveness, Locks, Observation, Reading};
+use crate::{Action, Content, Hint, Keep, Kind, Liveness, Locks, Observation, Probe, Reading};
 
 impl Session {
     pub(super) fn take_hint(&mut self, hint: &Hint, step: &mut Step) {
@@ -39,13 +39,16 @@ impl Session {
         if let Some(Reading::File { content: Content::Says(statement), .. }) = &seen.record {
             self.statement = statement.clone();
         }
-        let is_owners = rewritten && self.is_written_by_owner(seen);
+        let is_last_word = self.writer(seen) == Some(Writer::Gone)
+            && !matches!(seen.probe, Some(Probe::Failed(_)));
+        let is_owners = rewritten && (is_last_word || self.is_written_by_owner(seen));
+        step.actions.extend(is_last_word.then_some(Action::Remember));
         if let Some((record, stamp)) = self.record.as_mut().zip(seen.stamp()) {
             if record.parsed.replace(stamp).is_some_and(|earlier| earlier != stamp) {
                 self.met = step.now;
             }
             if is_owners {
-                record.attributed = stamp;
+                (record.attributed, record.writer) = (stamp, None);
             }
         }
         locks

@@ -77,7 +77,7 @@ impl Session {
         let Some(evidence) = self.evidence.filter(|_| !self.is_waiting()) else { return false };
         match (self.ended(), evidence.endpoint) {
             (Some(_), Endpoint::Bound | Endpoint::Doomed | Endpoint::Unknown(_)) => true,
-            _ if self.record.as_ref().is_some_and(|record| record.writer_unknown) => true,
+            _ if self.record.as_ref().is_some_and(|record| record.writer.is_some()) => true,
             (Some(ended), _) => [ended.record_kept, ended.socket_kept].iter().any(|kept| {
                 matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
                     || (*kept == Some(Keep::LockFile) && !self.is_lock_file())

@@ -23,7 +23,7 @@ impl Session {
             if evidence.verdict() == Verdict::Alive {
                 return self.lose(seen, Withdrawal::Replaced, step);
             }
-            if self.is_writer_unknown(seen) {
+            if self.writer(seen).is_some() {
                 self.look_again(Backoff::DOUBT, step);
             }
             match self.record_proof(seen, evidence, locks, step) {

@@ -90,13 +90,22 @@ pub struct Record {
     pub searched: Stamp,
     /// A version whose pid several processes had.
     pub contested: Option<Stamp>,
-    /// The owner has died, and the `searched` version may or may not be a successor's.
-    pub writer_unknown: bool,
+    /// The owner has died, and this is what is open about the `searched` version.
+    pub writer: Option<Writer>,
     /// The file has been found to be another session's.
     pub superseded: bool,
     pub lock: Lock,
     /// It serves the next look only.
     pub lock_report: Option<Box<LockReport>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Writer {
+    /// The search failed, so it may or may not be a successor.
+    Unknown,
+    /// It no longer runs. It was a successor all the same if it has left a child with a new socket,
+    /// which only a probe after the search can show.
+    Gone,
 }
 
 /// Not 0, which is stored for a record that has gone.
@@ -109,7 +118,7 @@ impl Record {
             attributed: NO_VERSION,
             searched: NO_VERSION,
             contested,
-            writer_unknown: false,
+            writer: None,
             superseded: false,
             lock,
             lock_report: None,

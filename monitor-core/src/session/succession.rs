@@ -62,6 +62,7 @@ impl Session {
             (true, true) => {
                 (rebound && !seen.owner_has_ended())
                     || (rewritten && seen.owner == Some(Liveness::Runs))
+                    || (rewritten && seen.is_bound() && !is_same_socket)
             }
             (true, false) => rebound || (rewritten && !is_same_socket),
         }

@@ -184,6 +184,23 @@ fn a_last_rewrite_stays_while_the_search_for_its_writer_fails() {
 }
 
 #[test]
+fn a_successor_that_has_left_its_socket_to_a_child_keeps_the_record() {
+    for probe in [socket(2, true), Probe::Failed(FAILED)] {
+        let mut scene = Scene::named().with(|scene| scene.policy.grace = ms(1000)).alive();
+        scene.kill();
+        scene.look();
+        scene.rewrite();
+        scene.is_slow = true;
+        scene.after(1000);
+        scene.probe = probe;
+        let mut said = scene.deliver();
+        scene.probe = socket(2, true);
+        said += &scene.look();
+        assert!(said.contains("kept Record Successor") && !said.contains("try Record"), "{said}");
+    }
+}
+
+#[test]
 fn only_a_carrier_that_started_after_the_death_is_a_successor() {
     let later = |start, orphan| {
         let mut scene = Scene::by_environment()
