@@ -78,11 +78,15 @@ impl Session {
         match (self.ended(), evidence.endpoint) {
             (Some(_), Endpoint::Bound | Endpoint::Doomed | Endpoint::Unknown(_)) => true,
             _ if self.record.as_ref().is_some_and(|record| record.writer.is_some()) => true,
+            // A successor may have written the record that could not be read.
+            _ if matches!(evidence.distrust, Some(Doubt::CheckFailed(_))) => true,
             (Some(ended), _) => [ended.record_kept, ended.socket_kept].iter().any(|kept| {
                 matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
                     || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
             }),
             _ if !matches!(self.phase, Phase::Live) => true,
+            // A watch that was set in mid-exit may have come too late.
+            _ if matches!(evidence.owner, Some(Liveness::Leaving | Liveness::Exiting)) => true,
             (None, Endpoint::None) => !sees_exit,
             (None, _) => !sees_close,
         }

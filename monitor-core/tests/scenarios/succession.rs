@@ -201,6 +201,17 @@ fn a_successor_that_has_left_its_socket_to_a_child_keeps_the_record() {
 }
 
 #[test]
+fn a_kept_record_that_could_not_be_read_is_tried_again() {
+    let mut scene = Scene::pid_only().with(|scene| scene.policy.protected = true).alive();
+    scene.kill();
+    scene.look();
+    assert!(!scene.session.needs_polling(true, true));
+    scene.reading = Some(Reading::Failed(Fault(24)));
+    scene.look();
+    assert!(scene.session.needs_polling(true, true));
+}
+
+#[test]
 fn only_a_carrier_that_started_after_the_death_is_a_successor() {
     let later = |start, orphan| {
         let mut scene = Scene::by_environment()

@@ -176,6 +176,7 @@ fn an_exit_that_is_only_suggested_changes_nothing() {
     assert_eq!((&*scene.look(), scene.wake), ("", Some(ms(1) / 2)));
     assert!(!scene.session.allows_quick_check(scene.now));
     assert_eq!((&*scene.after(60_000), scene.wake), ("", None));
+    assert!(scene.session.needs_polling(true, true));
     assert_eq!((&*scene.feed(Input::Hint(Hint::MaybeExit)), scene.wake), ("", Some(ms(1) / 2)));
 }
 

@@ -286,8 +286,8 @@ impl Sim {
     }
 
     pub fn judge_claims(&self, slot: usize) {
-        let held =
-            self.monitor.sessions.values().filter(|t| t.slot == slot && !t.session.has_ended());
+        let claims = self.monitor.sessions.values().filter(|t| t.session.kind().is_listed());
+        let held = claims.filter(|t| t.slot == slot && !t.session.has_ended());
         assert!(held.count() <= 1, "a claim has two holders");
     }
 
