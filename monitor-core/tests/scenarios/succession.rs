@@ -165,7 +165,7 @@ fn a_record_that_is_rewritten_ahead_of_a_successor_waits_for_it() {
 #[test]
 fn a_last_rewrite_by_the_dead_goes_with_it() {
     let mut scene = Scene::pid_only().alive().with(Scene::rewrite);
-    assert_eq!((&*scene.exit(&[]), &*scene.asked), (RECORD_GOES, "owner"));
+    assert_eq!((&*scene.exit(&[]), &*scene.asked, scene.stores), (RECORD_GOES, "owner", 0));
 }
 
 #[test]

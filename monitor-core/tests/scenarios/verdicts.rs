@@ -193,6 +193,14 @@ fn a_doomed_socket_lets_the_record_go_first() {
 }
 
 #[test]
+fn a_doomed_socket_goes_at_its_unbind_though_its_owner_is_still_exiting() {
+    let mut scene = Scene::named().alive();
+    scene.exit(&[SOCKET]);
+    scene.close();
+    assert_eq!(scene.look(), "try Socket, removed Socket, finish");
+}
+
+#[test]
 fn a_doomed_socket_is_probed_once_its_owner_is_gone() {
     let mut scene = Scene::named().alive();
     scene.reading = Some(Reading::Failed(Fault(24)));

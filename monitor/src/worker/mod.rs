@@ -1,7 +1,7 @@
 //! A worker is one user's thread in one registry. It observes for the sessions' machines and carries
 //! out their actions, and decides nothing.
 //!
-//! Reports from the sources are served first. All other work waits in one queue, and searches of
+//! Reports from the sources are served first. All other work waits on the agenda, and searches of
 //! /proc are made on other threads, so that a death is never long behind either.
 
 mod agenda;
