@@ -62,6 +62,11 @@ impl Liveness {
         matches!(self, Self::Exiting | Self::Gone)
     }
 
+    /// Its exit has begun, and is not over.
+    pub fn is_in_mid_exit(self) -> bool {
+        matches!(self, Self::Leaving | Self::Exiting)
+    }
+
     /// Enough to name the cause of a death, but not to prove one.
     pub fn is_ending(self) -> bool {
         self.has_ended() || self == Self::Leaving

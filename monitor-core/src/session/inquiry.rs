@@ -136,7 +136,7 @@ impl Session {
 
     fn lacks_holder(&self, seen: &Observation, now: Moment) -> bool {
         // An exit is about to settle it, and must not wait for a search.
-        let is_moot = matches!(seen.owner, Some(Liveness::Exiting | Liveness::Leaving));
+        let is_moot = seen.owner.is_some_and(Liveness::is_in_mid_exit);
         let is_due = self.socket.as_ref().is_some_and(|socket| socket.is_due_a_search(now));
         seen.is_bound() && is_due && !is_moot && !self.has_ended()
     }

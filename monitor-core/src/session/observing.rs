@@ -86,7 +86,7 @@ impl Session {
             }),
             _ if !matches!(self.phase, Phase::Live) => true,
             // A watch that was set in mid-exit may have come too late.
-            _ if matches!(evidence.owner, Some(Liveness::Leaving | Liveness::Exiting)) => true,
+            _ if evidence.owner.is_some_and(Liveness::is_in_mid_exit) => true,
             (None, Endpoint::None) => !sees_exit,
             (None, _) => !sees_close,
         }

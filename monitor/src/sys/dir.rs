@@ -114,6 +114,11 @@ impl Dir {
         Ok((Self::open(parent)?, name))
     }
 
+    /// The status of the file at `path` itself, never of what it links to.
+    pub fn stat_at(path: &Path) -> Result<Stat> {
+        Self::containing(path).and_then(|(dir, name)| dir.stat_of(name))
+    }
+
     /// Refuses the links in /proc, which our capabilities would open where the user's would not.
     fn walk(path: &Path, is_wary: bool) -> Result<Reached> {
         let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();

@@ -66,8 +66,8 @@ impl Worker {
         let key = self.admit(path, Role::Record);
         self.just_read = None;
         let Some(tracked) = key.and_then(|key| self.sessions.get(key)) else { return };
-        let stat = |path| Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name));
-        let socket = tracked.endpoint().and_then(|path| as_user(tracked.uid, || stat(path)).ok());
+        let socket =
+            tracked.endpoint().and_then(|path| as_user(tracked.uid, || Dir::stat_at(path)).ok());
         self.agenda.gather_look(tracked.key, socket.map_or(0, |stat| socket::list_of(stat.st_ino)));
     }
 

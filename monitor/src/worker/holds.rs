@@ -30,7 +30,7 @@ pub struct Held {
 }
 
 fn is_owned_by(path: &Path, uid: u32) -> bool {
-    rustix::fs::lstat(path).is_ok_and(|stat| stat.st_uid == uid)
+    Dir::stat_at(path).is_ok_and(|stat| stat.st_uid == uid)
 }
 
 impl Worker {

@@ -130,8 +130,7 @@ impl Look<'_> {
 
     /// Asked with our own rights, when the user's do not reach the file.
     fn is_another_users(&self, path: &Path) -> bool {
-        let stat = Dir::containing(path).and_then(|(dir, name)| dir.stat_of(name));
-        stat.is_ok_and(|stat| stat.st_uid != self.tracked.uid)
+        Dir::stat_at(path).is_ok_and(|stat| stat.st_uid != self.tracked.uid)
     }
 }
 
