@@ -2,7 +2,8 @@
 //! removed. Without `std`, it can reach no file, process or clock.
 //!
 //! [`Session::step`] takes an [`Input`] and returns [`Action`]s for the caller to carry out. A
-//! [`Hold`] does the same for a file that has been moved to a hidden name.
+//! [`Hold`] does the same for a file that has been moved to a hidden name. An [`Epilogue`] and a
+//! [`Vigil`] only report: on an owner's exit after its session, and on an owner that hangs.
 //!
 //! # Why no live file is removed
 //!
@@ -28,6 +29,8 @@
 
 extern crate alloc;
 
+mod backlog;
+mod epilogue;
 mod hold;
 mod messages;
 mod model;
@@ -39,10 +42,15 @@ mod session;
 mod survey;
 mod time;
 mod verdict;
+mod vigil;
 
+pub use backlog::{Backlog, Queue, Wait};
+pub use epilogue::{EPILOGUE, Epilogue, EpilogueAction};
 pub use hold::{HOLD, HiddenFile, Hold, HoldAction, HoldInput};
 pub use messages::{Action, Ending, Hint, Input, Legacy, Objection, Removal};
-pub use model::{FileKind, Kind, Origin, Part, Policy, Process, SocketId, Stamp, Statement};
+pub use model::{
+    Baton, FileKind, Inheritance, Kind, Origin, Part, Policy, Process, SocketId, Stamp, Statement,
+};
 pub use observation::{
     Content, Liveness, LockReport, Locks, Observation, Openers, Probe, Reading, Senses,
 };
@@ -50,6 +58,9 @@ pub use owner::{Candidate, Carrier, OwnerSearch, Search};
 pub use proof::{Proof, Target};
 pub use reason::{Death, Doubt, Fault, Keep, Withdrawal};
 pub use session::{ClaimStatus, Remembered, Session, Standing, StoredOwner};
-pub use survey::{Answer, Descriptor, Holder, HolderSearch, NameSearch, Naming, Question, Subject};
-pub use time::Moment;
+pub use survey::{
+    Answer, Descriptor, HeirSearch, Holder, HolderSearch, NameSearch, Naming, Question, Subject,
+};
+pub use time::{AwakeClock, Moment};
 pub use verdict::{Endpoint, Evidence, Verdict};
+pub use vigil::{Halt, Symptom, Thresholds, Vigil, Vitals, Waiting};

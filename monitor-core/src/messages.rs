@@ -3,8 +3,8 @@
 use alloc::{sync::Arc, vec::Vec};
 
 use crate::{
-    Answer, Death, Doubt, Fault, Holder, Keep, LockReport, Moment, Observation, Origin, Part,
-    Policy, Process, Proof, Question, SocketId, Stamp, Withdrawal,
+    Answer, Baton, Death, Doubt, Fault, Holder, Keep, LockReport, Moment, Observation, Origin,
+    Part, Policy, Process, Proof, Question, SocketId, Stamp, Withdrawal,
 };
 
 #[derive(Debug)]
@@ -29,6 +29,8 @@ pub enum Input {
     Configure(Arc<Policy>),
     /// A claim's holder names another endpoint.
     Redirect(Arc<[u8]>),
+    /// A claim is to last while any process has this baton, as well as while its owner runs.
+    Inherit(Baton),
     /// A claim is released, or the configuration no longer covers the session.
     Withdraw(Withdrawal),
 }

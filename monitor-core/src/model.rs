@@ -29,6 +29,21 @@ pub struct SocketId {
     pub unique: bool,
 }
 
+/// A UNIX socket that a claim's command hands down to its descendants, and that serves nothing else.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Baton {
+    pub socket: u32,
+    /// The network namespace in which the kernel lists it.
+    pub namespace: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inheritance {
+    pub baton: Baton,
+    /// The command is gone, and the claim's owner is an heir: a process that had the baton.
+    pub has_passed: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -98,7 +113,7 @@ impl Policy {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr, strum::VariantNames)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum FileKind {
@@ -131,7 +146,7 @@ impl Part {
 }
 
 /// On whose authority a file is removed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr, strum::VariantNames)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Origin {

@@ -131,6 +131,8 @@ pub struct Observation {
     pub(crate) probe: Option<Probe>,
     /// The holder's descriptor is no longer the socket.
     pub(crate) holder_let_go: bool,
+    /// The same, of the heir to a claim and its baton.
+    pub(crate) heir_let_go: bool,
     pub(crate) companions: Vec<Result<Option<Stamp>, Fault>>,
     pub(crate) remote: bool,
     pub(crate) guarded: bool,

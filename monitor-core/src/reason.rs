@@ -26,7 +26,7 @@ pub enum Doubt {
     CheckFailed(Fault),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Death {
     /// It has shown no sign of life since the monitor started.
@@ -36,7 +36,7 @@ pub enum Death {
 }
 
 /// Why a session ended with no proof of death.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::IntoStaticStr, strum::VariantNames)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Withdrawal {
@@ -49,7 +49,7 @@ pub enum Withdrawal {
 }
 
 /// Why a file is left where it is.
-#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Keep {
     ObserveOnly,

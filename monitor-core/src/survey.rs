@@ -2,7 +2,7 @@
 
 use alloc::{sync::Arc, vec::Vec};
 
-use crate::{Doubt, OwnerSearch, Process, SocketId, Stamp};
+use crate::{Baton, Doubt, OwnerSearch, Process, SocketId, Stamp};
 
 /// How things stood when a question was asked. Its answer brings this back.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +46,8 @@ pub struct Question {
     pub overlay: bool,
     /// Is anything still bound to the endpoint's name, though its file is missing?
     pub name: bool,
+    /// Who has this claim's baton?
+    pub heir: Option<Baton>,
 }
 
 /// Each field is `None` unless it was asked for.
@@ -56,6 +58,7 @@ pub struct Answer {
     pub holder: Option<HolderSearch>,
     pub overlay: Option<Result<bool, Doubt>>,
     pub name: Option<NameSearch>,
+    pub heir: Option<HeirSearch>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -96,5 +99,15 @@ pub enum NameSearch {
     Free,
     /// None that is in sight has the name.
     NoneSeen,
+    Failed(Doubt),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HeirSearch {
+    Found(Descriptor),
+    /// The baton is open, but in no process of the claim's user that is in sight.
+    Unseen,
+    /// The kernel no longer has it.
+    Closed,
     Failed(Doubt),
 }

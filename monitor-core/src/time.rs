@@ -38,6 +38,27 @@ impl Sub<Duration> for Moment {
     }
 }
 
+/// A clock that stands still for as long as its reader is late. So the time for which the host was
+/// paused, or the monitor stopped, counts against nobody.
+#[derive(Clone, Debug, Default)]
+pub struct AwakeClock {
+    due: Moment,
+    lost: Duration,
+}
+
+impl AwakeClock {
+    /// Lets it run until `due`, on the monotonic clock.
+    pub fn run_until(&mut self, due: Moment) {
+        self.due = due;
+    }
+
+    pub fn read(&mut self, monotonic: Moment) -> Moment {
+        self.lost += monotonic.since(self.due);
+        self.due = self.due.max(monotonic);
+        monotonic - self.lost
+    }
+}
+
 /// How soon to look again while waiting for something that may bring no event: after half the time
 /// waited so far, but no sooner than `floor`. After `limit`, the periodic sweep takes over.
 #[derive(Clone, Copy)]

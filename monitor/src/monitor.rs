@@ -17,7 +17,7 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use crate::{
-    config::{Config, LOCAL, Registry, Settings},
+    config::{Config, Settings},
     events::{Row, Time, Words},
     evidence::HOST,
     text::ShownPath,
@@ -41,28 +41,35 @@ pub struct Explained {
 
 struct Current {
     settings: Settings,
+    observers: Vec<u32>,
     handles: BTreeMap<Arc<str>, Handle>,
 }
 
 impl Monitor {
     pub fn start(services: Services, config: Config) -> Result<Self> {
-        let Config { settings, mut registries, .. } = config;
+        let Config { settings, mut registries, claims, observers, .. } = config;
         if HOST.is_too_old {
             log::warn!("nothing will be removed: {}", Keep::OldKernel.explanation());
         }
         if !services.once {
-            registries.push(Arc::new(Registry::local()));
+            registries.push(claims);
         }
         abandon(&services, |name| registries.iter().all(|registry| *registry.name != *name));
         let handles = registries
             .into_iter()
             .map(|r| Ok((r.name.clone(), Handle::spawn(services.clone(), r, settings)?)));
-        let current = RwLock::new(Current { settings, handles: handles.collect::<Result<_>>()? });
+        let current =
+            RwLock::new(Current { settings, observers, handles: handles.collect::<Result<_>>()? });
         Ok(Self { services, started: Time::now(), current, is_ready: false.into() })
     }
 
     pub fn settings(&self) -> Settings {
         self.current.read().settings
+    }
+
+    /// Whether this user may read every user's sessions, events and metrics.
+    pub fn shows_all_to(&self, uid: u32) -> bool {
+        uid == 0 || self.current.read().observers.contains(&uid)
     }
 
     pub fn registry(&self, name: &str) -> Option<Handle> {
@@ -100,7 +107,7 @@ impl Monitor {
     /// A registry that keeps its name keeps its workers, and with them every session and watch.
     /// Returns once the new configuration is in force, except in the stalled registries that it names.
     pub async fn reload(&self, config: Config) -> Result<Vec<Arc<str>>> {
-        let Config { settings, registries, .. } = config;
+        let Config { settings, registries, claims, observers, .. } = config;
         let mut old = self.current.read().handles.clone();
         let mut handles = BTreeMap::new();
         // What can fail comes first, so that a failure leaves the old configuration whole.
@@ -113,14 +120,14 @@ impl Monitor {
                 }
             };
         }
-        for registry in registries.into_iter().chain([old[LOCAL].registry.clone()]) {
+        for registry in registries.into_iter().chain([claims]) {
             if let Some(mut handle) = old.remove(&registry.name) {
                 handle.reconfigure(registry, settings);
                 handles.insert(handle.registry.name.clone(), handle);
             }
         }
         self.services.journal.lock().set_limits(settings.limits);
-        *self.current.write() = Current { settings, handles: handles.clone() };
+        *self.current.write() = Current { settings, observers, handles: handles.clone() };
         self.retire(old).await;
         let settle = async |(name, handle): (Arc<str>, Handle)| {
             let _ = handle.scanned(None).await;

@@ -47,6 +47,15 @@ pub fn json_line(value: &impl Serialize) -> String {
     line
 }
 
+/// Reads our own output, which puts a few levels around a `meta` that may be as deep as the
+/// parser's usual limit.
+pub fn parse_own_json(text: &[u8]) -> serde_json::Result<serde_json::Value> {
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    parser.disable_recursion_limit();
+    let value = Deserialize::deserialize(&mut parser)?;
+    parser.end().map(|()| value)
+}
+
 /// A hash that is the same in every release, because it is stored.
 pub fn digest(parts: &[&[u8]]) -> u64 {
     let mut hasher = fnv::FnvHasher::default();

@@ -1,6 +1,7 @@
 //! A root monitor in users' directories.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
 };
@@ -131,10 +132,10 @@ fn a_caller_sees_only_its_own(world: World) {
         assert_fits(&explained["registries"][0], json!({ "session": null, "evidence": [] }));
         assert!(fs::read_dir(world.state()).is_err());
     });
-    assert!(
-        !as_user(BOB, || monitor.open("GET", "/metrics", "").text())
-            .contains("presenced_endings_total")
-    );
+    let metrics = as_user(BOB, || monitor.open("GET", "/metrics", "").text());
+    let endings = metrics.lines().filter(|line| line.starts_with("presenced_endings_total"));
+    let counts: BTreeSet<_> = endings.filter_map(|line| line.rsplit(' ').next()).collect();
+    assert_eq!(counts, ["0"].into());
     assert_eq!(fs::metadata(world.api()).unwrap().mode() & 0o777, 0o666);
 }
 

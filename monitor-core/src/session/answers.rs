@@ -31,6 +31,9 @@ impl Session {
             let holder = holder.filter(|_| is_same_socket);
             self.settle_owner(owners, subject, holder, step);
         }
+        if let Some(heir) = answer.heir {
+            self.settle_heir(heir, step);
+        }
         match search {
             Some(search) => self.settle_holder(search, step),
             // Whether the holder is the owner's is to be asked again of a new owner.
@@ -142,6 +145,7 @@ impl Session {
             *stale = true;
         }
         self.record.iter_mut().for_each(|record| record.writer = None);
+        self.heirs.iter_mut().for_each(|heirs| heirs.recheck());
         if let Some(socket) = &mut self.socket {
             socket.overlay = socket.overlay.filter(|answer| *answer == Ok(false));
         }

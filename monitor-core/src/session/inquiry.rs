@@ -48,13 +48,13 @@ impl Session {
             name: evidence.endpoint == Endpoint::Missing
                 && self.may_be_abandoned(seen)
                 && self.name_search(seen).is_none(),
+            heir: None,
         };
         let must_wait = needs.owner.is_some() || needs.holder || needs.overlay || needs.name;
         let owner = self.naming(seen).filter(|_| self.could_learn_of_owner(seen, needs.holder));
         let question = Question { owner: needs.owner.or(owner), ..needs };
-        if (must_wait || question.owner.is_some()) && !self.waits.survey {
-            self.waits.survey = true;
-            step.push(Action::Ask(question));
+        if must_wait || question.owner.is_some() {
+            self.ask(question, step);
         }
         // A claim is granted in one step, so that no rival can come in between.
         let is_new_claim = self.kind == Kind::Claim && matches!(self.phase, Phase::Resolving);
@@ -157,7 +157,7 @@ impl Session {
         self.socket.as_ref()?.holder_process()
     }
 
-    fn subject(&self, seen: &Observation, now: Moment) -> Subject {
+    pub(super) fn subject(&self, seen: &Observation, now: Moment) -> Subject {
         let is_fresh = matches!(seen.record, Some(Reading::File { age, .. }) if age <= SPAWN_LAG);
         let had_owner = matches!(self.owner, Owner::Known { .. } | Owner::EarlierBoot);
         let owner_ended = seen.owner_has_ended() && (had_owner || self.has_ended());
@@ -169,6 +169,13 @@ impl Session {
             early: self.statement.starting || (is_fresh && now < self.met + SPAWN_LAG),
             owner_ended,
             after: self.owner().filter(|_| owner_ended).map(|owner| owner.start.max(last_alive)),
+        }
+    }
+
+    /// One question is out at a time. Its answer brings a look, which asks again.
+    pub(super) fn ask(&mut self, question: Question, step: &mut Step) {
+        if !core::mem::replace(&mut self.waits.survey, true) {
+            step.push(Action::Ask(question));
         }
     }
 

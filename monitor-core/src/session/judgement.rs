@@ -14,9 +14,13 @@ impl Session {
         locks: Option<Locks>,
         step: &mut Step,
     ) {
-        // A claim is its owner's alone, whatever has become of the endpoint.
-        let is_lapsed_claim = self.kind == Kind::Claim && seen.owner_has_ended();
-        let verdict = if is_lapsed_claim { Verdict::Dead } else { evidence.verdict() };
+        let verdict = match self.kind {
+            Kind::Claim => self.claim_verdict(seen, evidence, step),
+            _ => Some(evidence.verdict()),
+        };
+        let Some(verdict) = verdict else {
+            return step.refuse(Objection::Kept(Keep::Unverifiable));
+        };
         match (verdict, step.origin) {
             (Verdict::Dead, _) => return self.die(seen, evidence, locks, step),
             (Verdict::Indeterminate(_), Origin::Operator) => {

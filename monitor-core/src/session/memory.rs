@@ -4,9 +4,13 @@ use core::time::Duration;
 
 use super::{
     Session,
+    heirs::Heirs,
     state::{Ended, Lock, Owner, Phase, Record, Socket},
 };
-use crate::{Death, Ending, Kind, Legacy, Moment, Process, SocketId, Stamp, Statement, Withdrawal};
+use crate::{
+    Death, Ending, Inheritance, Kind, Legacy, Moment, Process, SocketId, Stamp, Statement,
+    Withdrawal,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Remembered {
@@ -20,6 +24,7 @@ pub struct Remembered {
     pub stuck: bool,
     /// The record's inode, if it was seen locked.
     pub lock_file: Option<u64>,
+    pub inheritance: Option<Inheritance>,
 }
 
 /// What was last announced of a stored session.
@@ -52,6 +57,7 @@ impl Session {
                 Lock::Seen(inode) | Lock::Reported(inode) => Some(inode),
                 _ => None,
             }),
+            inheritance: self.heirs.as_ref().map(|heirs| heirs.inheritance),
         }
     }
 
@@ -79,6 +85,9 @@ impl Session {
             StoredOwner::None => Owner::Unsought,
         };
         session.socket = stored.socket.map(|id| Socket::new(id, stored.own_socket, now));
+        // No baton outlasts a boot.
+        let inheritance = stored.inheritance.filter(|_| owner != StoredOwner::OfEarlierBoot);
+        session.heirs = inheritance.map(|inheritance| Heirs::new(inheritance).into());
         let had_parted = session.has_ended() && stored.stamp == 0;
         session.record = (kind.has_record() && !had_parted).then(|| Record {
             attributed: stored.stamp,

@@ -3,9 +3,10 @@
 //! A look goes through the other files here in this order: `succession` (is the file still this
 //! session's?), `learning` (what has changed?), `inquiry` (what must be found out first?),
 //! `judgement` (does it live?) and, once it has ended, `reclaim` (what may go?).
-//! `answers` takes in what `inquiry` asked for.
+//! `answers` takes in what `inquiry` asked for, and `heirs` has the verdict on a claim.
 
 mod answers;
+mod heirs;
 mod inquiry;
 mod judgement;
 mod learning;
@@ -15,10 +16,13 @@ mod reclaim;
 mod state;
 mod succession;
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 pub use self::memory::{Remembered, Standing, StoredOwner};
-use self::state::{Ended, Lock, Owner, Phase, Record, Socket, SocketFate, Waits};
+use self::{
+    heirs::Heirs,
+    state::{Ended, Lock, Owner, Phase, Record, Socket, SocketFate, Waits},
+};
 use crate::{
     Action, Ending, Evidence, Input, Keep, Kind, Legacy, Moment, Objection, Observation, Origin,
     Part, Policy, Process, SocketId, Statement, time::Backoff,
@@ -35,6 +39,8 @@ pub struct Session {
     record: Option<Record>,
     /// The file that was last seen at the endpoint.
     socket: Option<Socket>,
+    /// For an inherited claim.
+    heirs: Option<Box<Heirs>>,
     waits: Waits,
     /// When this run of the monitor first read the present version of its record.
     met: Moment,
@@ -93,6 +99,7 @@ impl Session {
             owner: inherited.and_then(|(_, owner)| owner).map_or(Owner::Unsought, Owner::known),
             record: kind.has_record().then(|| Record::new(lock, legacy.contested)),
             socket: inherited.map(|(id, _)| Socket::new(id, true, now)),
+            heirs: None,
             waits: Waits::default(),
             met: now,
             seen_living: inherited.is_some(),
@@ -138,6 +145,7 @@ impl Session {
                 }
                 step.look = true;
             }
+            Input::Inherit(baton) => self.inherit(baton, step),
             Input::Withdraw(withdrawal) => {
                 self.end_if_announced(Ending::Withdrawn(withdrawal), 0, step);
                 self.finish(step);
@@ -239,6 +247,11 @@ impl Session {
 
     pub fn socket(&self) -> Option<SocketId> {
         self.socket.as_ref().map(|socket| socket.id)
+    }
+
+    /// The inode of the socket that is bound to its endpoint, if that has been found.
+    pub fn bound_socket(&self) -> Option<u32> {
+        Some(self.socket.as_ref()?.holder?.socket)
     }
 
     pub fn evidence(&self) -> Option<Evidence> {

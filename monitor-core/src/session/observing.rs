@@ -35,6 +35,7 @@ impl Session {
             owner,
             probe,
             holder_let_go,
+            heir_let_go: self.heirs.as_ref().is_some_and(|heirs| heirs.has_let_go(senses)),
             companions: if was_retracted { senses.companions() } else { Vec::new() },
             remote: senses.is_remote(),
             guarded: senses.is_guarded(),
@@ -84,7 +85,7 @@ impl Session {
                 matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
                     || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
             }),
-            _ if !matches!(self.phase, Phase::Live) => true,
+            _ if !matches!(self.phase, Phase::Live) || self.has_passed_to_heir() => true,
             // A watch that was set in mid-exit may have come too late.
             _ if evidence.owner.is_some_and(Liveness::is_in_mid_exit) => true,
             (None, Endpoint::None) => !sees_exit,
@@ -95,6 +96,9 @@ impl Session {
     /// Whether a quick check that its owner runs and its socket is bound may stand in for a look.
     pub fn allows_quick_check(&self, now: Moment) -> bool {
         let seeks_holder = self.socket.as_ref().is_some_and(|socket| socket.is_due_a_search(now));
-        matches!(self.phase, Phase::Live) && self.waits.since.is_none() && !seeks_holder
+        matches!(self.phase, Phase::Live)
+            && self.waits.since.is_none()
+            && !seeks_holder
+            && !self.has_passed_to_heir()
     }
 }

@@ -64,6 +64,7 @@ pub struct World {
     pub holder: HolderSearch,
     pub overlay: Result<bool, Doubt>,
     pub name: NameSearch,
+    pub heir: HeirSearch,
     pub locks: Locks,
     pub openers: Openers,
     /// The results of the next removals, after which they succeed.
@@ -139,6 +140,7 @@ impl World {
             holder: question.holder.then(|| self.holder.clone()),
             overlay: question.overlay.then_some(self.overlay),
             name: question.name.then_some(self.name),
+            heir: question.heir.map(|_| self.heir),
         }
     }
 }
@@ -214,6 +216,7 @@ impl Scene {
             holder: held_by(OWNER),
             overlay: Ok(false),
             name: NameSearch::Free,
+            heir: HeirSearch::Closed,
             locks: Locks::Free,
             openers: Openers::Nobody,
             removals: VecDeque::new(),
@@ -394,12 +397,13 @@ impl Scene {
             Action::Look => inputs.push_back(None),
             Action::WakeAt(due) => self.wake = Some(due.since(self.now)),
             Action::Ask(question) => {
-                let Question { ref owner, holder, overlay, name, .. } = question;
+                let Question { ref owner, holder, overlay, name, heir, .. } = question;
                 let parts = [
                     (owner.is_some(), "owner"),
                     (holder, "holder"),
                     (overlay, "overlay"),
                     (name, "name"),
+                    (heir.is_some(), "heir"),
                 ];
                 let parts: Vec<_> =
                     parts.iter().filter(|(is_asked, _)| *is_asked).map(|part| part.1).collect();

@@ -134,6 +134,7 @@ impl Sim {
             }
             Action::End(ending) => {
                 self.judge_ending(tracked, ending);
+                self.begin_epilogue(tracked.session.owner(), ending);
                 self.store(
                     tracked,
                     if matches!(ending, Ending::Dead(_)) {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use presenced_core::{
-    Doubt, Ending, LockReport, Locks, Objection, Origin, Proof, Stamp, Standing, Target, Withdrawal,
+    Doubt, Ending, Kind, LockReport, Locks, Objection, Origin, Proof, Stamp, Standing, Target,
+    Withdrawal,
 };
 
 use crate::{
@@ -24,10 +25,12 @@ pub struct Tally {
     pub reaps_done: usize,
     pub reaps_refused: usize,
     pub starts: usize,
+    pub claims_inherited: usize,
+    pub exits_told: usize,
 }
 
 impl Tally {
-    fn counts(&mut self) -> [&mut usize; 8] {
+    fn counts(&mut self) -> [&mut usize; 10] {
         let Self {
             sessions,
             records_removed,
@@ -37,6 +40,8 @@ impl Tally {
             reaps_done,
             reaps_refused,
             starts,
+            claims_inherited,
+            exits_told,
         } = self;
         [
             sessions,
@@ -47,6 +52,8 @@ impl Tally {
             reaps_done,
             reaps_refused,
             starts,
+            claims_inherited,
+            exits_told,
         ]
     }
 
@@ -182,6 +189,12 @@ impl Sim {
             self.truth.reaped.extend(tracked.row);
             return tracked.lives.iter().for_each(|life| self.lives[*life].is_disturbed = true);
         }
+        if let Some(&Life { owner, baton: Some(baton), .. }) = self.claimant(tracked) {
+            let is_held = self.kernel.runs(owner) || self.kernel.is_bound(baton);
+            assert!(!is_held, "an inherited claim ended before its last heir");
+            let inheritance = tracked.session.remembered().inheritance.unwrap();
+            return self.truth.tally.claims_inherited += usize::from(inheritance.has_passed);
+        }
         // A child may still have the socket, but a claim is not the child's, nor is a record that has gone.
         let has_no_files = self.setting.style == Style::Claims || !tracked.session.holds_path();
         let owner = tracked.session.owner().and_then(|owner| self.kernel.task_of(owner));
@@ -285,6 +298,10 @@ impl Sim {
         self.truth.tally.reaps_refused += usize::from(objection.is_some());
     }
 
+    fn claimant(&self, tracked: &Tracked) -> Option<&Life> {
+        (tracked.session.kind() == Kind::Claim).then(|| &self.lives[tracked.lives[0]])
+    }
+
     pub fn judge_claims(&self, slot: usize) {
         let claims = self.monitor.sessions.values().filter(|t| t.session.kind().is_listed());
         let held = claims.filter(|t| t.slot == slot && !t.session.has_ended());
@@ -302,6 +319,13 @@ impl Sim {
     /// After a calm, no live file is hidden, and no record is listed as alive that provably is not.
     pub fn judge_calm(&self) {
         assert!(self.monitor.holds.is_empty(), "a hold never ends");
+        for tracked in self.monitor.sessions.values().filter(|t| !t.session.has_ended()) {
+            if let Some(&Life { owner, baton, .. }) = self.claimant(tracked) {
+                let is_held =
+                    self.kernel.runs(owner) || baton.is_some_and(|b| self.kernel.is_bound(b));
+                assert!(is_held, "a claim outlasts all who had it");
+            }
+        }
         for (&name, file) in
             self.kernel.names.iter().map(|(name, file)| (name, &self.kernel.files[*file]))
         {

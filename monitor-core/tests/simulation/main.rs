@@ -4,6 +4,7 @@
 //! is dead must go. `SIMULATION_SESSIONS=N` runs longer, and `SIMULATION_SEED=N` replays one aloud.
 
 mod drive;
+mod epilogues;
 mod hints;
 mod judge;
 mod kernel;
@@ -13,6 +14,7 @@ mod reaper;
 mod requests;
 mod senses;
 mod survey;
+mod vigils;
 
 use std::time::Duration;
 

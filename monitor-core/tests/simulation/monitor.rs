@@ -10,7 +10,9 @@ use presenced_core::{
     Session, Standing, Statement, StoredOwner,
 };
 
-use crate::{Sim, Style, kernel::Name, programs::endpoint, survey::Inquiry, trace};
+use crate::{
+    Sim, Style, epilogues::Departing, kernel::Name, programs::endpoint, survey::Inquiry, trace,
+};
 
 pub struct Crash;
 
@@ -64,6 +66,7 @@ pub struct Monitor {
     pub paths: BTreeMap<Name, usize>,
     pub legacies: BTreeMap<Name, Legacy>,
     pub holds: BTreeMap<Name, (Hold, Moment)>,
+    pub epilogues: Vec<Departing>,
     pub jobs: VecDeque<Job>,
     /// Hints and surveys, which come in any order.
     pub errands: Vec<Job>,
@@ -88,6 +91,7 @@ impl Monitor {
 
     pub fn next_deadline(&self) -> Moment {
         let sessions = self.sessions.values().filter_map(|tracked| tracked.deadline);
+        let sessions = sessions.chain(self.epilogues.iter().map(|departing| departing.due));
         sessions.chain(self.holds.values().map(|(_, due)| *due)).fold(self.next_sweep, Moment::min)
     }
 
@@ -213,6 +217,8 @@ impl Sim {
             monitor.jobs.push_back(Job::Tell(key, Input::Recheck));
         } else if let Some((&hidden, _)) = monitor.holds.iter().find(|(_, (_, due))| *due <= now) {
             self.look_at_hold(hidden, None)?;
+        } else if let Some(index) = monitor.epilogues.iter().position(|it| it.due <= now) {
+            self.look_at_epilogue(index);
         } else if monitor.next_sweep <= now {
             self.sweep();
         } else if let Some(life) = monitor.claimants.pop() {

@@ -6,7 +6,7 @@ use presenced_core::{Moment, Statement};
 
 use crate::{
     LIVES_IN_A_STORM, SLOTS, Sim, Style,
-    kernel::{Name, Run},
+    kernel::{File, Name, Run},
     trace,
 };
 
@@ -22,6 +22,8 @@ pub struct Life {
     plan: Vec<Move>,
     pub socket: Option<usize>,
     pub is_bound_by_stranger: bool,
+    /// For an inherited claim.
+    pub baton: Option<usize>,
     /// The record, while it has that open, and since when.
     open: Option<(usize, Moment)>,
     pub closed_at: Option<Moment>,
@@ -61,7 +63,7 @@ impl Sim {
     pub fn program_step(&mut self) {
         let is_active = |life: &Life| {
             self.kernel.runs(life.owner)
-                || life.socket.is_some_and(|socket| self.kernel.is_served(socket))
+                || life.socket.into_iter().chain(life.baton).any(|file| self.kernel.is_served(file))
         };
         let active: Vec<_> =
             (0..self.lives.len()).filter(|life| is_active(&self.lives[*life])).collect();
@@ -107,7 +109,12 @@ impl Sim {
                 .then(|| endpoint(slot)),
             starting: false,
         };
+        let baton = (style == Style::Claims && self.rng.bool()).then(|| {
+            self.kernel.files.push(File { holders: vec![owner], ..File::default() });
+            self.kernel.files.len() - 1
+        });
         let life = Life {
+            baton,
             slot,
             owner,
             statement,
@@ -132,13 +139,13 @@ impl Sim {
 
     fn live_on(&mut self, life: usize) {
         use Move::*;
-        let Life { owner, socket, slot, .. } = self.lives[life];
+        let Life { owner, socket, baton, slot, .. } = self.lives[life];
         let is_busy = !self.lives[life].plan.is_empty() && self.kernel.runs(owner);
         if is_busy && !self.one_in(25) {
             return self.make_move(life);
         }
-        let holders = socket.map_or(&[][..], |socket| &self.kernel.files[socket].holders);
-        let running = holders.iter().copied().chain([owner]).filter(|task| self.kernel.runs(*task));
+        let holders = socket.into_iter().chain(baton).flat_map(|f| &self.kernel.files[f].holders);
+        let running = holders.copied().chain([owner]).filter(|task| self.kernel.runs(*task));
         let task = self.rng.choice(running.collect::<Vec<_>>()).unwrap();
         let may_plan = task == owner && !is_busy;
         let has_record =
@@ -154,6 +161,8 @@ impl Sim {
             8 if may_plan => &[CloseSocket, UnlinkSocket, RemoveRecord, Exit],
             9 if may_plan => &[RemoveRecord, CloseSocket, UnlinkSocket, Exit],
             10 if may_plan => &[UnlinkSocket, CloseSocket],
+            11..16 if baton.is_some() => return self.fork(task),
+            16 => return baton.into_iter().for_each(|baton| _ = self.kernel.close(baton, task)),
             _ => return,
         };
         self.lives[life].plan = plan.iter().rev().copied().collect();

@@ -1,8 +1,8 @@
 //! What searches of the model find. They fail, miss holders and see nothing of other users.
 
 use presenced_core::{
-    Answer, Candidate, Carrier, Descriptor, Doubt, Holder, HolderSearch, LockReport, Locks, Moment,
-    NameSearch, Naming, OwnerSearch, Question, Search,
+    Answer, Candidate, Carrier, Descriptor, Doubt, HeirSearch, Holder, HolderSearch, LockReport,
+    Locks, Moment, NameSearch, Naming, OwnerSearch, Question, Search,
 };
 
 use crate::{
@@ -45,7 +45,18 @@ impl Sim {
             true => NameSearch::Bound,
             false => NameSearch::Free,
         });
-        Answer { subject: question.subject, owner, holder, overlay, name }
+        let heir = question.heir.map(|baton| self.find_heir(baton.socket));
+        Answer { subject: question.subject, owner, holder, overlay, name, heir }
+    }
+
+    fn find_heir(&mut self, baton: u32) -> HeirSearch {
+        let holder = self.kernel.files[baton as usize].holders.first().copied();
+        match holder.map(|task| self.kernel.tasks[task].process) {
+            _ if self.fails() => HeirSearch::Failed(FAILED),
+            None => HeirSearch::Closed,
+            Some(_) if self.fails() => HeirSearch::Unseen,
+            Some(process) => HeirSearch::Found(Descriptor { process, thread: 0, fd: baton }),
+        }
     }
 
     fn with_gaps<T>(&mut self, found: Vec<T>) -> Search<T> {

@@ -11,15 +11,16 @@ use serde_json::Value;
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry, server::PATIENCE, sessions::Name};
 use crate::{
-    config::LOCAL,
-    events::Meta,
+    config::{LOCAL, Period},
     monitor::Monitor,
-    registry::record::{ID_LIMIT, as_pid, is_endpoint, number},
+    registry::{
+        meta::Meta,
+        record::{ID_LIMIT, as_pid, is_endpoint, number},
+    },
     worker::{ClaimRequest, Claimed, Handle},
 };
 
 const BODY_LIMIT: usize = 16 << 10;
-const META_LIMIT: usize = 4 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -27,6 +28,8 @@ struct ClaimBody {
     pid: Option<Value>,
     endpoint: Option<String>,
     meta: Option<Value>,
+    heartbeat: Option<Value>,
+    inherit: Option<u32>,
 }
 
 fn local(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
@@ -47,11 +50,11 @@ pub async fn take(
     Path((registry, id)): Name,
     body: Body,
 ) -> Reply {
-    let claims = local(&monitor, &registry)?;
+    let (claims, caller) = (local(&monitor, &registry)?, caller.acting()?);
     if id.len() > ID_LIMIT {
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
-    let ClaimBody { pid, endpoint, meta } = read_body(body).await?;
+    let ClaimBody { pid, endpoint, meta, heartbeat, inherit } = read_body(body).await?;
     let pid = pid.map(|pid| {
         number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
     });
@@ -59,12 +62,11 @@ pub async fn take(
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
     }
-    let meta = meta.map(|meta| serde_json::value::to_raw_value(&meta)).transpose();
-    let meta =
-        meta.map_err(|error| Error::bad_request(format!("`meta` cannot be kept: {error}")))?;
-    if meta.as_ref().is_some_and(|meta| meta.get().len() > META_LIMIT) {
-        return Err(Error::too_large("`meta` is at most 4 KiB"));
-    }
+    let meta = meta.map(|meta| Meta::new(&meta).ok_or(Error::too_large("`meta` is at most 4 KiB")));
+    let heartbeat = heartbeat.map(|value| {
+        let period = value.as_str().map_or_else(|| value.to_string().parse(), str::parse::<Period>);
+        period.map_err(|error| Error::bad_request(format!("`heartbeat`: {error}")))
+    });
     let request = ClaimRequest {
         id,
         uid: caller.scope.unwrap_or(caller.peer.uid),
@@ -74,7 +76,9 @@ pub async fn take(
             .ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))?,
         pid: pid.transpose()?,
         endpoint: endpoint.map(|path| path.as_bytes().into()),
-        meta: meta.map(|meta| Meta(meta.into())),
+        meta: meta.transpose()?,
+        heartbeat: heartbeat.transpose()?.map(|period| period.0),
+        inherit,
     };
     Ok(match claims.claim(request).await?? {
         Claimed::New(view) => json(StatusCode::CREATED, &view),
@@ -113,7 +117,7 @@ pub async fn release(
     Path((registry, id)): Name,
     Query(fence): Query<Fence>,
 ) -> Reply {
-    let uid = caller.scope.unwrap_or(caller.peer.uid);
+    let uid = caller.acting()?.scope.unwrap_or(caller.peer.uid);
     local(&monitor, &registry)?.release(id, uid, fence.generation).await??;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

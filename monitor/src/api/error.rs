@@ -76,6 +76,9 @@ impl From<Refusal> for Error {
                 Self::new(S::BAD_REQUEST, "no-such-process", "that process is not running")
             }
             Refusal::OtherUsersProcess => Self::forbidden("that process is another user's"),
+            Refusal::NoBaton => {
+                Self::bad_request("`inherit` must be the owner's descriptor of a UNIX socket")
+            }
             Refusal::TooMany(limit) => Self::new(
                 S::TOO_MANY_REQUESTS,
                 "too-many-sessions",

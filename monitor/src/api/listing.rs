@@ -27,6 +27,7 @@ pub struct Selection {
 }
 
 struct Listing {
+    caller: Caller,
     seq: u64,
     rows: Vec<Arc<Row>>,
 }
@@ -43,7 +44,7 @@ impl Listing {
         }
         for (position, row) in self.rows.iter().enumerate().skip(index * PIECE).take(PIECE) {
             text.extend((position > 0).then_some(','));
-            text += json_line(&row.session).trim_end();
+            text += json_line(&self.caller.shown(&row.session)).trim_end();
         }
         text.extend((index + 1 == self.pieces()).then_some("]}\n"));
         text
@@ -73,7 +74,7 @@ pub async fn list(
     let mut listing = {
         let journal = monitor.services.journal.lock();
         let rows = journal.table.rows(caller.scope).filter(wanted).cloned().collect();
-        Listing { seq: journal.seq, rows }
+        Listing { caller, seq: journal.seq, rows }
     };
     let name = |row: &Arc<Row>| (row.session.registry.clone(), row.session.id.clone());
     if caller.scope.is_none() {

@@ -5,7 +5,9 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
 };
+use presenced_core::Symptom;
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use strum::VariantNames;
 
 use super::{Caller, Error, Reply, WithMonitor, status};
 use crate::monitor::Monitor;
@@ -24,6 +26,11 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
         snapshot.register(Box::new(gauge.clone())).map(|()| gauge)
     };
     let sessions = gauge("presenced_sessions", "Sessions in each state.", &["registry", "state"])?;
+    let unresponsive = gauge(
+        "presenced_unresponsive_sessions",
+        "Sessions that are unresponsive, by reason.",
+        &["registry", "reason"],
+    )?;
     let oldest = gauge(
         "presenced_oldest_indeterminate_seconds",
         "Age of the longest doubt.",
@@ -41,7 +48,13 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
     )?;
     snapshot.register(Box::new(drops.clone()))?;
 
+    let counters = monitor.services.journal.lock().metrics.of(caller.scope);
     for (name, status) in status::registries(monitor, caller) {
+        counters.start_at_zero(&name, &monitor.services.sources.active());
+        for reason in Symptom::VARIANTS {
+            let count = status.unresponsive.get(reason).copied().unwrap_or(0);
+            unresponsive.with_label_values(&[&*name, reason]).set(count as f64);
+        }
         for (state, count) in [
             ("alive", status.alive),
             ("indeterminate", status.indeterminate),
@@ -62,7 +75,7 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
         .for_each(|(queue, count)| drops.with_label_values(&[queue]).inc_by(count));
 
     let mut families = snapshot.gather();
-    families.extend(monitor.services.journal.lock().metrics.collect(caller.scope));
+    families.extend(counters.collect());
     families.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&families)
 }

@@ -6,7 +6,7 @@ use axum::{
     extract::{Path, Query, State},
     http::StatusCode,
 };
-use presenced_core::Doubt;
+use presenced_core::{Doubt, EPILOGUE};
 use serde::Deserialize;
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry};
@@ -19,14 +19,17 @@ use crate::{
 
 pub type Name = Path<(String, Arc<str>)>;
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Until {
     Ended,
+    /// And then until it has an outcome, or can no longer get one.
+    Exited,
 }
 
 #[derive(Deserialize)]
-pub struct Waiting {
+pub struct LookUp {
+    generation: Option<u64>,
     wait: Option<Until>,
     timeout: Option<Period>,
 }
@@ -35,28 +38,37 @@ pub async fn look_up(
     State(monitor): WithMonitor,
     caller: Caller,
     Path((name, id)): Name,
-    Query(query): Query<Waiting>,
+    Query(query): Query<LookUp>,
 ) -> Reply {
     let handle = registry(&monitor, &name)?;
-    let mut view = find(&monitor, &handle, &id, caller).await?;
-    if let Some(Until::Ended) = query.wait {
-        let mut ending = monitor.services.journal.lock().ending_of(&view);
-        let _ = tokio::time::timeout(
-            query.timeout.map_or(Duration::MAX, |period| period.0),
-            ending.changed(),
-        )
-        .await;
+    let mut view = match query.generation {
+        Some(generation) => find_generation(&monitor, &handle, &id, generation, caller).await?,
+        None => find(&monitor, &handle, &id, caller).await?,
+    };
+    if let Some(until) = query.wait {
+        let timeout = query.timeout.map_or(Duration::MAX, |period| period.0);
+        let _ = tokio::time::timeout(timeout, wait(&monitor, &view, until)).await;
         view = latest(&monitor, view);
     }
     if view.state != events::State::Dead && handle.is_stalled(Some(view.uid)) {
         (view.state, view.reason) =
             (events::State::Indeterminate, Some(Doubt::RegistryStalled.name().into()));
     }
-    Ok(json(StatusCode::OK, &view))
+    Ok(json(StatusCode::OK, &caller.shown(&view)))
+}
+
+async fn wait(monitor: &Monitor, view: &View, until: Until) {
+    let mut ending = monitor.services.journal.lock().ending_of(view);
+    let _ = ending.changed().await;
+    if until == Until::Exited {
+        let mut epilogue = monitor.services.journal.lock().epilogue_of(view);
+        // A stalled worker would never close it.
+        let _ = tokio::time::timeout(EPILOGUE, epilogue.changed()).await;
+    }
 }
 
 pub async fn reap(State(monitor): WithMonitor, caller: Caller, Path((name, id)): Name) -> Reply {
-    let handle = registry(&monitor, &name)?;
+    let (handle, caller) = (registry(&monitor, &name)?, caller.acting()?);
     // The dead are what it is for, so a search that falls short does not stop it.
     let searched = handle.search(id.clone(), caller.scope).await;
     let view = match best(&monitor, &handle, &id, caller)? {
@@ -64,11 +76,32 @@ pub async fn reap(State(monitor): WithMonitor, caller: Caller, Path((name, id)):
         None => return Err(searched?.err().unwrap_or(Refusal::NotFound).into()),
     };
     handle.reap(id.clone(), view.uid, caller.actor()).await??;
-    Ok(json(StatusCode::OK, &latest(&monitor, view)))
+    Ok(json(StatusCode::OK, &caller.shown(&latest(&monitor, view))))
 }
 
 fn latest(monitor: &Monitor, view: View) -> View {
     monitor.services.journal.lock().table.get(&view).map_or(view.clone(), |row| row.session.clone())
+}
+
+/// This one of the sessions with this id, checked now unless it has ended.
+async fn find_generation(
+    monitor: &Monitor,
+    handle: &Handle,
+    id: &Arc<str>,
+    generation: u64,
+    caller: Caller,
+) -> Result<View, Error> {
+    let view = {
+        let journal = monitor.services.journal.lock();
+        let mut rows = journal.table.named(&handle.registry.name, id, caller.scope);
+        rows.find(|row| row.session.generation == generation).map(|row| row.session.clone())
+    };
+    let view = view.ok_or(Refusal::NotFound)?;
+    if view.state != events::State::Dead {
+        // A stall shows in the reply.
+        let _ = handle.recheck(id.clone(), view.uid).await;
+    }
+    Ok(latest(monitor, view))
 }
 
 /// The session, checked now. It is called gone only if no living one can have been missed.

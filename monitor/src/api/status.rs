@@ -27,6 +27,8 @@ pub struct RegistryStatus {
     pub alive: u64,
     pub indeterminate: u64,
     pub dead: u64,
+    /// By reason.
+    pub unresponsive: BTreeMap<&'static str, u64>,
     pub oldest_indeterminate: Option<Time>,
     pub stalled: bool,
     reap: bool,
@@ -54,6 +56,9 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
     let journal = monitor.services.journal.lock();
     for view in journal.table.rows(caller.scope).map(|row| &row.session) {
         let Some(status) = registries.get_mut(&view.registry) else { continue };
+        if let Some(symptom) = view.unresponsive {
+            *status.unresponsive.entry(symptom.into()).or_default() += 1;
+        }
         match view.state {
             events::State::Alive => status.alive += 1,
             events::State::Dead => status.dead += 1,
@@ -113,6 +118,6 @@ pub async fn explain(
     let path =
         path.map(|path| decode_path(&path.replace('+', " "))).filter(|path| path.is_absolute());
     let path = path.ok_or(Error::bad_request("`path` must be an absolute path"))?;
-    let explained = monitor.explain(path, caller.scope, account.path_walks.clone()).await;
+    let explained = monitor.explain(path, caller.acting()?.scope, account.path_walks.clone()).await;
     Ok(super::json(StatusCode::OK, &explained))
 }

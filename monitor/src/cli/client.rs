@@ -8,15 +8,18 @@ use std::{
 use anyhow::anyhow;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
-use hyper::{Method, Request, Response, StatusCode, body::Incoming, header::HOST};
+use hyper::{
+    Method, Request, Response, StatusCode,
+    body::Incoming,
+    header::{CONTENT_TYPE, HOST},
+};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
 use super::{Exit, Failure};
-use crate::config::paths;
+use crate::{config::paths, text::parse_own_json};
 
 /// For a reply. The time that a starting monitor spends getting on with its first scan is added.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -36,6 +39,14 @@ pub struct Route(String);
 impl Route {
     pub fn new(path: &str) -> Self {
         Self(path.to_owned())
+    }
+
+    /// To this very session, and not to a successor.
+    pub fn to_session(session: &Value) -> Self {
+        let name = |field: &str| session[field].as_str().unwrap_or_default();
+        let route = Self::new("/v1/sessions").segment(name("registry")).segment(name("id"));
+        let numbered = |route: Self, field| route.param(field, Some(session[field].to_string()));
+        ["uid", "generation"].into_iter().fold(route, numbered)
     }
 
     pub fn segment(self, text: &str) -> Self {
@@ -62,12 +73,18 @@ pub struct ApiResponse {
 impl ApiResponse {
     pub async fn read(response: Response<Incoming>) -> Result<Self, Failure> {
         let status = response.status();
+        let kind = response.headers().get(CONTENT_TYPE);
+        let is_metrics = kind.is_some_and(|kind| kind == prometheus::TEXT_FORMAT);
         let text = response.into_body().collect().await.map_err(unreachable)?.to_bytes();
         let unreadable =
             |error| Failure(Exit::CannotTell, anyhow!("cannot read the monitor's reply: {error}"));
         // Some refusals have a status and nothing else.
         let is_bare = text.is_empty() && !status.is_success();
-        let json = if is_bare { Value::Null } else { parse(&text).map_err(unreadable)? };
+        let json = if is_bare || is_metrics {
+            Value::Null
+        } else {
+            parse_own_json(&text).map_err(unreadable)?
+        };
         Ok(Self { status, json, text })
     }
 
@@ -92,14 +109,6 @@ impl ApiResponse {
             .map_or_else(|| format!("the monitor said {}", self.status), str::to_owned);
         Failure(exit, anyhow!(message))
     }
-}
-
-/// A reply puts a few levels around a claim's `meta`, which may be as deep as the parser's usual limit.
-fn parse(text: &[u8]) -> serde_json::Result<Value> {
-    let mut parser = serde_json::Deserializer::from_slice(text);
-    parser.disable_recursion_limit();
-    let reply = Value::deserialize(&mut parser)?;
-    parser.end().map(|()| reply)
 }
 
 fn unreachable(cause: impl std::fmt::Display) -> Failure {
@@ -177,35 +186,24 @@ impl Client {
         self.call(Method::GET, route, String::new()).await
     }
 
-    /// Returns once `session`, as last seen at `route`, has ended. It rides out a restart of the monitor.
-    pub async fn wait_for_end(
+    /// Returns `session` once it has `ended` or `exited`, or `None` if the monitor has forgotten it.
+    /// It rides out a restart of the monitor.
+    pub async fn wait_until(
         &self,
-        route: &Route,
+        until: &str,
         session: &Value,
     ) -> Result<Option<ApiResponse>, Failure> {
-        let is_over = |answer: &ApiResponse| {
-            answer.json["state"] == "dead" || answer.json["generation"] != session["generation"]
-        };
-        let waiting = route.clone().param("wait", Some("ended"));
-        let mut is_current = true;
+        let route = Route::to_session(session).param("wait", Some(until));
         loop {
-            // After a break, a plain look-up comes first: a successor's end is not the one we wait for.
-            let route = if is_current { &waiting } else { route };
-            match self.exchange(Method::GET, route, String::new()).await {
+            match self.exchange(Method::GET, &route, String::new()).await {
                 Ok(answer) if answer.is("unknown-session") => return Ok(None),
-                Ok(answer) if answer.status.is_success() && is_over(&answer) => {
-                    return Ok((answer.json["state"] == "dead").then_some(answer));
-                }
-                Ok(answer) if answer.status.is_success() && !is_current => is_current = true,
+                Ok(answer) if answer.json["state"] == "dead" => return Ok(Some(answer)),
                 Ok(answer)
                     if answer.status.is_client_error() && !answer.is("too-many-connections") =>
                 {
                     return Err(answer.failure());
                 }
-                _ => {
-                    is_current = false;
-                    tokio::time::sleep(RETRY).await;
-                }
+                _ => tokio::time::sleep(RETRY).await,
             }
         }
     }

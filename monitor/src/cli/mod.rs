@@ -5,10 +5,12 @@ mod client;
 mod doctor;
 mod events;
 mod explain;
+mod logbook;
 mod narrate;
 mod query;
 mod run;
 mod sweep;
+mod wait;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
@@ -46,17 +48,19 @@ enum Command {
     /// Check one session: exit 0 if it is alive, 1 if it is gone, 3 if that cannot be told
     Check(query::Check),
     /// Wait until a session ends
-    Wait(query::Wait),
-    /// Show the event log
+    Wait(wait::Args),
+    /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
     /// Take the exclusive claim local/NAME, then become COMMAND
     Claim(claim::Args),
     /// Remove a session that is protected, in its grace or indeterminate
-    Reap(query::Check),
+    Reap(query::Named),
     /// Say which registry covers a file, and why it is still there
     Explain(explain::Args),
     /// Show the sources and the registries
     Status(query::Status),
+    /// Print the metrics as Prometheus text, for a textfile collector
+    Metrics(query::Metrics),
     /// Say what works on this host, and what to do about the rest
     Doctor(doctor::Args),
 }
@@ -113,12 +117,13 @@ impl Cli {
             Command::Sweep(args) => block_on(sweep::run(args)),
             Command::List(args) => block_on(query::list(&client, args)),
             Command::Check(args) => block_on(query::check(&client, args)),
-            Command::Wait(args) => block_on(query::wait(&client, args)),
+            Command::Wait(args) => block_on(wait::run(&client, args)),
             Command::Events(args) => block_on(events::run(&client, args)),
             Command::Claim(args) => block_on(claim::run(&client, args)),
             Command::Reap(args) => block_on(query::reap(&client, args)),
             Command::Explain(args) => block_on(explain::run(&client, args)),
             Command::Status(args) => block_on(query::status(&client, args)),
+            Command::Metrics(args) => block_on(query::metrics(&client, args)),
             Command::Doctor(args) => block_on(doctor::run(&client, args)),
         }
     }

@@ -4,7 +4,7 @@ use std::{io::Write, time::Duration};
 
 use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, Zoned, tz::TimeZone};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::text::Inert;
 
@@ -55,24 +55,40 @@ pub fn session(session: &Value) -> String {
     let reason =
         session["reason"].as_str().map_or(String::new(), |reason| format!(" ({})", Inert(reason)));
     let owner = process(session).map_or(String::new(), |owner| format!(": {owner}"));
-    format!("{} is {}{reason}{owner}", name(session), text(&session["state"]))
+    let mut line = format!("{} is {}{reason}", name(session), text(&session["state"]));
+    line.extend(
+        session["unresponsive"].as_str().map(|why| format!(" but unresponsive ({})", Inert(why))),
+    );
+    line += &owner;
+    line.extend(exit(&session["exit"]).map(|exit| format!(" {exit}")));
+    line
 }
 
 /// One line, with colours for a stream that strips them unless it is a terminal.
 pub fn event(event: &Value) -> String {
     let kind = event["type"].as_str().unwrap_or_default();
     let style = match kind {
-        "alive" => AnsiColor::Green.on_default(),
-        "dead" | "gap" => AnsiColor::Red.on_default().bold(),
-        "indeterminate" | "stuck" | "kept" => AnsiColor::Yellow.on_default(),
+        "alive" | "responsive" => AnsiColor::Green.on_default(),
+        _ if event["outcome"] == "clean" => Style::new(),
+        "dead" | "exited" | "gap" => AnsiColor::Red.on_default().bold(),
+        "indeterminate" | "stuck" | "kept" | "unresponsive" => AnsiColor::Yellow.on_default(),
         _ => Style::new(),
     };
     let local = time(&event["time"]).map(|time| time.to_zoned(TimeZone::system()));
     let clock = local.map(|t| {
         t.strftime(if t.date() == Zoned::now().date() { "%T" } else { "%F %T" }).to_string()
     });
+    clock.map_or(String::new(), |clock| clock + " ") + &styled_account(event, style)
+}
+
+/// The same, with no time and no colour.
+pub fn account(event: &Value) -> String {
+    styled_account(event, Style::new())
+}
+
+fn styled_account(event: &Value, style: Style) -> String {
+    let kind = event["type"].as_str().unwrap_or_default();
     let words = [
-        clock,
         Some(format!("{style}{}{style:#}", Inert(kind))),
         event["registry"].is_string().then(|| name(event)),
         process(event).filter(|_| !matches!(kind, "removed" | "kept")),
@@ -84,6 +100,8 @@ pub fn event(event: &Value) -> String {
                 event["by"]["uid"]
             )
         }),
+        Some(text(&event["meta"]))
+            .filter(|_| !event["meta"].is_null() && event["meta"] != json!({})),
     ];
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
@@ -92,7 +110,8 @@ fn story(kind: &str, event: &Value) -> Option<String> {
     let field = |name: &str| text(&event[name]);
     Some(match kind {
         "dead" => death(event),
-        "indeterminate" => format!("{}: {}", field("reason"), field("detail")),
+        "exited" => exit(&event["exit"])?.trim_start_matches("exited ").to_owned(),
+        "indeterminate" | "unresponsive" => format!("{}: {}", field("reason"), field("detail")),
         "removed" => format!("{} {}", field("kind"), field("path")),
         "kept" => format!(
             "{} {} ({}: {})",
@@ -114,19 +133,26 @@ fn story(kind: &str, event: &Value) -> Option<String> {
     })
 }
 
-fn death(event: &Value) -> String {
-    let exit = &event["exit"];
-    let mut story = match (event["reason"].as_str(), &exit["signal"], &exit["code"]) {
+/// `killed by SIGKILL from bash[99]`
+fn exit(exit: &Value) -> Option<String> {
+    let mut story = match (&exit["signal"], &exit["code"]) {
         _ if exit["oom"] == true => "killed by the out-of-memory killer".to_owned(),
-        (_, signal @ Value::String(_), _) => format!("killed by {}", text(signal)),
-        (_, _, Value::Number(code)) => format!("exited with code {code}"),
-        (Some("process-exit"), ..) => "exited".to_owned(),
-        (Some("socket-closed"), ..) => "closed its socket".to_owned(),
-        (Some("found-dead"), ..) => "found dead".to_owned(),
-        _ => text(&event["reason"]),
+        (signal @ Value::String(_), _) => format!("killed by {}", text(signal)),
+        (_, Value::Number(code)) => format!("exited with code {code}"),
+        _ => return None,
     };
     story.extend(process(&exit["sender"]).map(|sender| format!(" from {sender}")));
     story.extend((exit["core"] == true).then_some(" (core dumped)"));
+    Some(story)
+}
+
+fn death(event: &Value) -> String {
+    let mut story = exit(&event["exit"]).unwrap_or_else(|| match event["reason"].as_str() {
+        Some("process-exit") => "exited".to_owned(),
+        Some("socket-closed") => "closed its socket".to_owned(),
+        Some("found-dead") => "found dead".to_owned(),
+        _ => text(&event["reason"]),
+    });
     story.extend(
         event["lifetime_ms"]
             .as_u64()
@@ -142,12 +168,14 @@ fn death(event: &Value) -> String {
 }
 
 /// Prints rows of inert cells in aligned columns.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub fn table(
+    header: impl IntoIterator<Item = impl Into<String>>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
 ) -> std::io::Result<()> {
     let mut table = tabwriter::TabWriter::new(std::io::stdout().lock());
-    writeln!(table, "{}", header.join("\t"))?;
-    rows.into_iter().try_for_each(|row| writeln!(table, "{}", row.join("\t")))?;
+    let header: Vec<String> = header.into_iter().map(Into::into).collect();
+    for row in [header].into_iter().chain(rows.into_iter().map(Vec::from_iter)) {
+        writeln!(table, "{}", row.join("\t"))?;
+    }
     table.flush()
 }

@@ -1,11 +1,7 @@
-//! The commands that are one request each: `list`, `status`, `check`, `wait` and `reap`.
+//! The commands that are one request each: `list`, `status`, `metrics`, `check` and `reap`.
 
-use std::{
-    io::{Write, stdout},
-    time::Duration,
-};
+use std::io::{Write, stdout};
 
-use anyhow::anyhow;
 use hyper::Method;
 use serde_json::Value;
 
@@ -14,7 +10,7 @@ use super::{
     client::{ApiResponse, Client, Route},
     narrate::{self, age, table, text},
 };
-use crate::{config::Period, events::State, text::Inert};
+use crate::{events::State, text::Inert};
 
 #[derive(clap::Args)]
 pub struct List {
@@ -30,7 +26,7 @@ pub struct List {
 
 #[derive(clap::Args)]
 pub struct Status {
-    /// As root, only this user's sessions
+    /// As root or an observer, only this user's sessions
     #[arg(long)]
     uid: Option<u32>,
     /// Print the API's reply
@@ -39,7 +35,7 @@ pub struct Status {
 }
 
 #[derive(clap::Args)]
-pub struct Check {
+pub struct Named {
     /// The session
     #[arg(value_name = "REGISTRY/ID", value_parser = split_name)]
     name: (String, String),
@@ -48,12 +44,19 @@ pub struct Check {
 }
 
 #[derive(clap::Args)]
-pub struct Wait {
+pub struct Check {
     #[command(flatten)]
-    session: Check,
-    /// Give up after this long, such as 30s or 5m, and exit 3
-    #[arg(long, value_name = "DURATION")]
-    timeout: Option<Period>,
+    session: Named,
+    /// Also exit 1 if it is unresponsive
+    #[arg(long)]
+    responsive: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Metrics {
+    /// As root or an observer, only this user's counts
+    #[arg(long)]
+    uid: Option<u32>,
 }
 
 fn split_name(text: &str) -> Result<(String, String), &'static str> {
@@ -79,12 +82,16 @@ impl Status {
     }
 }
 
-impl Check {
+impl Named {
     fn route(&self) -> Route {
         Route::new("/v1/sessions").segment(&self.name.0).segment(&self.name.1)
     }
 
-    fn print(&self, answer: &ApiResponse) -> Completion {
+    pub fn wants_json(&self) -> bool {
+        self.common.json
+    }
+
+    pub fn print(&self, answer: &ApiResponse) -> Completion {
         self.common.print(answer, |session| match answer.is("unknown-session") {
             true => {
                 writeln!(stdout(), "{}/{} is not known", Inert(&self.name.0), Inert(&self.name.1))
@@ -93,7 +100,7 @@ impl Check {
         })
     }
 
-    async fn look_up(&self, client: &Client) -> Result<ApiResponse, Failure> {
+    pub async fn look_up(&self, client: &Client) -> Result<ApiResponse, Failure> {
         let answer = client.get(&self.common.narrow(self.route())).await?;
         if answer.is("unknown-session") { Ok(answer) } else { answer.success() }
     }
@@ -104,13 +111,26 @@ pub async fn list(client: &Client, args: List) -> Completion {
         .param("registry", args.registry)
         .param("state", args.state.map(<&str>::from));
     args.common.print(&client.get(&args.common.narrow(route)).await?.success()?, |list| {
-        let rows = list["sessions"].as_array().into_iter().flatten().map(|session| {
+        let sessions = || list["sessions"].as_array().into_iter().flatten();
+        let is_used = |field: &&str| sessions().any(|session| !session[field].is_null());
+        let extras: Vec<_> =
+            ["unresponsive", "outcome", "meta"].into_iter().filter(is_used).collect();
+        let rows = sessions().map(|session| {
             let [state, uid, pid, comm, reason] =
                 ["state", "uid", "pid", "comm", "reason"].map(|f| text(&session[f]));
-            [narrate::name(session), state, uid, pid, comm, age(&session["since"]), reason]
+            let usual =
+                [narrate::name(session), state, uid, pid, comm, age(&session["since"]), reason];
+            usual.into_iter().chain(extras.iter().map(|field| text(&session[field])))
         });
-        table(["SESSION", "STATE", "UID", "PID", "COMMAND", "FOR", "REASON"], rows)
+        let usual = ["SESSION", "STATE", "UID", "PID", "COMMAND", "FOR", "REASON"];
+        table(usual.iter().chain(&extras).map(|title| title.to_uppercase()), rows)
     })
+}
+
+pub async fn metrics(client: &Client, Metrics { uid }: Metrics) -> Completion {
+    let route = Route::new("/metrics").param("uid", uid.map(|uid| uid.to_string()));
+    stdout().write_all(&client.get(&route).await?.success()?.text)?;
+    Ok(Exit::Yes)
 }
 
 pub async fn status(client: &Client, args: Status) -> Completion {
@@ -137,6 +157,9 @@ pub async fn status(client: &Client, args: Status) -> Completion {
         });
         table(["REGISTRY", "ALIVE", "INDETERMINATE", "DEAD", "REAPS", "LAST SCAN"], registries)?;
         for (name, registry) in entries("registries") {
+            for (reason, count) in registry["unresponsive"].as_object().into_iter().flatten() {
+                writeln!(stdout(), "unresponsive in {}: {count} {}", Inert(&name), Inert(reason))?;
+            }
             let mut errors = registry["errors"].as_array().into_iter().flatten();
             errors.try_for_each(|error| {
                 writeln!(stdout(), "error in {}: {}", Inert(&name), text(error))
@@ -148,11 +171,12 @@ pub async fn status(client: &Client, args: Status) -> Completion {
     })
 }
 
-pub async fn check(client: &Client, args: Check) -> Completion {
+pub async fn check(client: &Client, Check { session: args, responsive }: Check) -> Completion {
     let answer = args.look_up(client).await?;
     // The status is the answer, even if no one reads the text.
     let _ = args.print(&answer);
     Ok(match answer.json["state"].as_str() {
+        _ if responsive && !answer.json["unresponsive"].is_null() => Exit::No,
         Some("alive") => Exit::Yes,
         Some("dead") => Exit::No,
         _ if answer.is("unknown-session") => Exit::No,
@@ -160,23 +184,7 @@ pub async fn check(client: &Client, args: Check) -> Completion {
     })
 }
 
-pub async fn wait(client: &Client, Wait { session: args, timeout }: Wait) -> Completion {
-    let started = std::time::Instant::now();
-    let first = args.look_up(client).await?;
-    if first.is("unknown-session") || first.json["state"] == "dead" {
-        return args.print(&first);
-    }
-    let route = args.route().param("uid", Some(first.json["uid"].to_string()));
-    let left = timeout.map_or(Duration::MAX, |timeout| timeout.0.saturating_sub(started.elapsed()));
-    match tokio::time::timeout(left, client.wait_for_end(&route, &first.json)).await {
-        Ok(ended) => ended?.map_or(Ok(Exit::Yes), |answer| args.print(&answer)),
-        Err(_) => {
-            Err(Failure(Exit::CannotTell, anyhow!("timed out: {}", narrate::session(&first.json))))
-        }
-    }
-}
-
-pub async fn reap(client: &Client, args: Check) -> Completion {
+pub async fn reap(client: &Client, args: Named) -> Completion {
     let answer = client
         .call(Method::POST, &args.common.narrow(args.route().segment("reap")), String::new())
         .await?;

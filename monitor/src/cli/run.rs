@@ -9,7 +9,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::{Completion, Exit, block_on, usage};
+use super::{Completion, Exit, block_on, logbook::Logbook, usage};
 use crate::{
     api::{server, socket::ApiSocket},
     config::{Config, ConfigArgs, paths},
@@ -36,6 +36,10 @@ pub struct Args {
     /// Judge and log, but remove nothing
     #[arg(long)]
     dry_run: bool,
+
+    /// Also send endings and doubts to systemd's journal, or where there is none, to standard error
+    #[arg(long)]
+    log_events: bool,
 
     /// Use only these sources and `probe`, and fail if one cannot start [default: all that work here]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
@@ -65,6 +69,7 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
             Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
         identity::drop_capabilities()?;
         journal.keep_up()?;
+        let logbook = args.log_events.then(|| Logbook::start(journal.clone())).transpose()?;
 
         let (version, boot_id) = (env!("CARGO_PKG_VERSION"), HOST.boot_id.clone());
         journal.lock().note(
@@ -72,7 +77,13 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
             &What::Started { version, boot_id, sources: sources.active(), dry_run: args.dry_run },
         );
         let monitor = Arc::new(Monitor::start(
-            Services { journal, sources, dry_run: args.dry_run, once: false },
+            Services {
+                journal,
+                sources,
+                lookout: Arc::default(),
+                dry_run: args.dry_run,
+                once: false,
+            },
             config,
         )?);
         let (stop, stopping) = watch::channel(());
@@ -97,6 +108,9 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
         monitor.services.journal.close();
         drop(stop);
         server.await??;
+        if let Some(logbook) = logbook {
+            logbook.finish().await;
+        }
         Ok(Exit::Yes)
     })
 }

@@ -21,7 +21,7 @@ use crate::{
     evidence::Host,
     monitor::Monitor,
     sys::identity,
-    text::Inert,
+    text::{Inert, parse_own_json},
     worker::Services,
 };
 
@@ -48,7 +48,8 @@ pub fn start_once(watched: &ConfigArgs, dry_run: bool) -> Result<Monitor, Failur
     Host::check_proc()?;
     identity::drop_capabilities()?;
     let journal = Arc::new(Journal::in_memory(config.settings.limits));
-    Ok(Monitor::start(Services { journal, sources: Arc::default(), dry_run, once: true }, config)?)
+    let (sources, lookout) = Default::default();
+    Ok(Monitor::start(Services { journal, sources, lookout, dry_run, once: true }, config)?)
 }
 
 pub async fn run(args: Args) -> Completion {
@@ -74,7 +75,7 @@ fn print_events(monitor: &Monitor, json: bool) -> Result<Vec<Fact>, Failure> {
     let lines = monitor.services.journal.lock().take_events();
     let (mut out, mut facts) = (BufWriter::new(anstream::stdout().lock()), Vec::new());
     for line in lines {
-        let event: Value = serde_json::from_slice(&line)?;
+        let event = parse_own_json(&line)?;
         match event["type"].as_str() {
             _ if json => out.write_all(&line)?,
             Some("dead" | "removed") => writeln!(out, "{}", narrate::event(&event))?,

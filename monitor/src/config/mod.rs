@@ -20,6 +20,8 @@ use serde::Deserialize;
 
 /// The registry that holds claims.
 pub const LOCAL: &str = "local";
+/// For a session's `meta`, as compact JSON.
+pub const META_LIMIT: usize = 4 << 10;
 
 const FILE_LIMIT: u64 = 1 << 20;
 /// Any shorter, and the sweeps would take a core.
@@ -41,6 +43,9 @@ pub struct Config {
     pub file: Option<PathBuf>,
     pub settings: Settings,
     pub registries: Vec<Arc<Registry>>,
+    pub claims: Arc<Registry>,
+    /// The uids that may read what root may.
+    pub observers: Vec<u32>,
 }
 
 /// What applies to every registry.
@@ -76,6 +81,8 @@ impl Default for Limits {
 struct TopLevel {
     sweep_interval: Option<Period>,
     stuck_after: Option<Period>,
+    unresponsive_after: Option<Period>,
+    observers: Vec<toml::Value>,
     limits: Limits,
     registry: Vec<toml::Table>,
 }
@@ -108,7 +115,14 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let TopLevel { sweep_interval, stuck_after, limits, registry } = toml::from_str(text)?;
+        let TopLevel {
+            sweep_interval,
+            stuck_after,
+            unresponsive_after,
+            observers,
+            limits,
+            registry,
+        } = toml::from_str(text)?;
         let stuck_after = stuck_after.map_or(Duration::from_secs(600), |period| period.0);
         let sweep_interval = sweep_interval.map(|period| period.0);
         ensure!(sweep_interval != Some(Duration::ZERO), "sweep_interval must be longer than zero");
@@ -134,8 +148,22 @@ impl Config {
             file: None,
             settings: Settings { sweep_interval, stuck_after, limits },
             registries: registries.collect::<Result<_>>()?,
+            claims: Registry::local(unresponsive_after.unwrap_or(Period(Duration::from_secs(10))))
+                .into(),
+            observers: observers.iter().map(uid_of).collect::<Result<_>>().context("observers")?,
         })
     }
+}
+
+fn uid_of(user: &toml::Value) -> Result<u32> {
+    let uid = match user {
+        toml::Value::Integer(uid) => u32::try_from(*uid).ok(),
+        toml::Value::String(name) => {
+            name.parse().ok().or_else(|| uzers::get_user_by_name(name).map(|user| user.uid()))
+        }
+        _ => None,
+    };
+    uid.with_context(|| format!("{user} is neither a uid nor the name of a user"))
 }
 
 fn read(path: &Path) -> Result<String> {

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Period,
+    META_LIMIT, Period,
     pattern::{Names, Pattern},
 };
 
@@ -82,6 +82,10 @@ pub struct Registry {
     pub protected: Names,
     pub reap_missing: bool,
     pub assume_local: bool,
+    /// Names, each with a JSON pointer.
+    pub fields: BTreeMap<String, String>,
+    pub unresponsive_after: Period,
+    pub heartbeat: Period,
 }
 
 impl Default for Registry {
@@ -112,14 +116,17 @@ impl Default for Registry {
             protected: Names::default(),
             reap_missing: false,
             assume_local: false,
+            fields: BTreeMap::new(),
+            unresponsive_after: Period::default(),
+            heartbeat: Period::default(),
         }
     }
 }
 
 impl Registry {
     /// The registry of claims. It has no files, and its pids come from the kernel.
-    pub fn local() -> Self {
-        Self { name: super::LOCAL.into(), ..Self::default() }
+    pub fn local(unresponsive_after: Period) -> Self {
+        Self { name: super::LOCAL.into(), unresponsive_after, ..Self::default() }
     }
 
     pub fn for_directory(dir: &Path) -> Result<Self> {
@@ -190,6 +197,7 @@ impl Registry {
             .filter(|pointer| !pointer.is_empty())
             .chain(self.id.iter().chain(&self.start_time))
             .chain(self.require.iter().chain(&self.require_string))
+            .chain(self.fields.values())
             .chain(conditions.into_iter().flat_map(BTreeMap::keys));
         for pointer in pointers {
             ensure!(
@@ -197,6 +205,12 @@ impl Registry {
                 "`{pointer}` is not a JSON pointer: try `/{pointer}`"
             );
         }
+        let bare: serde_json::Map<_, _> =
+            self.fields.keys().map(|name| (name.clone(), Value::Null)).collect();
+        ensure!(
+            Value::from(bare).to_string().len() <= META_LIMIT,
+            "the names in `fields` do not fit the 4 KiB of `meta`"
+        );
         for companion in &self.companions {
             ensure!(
                 companion.contains("{stem}") && !companion.contains('/'),

@@ -3,11 +3,12 @@
 use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
-use presenced_core::{FileKind, Origin, Withdrawal};
+use presenced_core::{FileKind, Origin, Symptom, Withdrawal};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::exit::ExitCause;
+use super::exit::{ExitCause, Outcome};
 use crate::{
+    registry::meta::Meta,
     sources::Source,
     text::{BytePath, ShownPath, json_line},
 };
@@ -61,7 +62,7 @@ pub struct About {
 }
 
 /// A process that did something: sent a signal, or asked for a removal.
-#[derive(Clone, Serialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Actor {
     pub pid: Option<u32>,
     pub uid: u32,
@@ -77,6 +78,14 @@ pub struct Appearance {
     pub record: Option<ShownPath>,
 }
 
+/// What a reader needs in order to act on a session whose files may be gone.
+#[derive(Serialize)]
+pub struct Context {
+    pub meta: Option<Meta>,
+    pub record: Option<ShownPath>,
+    pub endpoint: Option<ShownPath<BytePath>>,
+}
+
 #[derive(Serialize, strum::IntoStaticStr, strum::VariantNames)]
 #[serde(untagged)]
 #[strum(serialize_all = "lowercase")]
@@ -86,15 +95,33 @@ pub enum What {
     Dead {
         reason: &'static str,
         source: Source,
-        exit: Option<ExitCause>,
+        exit: Option<Arc<ExitCause>>,
+        outcome: Option<Outcome>,
         lifetime_ms: Option<u64>,
         cgroup: Option<Arc<str>>,
+        #[serde(flatten)]
+        context: Context,
     },
     Withdrawn {
         reason: Withdrawal,
         #[serde(skip_serializing_if = "Option::is_none")]
         by: Option<Actor>,
+        #[serde(flatten)]
+        context: Context,
     },
+    Exited {
+        exit: Option<Arc<ExitCause>>,
+        outcome: Option<Outcome>,
+        #[serde(flatten)]
+        context: Context,
+    },
+    Unresponsive {
+        reason: Symptom,
+        detail: String,
+        #[serde(flatten)]
+        context: Context,
+    },
+    Responsive {},
     Removed {
         path: ShownPath,
         kind: FileKind,
@@ -145,56 +172,5 @@ impl What {
             about,
             what: self,
         })
-    }
-}
-
-/// The fields of a stored line that say who may see it, and whether they want to.
-#[derive(Deserialize)]
-pub struct Header {
-    pub seq: u64,
-    pub r#type: String,
-    pub registry: Option<String>,
-    pub id: Option<String>,
-    pub uid: Option<u32>,
-}
-
-impl Header {
-    pub fn parse(line: &[u8]) -> Option<Self> {
-        serde_json::from_slice(line).ok()
-    }
-}
-
-/// The filters of `GET /v1/events` and of `presenced events`.
-#[derive(Clone, Default, Deserialize, clap::Args)]
-pub struct Filter {
-    /// Only events of this registry
-    #[arg(long, value_name = "NAME")]
-    pub registry: Option<String>,
-    /// Only events of sessions with this id
-    #[arg(long)]
-    pub id: Option<String>,
-    /// Only events of these types, separated by commas
-    #[arg(long, value_name = "TYPES")]
-    pub r#type: Option<String>,
-}
-
-impl Filter {
-    pub fn unknown_type(&self) -> Option<String> {
-        let known = <What as strum::VariantNames>::VARIANTS;
-        let unknown = self.r#type.as_ref()?.split(',').find(|name| !known.contains(name))?;
-        Some(format!("there is no event type `{unknown}`: there are {}", known.join(", ")))
-    }
-
-    pub fn admits(&self, event: &Header) -> bool {
-        // A gap may have swallowed any session's events, so it concerns them all.
-        let concerns = |wanted: &Option<String>, found| {
-            wanted.is_none() || wanted == found || event.r#type == "gap"
-        };
-        concerns(&self.registry, &event.registry)
-            && concerns(&self.id, &event.id)
-            && self
-                .r#type
-                .as_ref()
-                .is_none_or(|types| types.split(',').any(|name| name == event.r#type))
     }
 }

@@ -3,11 +3,30 @@
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus};
 
 use presenced_ebpf::Exited;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Actor;
 
-#[derive(Serialize)]
+/// The signals that dump core by default.
+const CRASHES: [&str; 10] = [
+    "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGQUIT", "SIGSEGV", "SIGSYS", "SIGTRAP", "SIGXCPU",
+    "SIGXFSZ",
+];
+
+#[derive(
+    Clone, Copy, PartialEq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Outcome {
+    Clean,
+    Failed,
+    Crashed,
+    Killed,
+    Oom,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExitCause {
     code: Option<i32>,
     signal: Option<String>,
@@ -40,6 +59,21 @@ impl ExitCause {
         // The kernel also marks a process that was dying anyway, to let it free its memory.
         let oom = exited.oom != 0 && signal == Some(libc::SIGKILL) && sender.is_none();
         Self { oom: Some(oom), sender, ..Self::from_status(exited.status) }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match (self.code, self.signal.as_deref()) {
+            _ if self.oom == Some(true) => Outcome::Oom,
+            (_, Some(signal)) if CRASHES.contains(&signal) => Outcome::Crashed,
+            (_, Some(_)) => Outcome::Killed,
+            (Some(0), None) => Outcome::Clean,
+            (_, None) => Outcome::Failed,
+        }
+    }
+
+    /// As this user may see it: without a sender that is another user's process.
+    pub fn redacted_for(&self, uid: u32) -> Self {
+        Self { sender: self.sender.clone().filter(|sender| sender.uid == uid), ..self.clone() }
     }
 }
 

@@ -17,7 +17,7 @@ use crate::sys::dir::is_named;
 /// The current file and three older ones share the size limit.
 const FILES: u64 = 4;
 /// Longer than any event.
-const CHUNK: usize = 64 << 10;
+const CHUNK: usize = 128 << 10;
 /// Enough of an event to include its `seq`.
 const OPENING: usize = 40;
 

@@ -3,16 +3,22 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use presenced_core::{Death, FileKind, Keep, Origin, Withdrawal};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounterVec, Opts, core::Collector, proto::MetricFamily,
 };
+use strum::VariantNames;
 
-use super::{About, What};
+use super::{About, What, exit::Outcome};
+use crate::sources::Source;
 
 const DELAY_BUCKETS: &[f64] = &[0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0];
 
-struct Counters {
+/// A clone shares its counts with the original.
+#[derive(Clone)]
+pub struct Counters {
     endings: IntCounterVec,
+    outcomes: IntCounterVec,
     removals: IntCounterVec,
     kept: IntCounterVec,
     delay: HistogramVec,
@@ -33,6 +39,11 @@ impl Default for Counters {
                 "Sessions that ended.",
                 &["registry", "type", "reason", "source"],
             ),
+            outcomes: counter(
+                "presenced_outcomes_total",
+                "Ended sessions whose owner's exit status is known.",
+                &["registry", "outcome"],
+            ),
             removals: counter(
                 "presenced_removals_total",
                 "Files removed.",
@@ -49,6 +60,44 @@ impl Default for Counters {
     }
 }
 
+impl Counters {
+    /// Makes each series that this registry can have, since `increase()` misses the count that a
+    /// series begins with.
+    pub fn start_at_zero(&self, registry: &str, sources: &[Source]) {
+        for reason in Death::VARIANTS {
+            for source in sources {
+                self.endings.with_label_values(&[registry, "dead", reason, source.into()]);
+            }
+        }
+        for reason in Withdrawal::VARIANTS {
+            self.endings.with_label_values(&[registry, "withdrawn", reason, "none"]);
+        }
+        for outcome in Outcome::VARIANTS {
+            self.outcomes.with_label_values(&[registry, outcome]);
+        }
+        for kind in FileKind::VARIANTS {
+            for origin in Origin::VARIANTS {
+                self.removals.with_label_values(&[registry, kind, origin]);
+            }
+        }
+        for reason in Keep::VARIANTS {
+            self.kept.with_label_values(&[registry, reason]);
+        }
+        self.delay.with_label_values(&[registry]);
+    }
+
+    /// Sorted, so that two scrapes can be compared.
+    pub fn collect(&self) -> Vec<MetricFamily> {
+        let counters = [&self.endings, &self.outcomes, &self.removals, &self.kept];
+        let mut families: Vec<_> = counters.into_iter().flat_map(Collector::collect).collect();
+        families.extend(self.delay.collect());
+        for family in &mut families {
+            family.mut_metric().sort_by(|a, b| a.get_label().cmp(b.get_label()));
+        }
+        families
+    }
+}
+
 #[derive(Default)]
 pub struct Metrics {
     /// Under `None` are everyone's.
@@ -62,6 +111,13 @@ impl Metrics {
 
     pub fn count(&mut self, about: &About, what: &What) {
         let registry = &*about.registry;
+        if let What::Dead { outcome: Some(outcome), .. }
+        | What::Exited { outcome: Some(outcome), .. } = *what
+        {
+            self.each(about.uid, |c| {
+                c.outcomes.with_label_values(&[registry, outcome.into()]).inc()
+            });
+        }
         self.each(about.uid, |counters| match *what {
             What::Dead { reason, source, .. } => {
                 counters
@@ -89,10 +145,7 @@ impl Metrics {
         });
     }
 
-    pub fn collect(&self, user: Option<u32>) -> Vec<MetricFamily> {
-        let all = |c: &Counters| {
-            [c.endings.collect(), c.removals.collect(), c.kept.collect(), c.delay.collect()]
-        };
-        self.by_user.get(&user).into_iter().flat_map(all).flatten().collect()
+    pub fn of(&self, user: Option<u32>) -> Counters {
+        self.by_user.get(&user).cloned().unwrap_or_default()
     }
 }

@@ -4,10 +4,12 @@
 mod event;
 pub mod exit;
 mod files;
+mod filter;
 #[cfg(test)]
 mod fuzz;
 pub mod log;
 mod metrics;
+mod reader;
 mod reservation;
 mod row;
 mod state;
@@ -20,14 +22,17 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-pub use event::{About, Actor, Appearance, Filter, Header, Time, What};
+pub use event::{About, Actor, Appearance, Context, Time, What};
+pub use filter::{Filter, Header};
 use parking_lot::{Mutex, MutexGuard};
 use presenced_core::Withdrawal;
-pub use row::{KnownOwner, Memory, Meta, Row, State, View};
+pub use reader::Reader;
+pub use row::{ClaimTerms, KnownOwner, Memory, Row, State, View};
 use tokio::sync::{broadcast, watch};
 pub use words::Words;
 
 use self::{
+    exit::ExitCause,
     log::History,
     metrics::Metrics,
     store::{Resumption, Store},
@@ -57,6 +62,8 @@ pub struct OpenJournal {
     feed: broadcast::Sender<Bytes>,
     /// Dropped when the session of that generation ends.
     endings: HashMap<u64, watch::Sender<()>>,
+    /// Dropped when the ended session of that generation can no longer get an outcome.
+    epilogues: HashMap<u64, watch::Sender<()>>,
 }
 
 enum Sink {
@@ -73,10 +80,10 @@ struct Gap {
 }
 
 /// Where a subscriber's events come from, in this order.
-pub struct Subscription {
-    pub history: History,
-    pub gap: Option<Bytes>,
-    pub feed: broadcast::Receiver<Bytes>,
+struct Subscription {
+    history: History,
+    gap: Option<Bytes>,
+    feed: broadcast::Receiver<Bytes>,
 }
 
 impl Journal {
@@ -117,6 +124,7 @@ impl OpenJournal {
             gap: None,
             feed: broadcast::Sender::new(FEED_LENGTH),
             endings: HashMap::new(),
+            epilogues: HashMap::new(),
         }
     }
 
@@ -169,10 +177,31 @@ impl OpenJournal {
                 state: State::Dead,
                 reason: Some("withdrawn".into()),
                 since: Time::now(),
+                unresponsive: None,
                 ..row.session
             };
-            self.record(row, |_| What::Withdrawn { reason: Withdrawal::Unwatched, by: None });
+            let (reason, context) = (Withdrawal::Unwatched, row.session.context());
+            self.record(row, |_| What::Withdrawn { reason, by: None, context });
         }
+    }
+
+    /// Notes that `exited` may yet follow this session's ending.
+    pub fn open_epilogue(&mut self, view: &View) {
+        self.epilogues.entry(view.generation).or_default();
+    }
+
+    pub fn close_epilogue(&mut self, view: &View) {
+        self.epilogues.remove(&view.generation);
+    }
+
+    /// Logs `exited`. Returns the session's new row, unless it has been forgotten.
+    pub fn record_exit(&mut self, ended: &View, exit: Option<ExitCause>) -> Option<Arc<Row>> {
+        let mut session = ended.clone();
+        session.set_exit(exit);
+        let (exit, outcome, context) = (session.exit.clone(), session.outcome, session.context());
+        self.note(Some(&session.about()), &What::Exited { exit, outcome, context });
+        let memory = self.table.get(ended)?.memory.clone();
+        Some(self.remember(Row { session, memory }))
     }
 
     /// The events of an in-memory journal, since this was last called.
@@ -236,7 +265,7 @@ impl OpenJournal {
     }
 
     /// The events after `since`, or `None` if some of those are no longer kept.
-    pub fn subscribe(&mut self, since: u64) -> Option<Subscription> {
+    fn subscribe(&mut self, since: u64) -> Option<Subscription> {
         self.inspect();
         let Sink::Store(store) = &self.output else { return None };
         let first = store.log.first_seq().unwrap_or(0);
@@ -259,5 +288,11 @@ impl OpenJournal {
             Some(_) => self.endings.entry(view.generation).or_default().subscribe(),
             None => watch::channel(()).1,
         }
+    }
+
+    /// A channel that closes when no `exited` can follow any more.
+    pub fn epilogue_of(&self, view: &View) -> watch::Receiver<()> {
+        let open = self.epilogues.get(&view.generation);
+        open.map_or_else(|| watch::channel(()).1, watch::Sender::subscribe)
     }
 }

@@ -1,13 +1,18 @@
 //! A session as the API shows it, and as the state directory remembers it.
 
-use std::{borrow::Cow, num::NonZeroU64, sync::Arc};
+use std::{borrow::Cow, num::NonZeroU64, sync::Arc, time::Duration};
 
-use presenced_core::{Kind, Process, SocketId, Stamp};
+use presenced_core::{Inheritance, Kind, Process, SocketId, Stamp, Symptom};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
-use super::{About, Time};
-use crate::text::{BytePath, ShownPath, StoredPath};
+use super::{
+    About, Context, Time,
+    exit::{ExitCause, Outcome},
+};
+use crate::{
+    registry::meta::Meta,
+    text::{BytePath, ShownPath, StoredPath},
+};
 
 #[derive(
     Clone,
@@ -53,17 +58,9 @@ pub struct View {
     pub record: Option<ShownPath>,
     pub since: Time,
     pub meta: Option<Meta>,
-}
-
-/// A claim's JSON, kept as text because a parsed tree takes many times the memory.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Meta(pub Arc<RawValue>);
-
-impl PartialEq for Meta {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.get() == other.0.get()
-    }
+    pub unresponsive: Option<Symptom>,
+    pub exit: Option<Arc<ExitCause>>,
+    pub outcome: Option<Outcome>,
 }
 
 /// What a later start needs to know the session again.
@@ -88,8 +85,18 @@ pub struct Memory {
     /// The record's inode, if it was seen locked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lock_file: Option<NonZeroU64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terms: Option<Box<ClaimTerms>>,
     /// When the last of its files was dealt with.
     pub finished: Option<Time>,
+}
+
+/// What a claim asked for beyond the usual.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClaimTerms {
+    /// Zero for none.
+    pub heartbeat: Duration,
+    pub inheritance: Option<Inheritance>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -112,6 +119,28 @@ impl View {
             uid: self.uid,
             pid: self.pid,
             comm: self.comm.clone(),
+        }
+    }
+
+    pub fn context(&self) -> Context {
+        Context {
+            meta: self.meta.clone(),
+            record: self.record.clone(),
+            endpoint: self.endpoint.clone(),
+        }
+    }
+
+    pub fn set_exit(&mut self, exit: Option<ExitCause>) {
+        (self.outcome, self.exit) = (exit.as_ref().map(ExitCause::outcome), exit.map(Arc::new));
+    }
+
+    /// As its own user may see it.
+    pub fn redacted(&self) -> Cow<'_, Self> {
+        match &self.exit {
+            None => Cow::Borrowed(self),
+            Some(exit) => {
+                Cow::Owned(Self { exit: Some(exit.redacted_for(self.uid).into()), ..self.clone() })
+            }
         }
     }
 }

@@ -138,6 +138,7 @@ impl StateFile {
                         && let Some(Row { session, .. }) = rows.get_mut(&generation)
                     {
                         (session.state, session.reason) = (State::Dead, reason);
+                        session.unresponsive = None;
                     }
                 }
                 Err(_) if is_whole => damaged = damaged.or(Some(count)),

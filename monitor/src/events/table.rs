@@ -148,11 +148,12 @@ impl Table {
     }
 
     pub fn put(&mut self, row: Arc<Row>) {
-        if let Some(finished) = row.memory.finished {
+        let earlier = self.rows.replace(Entry(row.clone()));
+        let is_queued = earlier.is_some_and(|Entry(row)| row.memory.finished.is_some());
+        if let Some(finished) = row.memory.finished.filter(|_| !is_queued) {
             let due = Instant::now() + AFTERLIFE.saturating_sub(finished.age());
-            self.finished.entry(row.session.uid).or_default().push_back((due, row.clone()));
+            self.finished.entry(row.session.uid).or_default().push_back((due, row));
         }
-        self.rows.replace(Entry(row));
     }
 
     /// Forgets finished sessions whose time is up, and a user's oldest beyond `per_user`.

@@ -58,6 +58,7 @@ impl Journal {
         }
         journal.feed = broadcast::Sender::new(1);
         journal.endings.clear();
+        journal.epilogues.clear();
         if let Sink::Store(store) = std::mem::replace(&mut journal.output, Sink::Closed)
             && let Err(error) = store.close(journal.seq, journal.gap.is_some())
         {

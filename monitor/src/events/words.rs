@@ -1,6 +1,6 @@
 //! Reasons, as the log names them and as a person is told them.
 
-use presenced_core::{Doubt, Fault, Keep};
+use presenced_core::{Doubt, Fault, Keep, Symptom};
 use rustix::io::Errno;
 
 pub trait Words: Copy {
@@ -76,6 +76,22 @@ impl Words for Keep {
                 "its owner is past `limits.sessions_per_user`, so further files are ignored"
             }
             Self::RemoveFailed(fault) => return format!("the removal failed: {}", errno(fault)),
+        };
+        text.to_owned()
+    }
+}
+
+impl Words for Symptom {
+    fn name(self) -> &'static str {
+        self.into()
+    }
+
+    fn explanation(self) -> String {
+        let text = match self {
+            Self::Stopped => "its owner is stopped by a signal or a debugger",
+            Self::Frozen => "its owner's cgroup is frozen",
+            Self::NotAccepting => "a connection to it is waiting, and is not being accepted",
+            Self::Silent => "its heartbeat is overdue",
         };
         text.to_owned()
     }

@@ -1,5 +1,6 @@
 //! Looking at one thing: a process, a socket file, or this host.
 
+pub mod halt;
 pub mod process;
 pub mod socket;
 

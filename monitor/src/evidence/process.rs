@@ -35,8 +35,9 @@ pub struct Stat {
     pub parent: u32,
     pub session: u32,
     pub is_kernel_thread: bool,
-    /// Of the main thread only.
+    /// These two are of the main thread only.
     pub exiting: bool,
+    pub is_stopped: bool,
     wait_status: u32,
 }
 
@@ -119,6 +120,7 @@ impl Stat {
             session: stat.session as u32,
             is_kernel_thread: stat.flags & PF_KTHREAD != 0,
             exiting: stat.flags & PF_EXITING != 0,
+            is_stopped: matches!(stat.state, 'T' | 't'),
             wait_status: stat.exit_code.unwrap_or(0) as u32,
             comm: stat.comm,
         })

@@ -10,7 +10,7 @@ use rustix::{
 };
 use serde_json::Value;
 
-use super::hidden::HiddenName;
+use super::{hidden::HiddenName, meta::Meta};
 use crate::{
     config::{Format, Registry, Role},
     sys::{
@@ -109,7 +109,7 @@ impl RecordFile {
     }
 
     /// `Ok(None)` is a file that this registry says is not a session.
-    pub fn parse(&self, registry: &Registry, path: &Path) -> Result<Option<Statement>, Flaw> {
+    pub fn parse(&self, registry: &Registry, path: &Path) -> Result<Option<Parsed>, Flaw> {
         if !self.is_regular() {
             return Err(Flaw::NotRegular);
         }
@@ -120,6 +120,12 @@ impl RecordFile {
         let name = hidden.map_or(path, |hidden| Path::new(hidden.original));
         parse(registry, &Registry::default_id(Role::Record, name).to_string_lossy(), &self.content)
     }
+}
+
+/// All that leaves a record.
+pub struct Parsed {
+    pub statement: Statement,
+    pub meta: Option<Meta>,
 }
 
 /// Why a file is left alone.
@@ -146,7 +152,7 @@ pub enum Flaw {
     NoEvidence,
 }
 
-fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Statement>, Flaw> {
+fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<Parsed>, Flaw> {
     let text = String::from_utf8_lossy(content);
     let text = text.trim_start_matches('\u{feff}').trim();
     if text.is_empty() {
@@ -155,12 +161,15 @@ fn parse(registry: &Registry, stem: &str, content: &[u8]) -> Result<Option<State
     match registry.format {
         Format::Json => {
             let record = serde_json::from_str(text).map_err(|e| Flaw::Syntax(e.to_string()))?;
-            parse_json(registry, stem, &record)
+            let with_meta =
+                |statement| Parsed { statement, meta: Meta::of_record(&record, &registry.fields) };
+            Ok(parse_json(registry, stem, &record)?.map(with_meta))
         }
         Format::Pidfile => {
             let pid =
                 text.trim_matches('"').parse().ok().and_then(as_pid).ok_or(Flaw::NotPidfile)?;
-            Ok(Some(Statement { id: stem.into(), pid: Some(pid), ..Statement::default() }))
+            let statement = Statement { id: stem.into(), pid: Some(pid), ..Statement::default() };
+            Ok(Some(Parsed { statement, meta: None }))
         }
     }
 }
@@ -256,7 +265,7 @@ mod tests {
             let (registry, mut statements) = (Registry::from_table(table).unwrap(), 0);
             presenced_testkit::fuzz::fuzz(&samples, 10_000, |content| {
                 match parse(&registry, "stem", content) {
-                    Ok(Some(Statement { id, pid, endpoint, .. })) => {
+                    Ok(Some(Parsed { statement: Statement { id, pid, endpoint, .. }, .. })) => {
                         assert!((1..=ID_LIMIT).contains(&id.len()));
                         assert!(pid.is_none_or(|pid| as_pid(pid.into()).is_some()));
                         assert!(endpoint.is_none_or(|e| is_endpoint(str::from_utf8(&e).unwrap())));

@@ -38,7 +38,7 @@ pub struct Wanted {
 }
 
 /// The sockets among a process's `last` descriptors, last first.
-fn sockets_of(pid: u32, last: usize, pulse: &dyn Fn()) -> Vec<Sighting> {
+pub fn sockets_of(pid: u32, last: usize, pulse: &dyn Fn()) -> Vec<Sighting> {
     let list = |thread| Descriptors::list(thread).ok().filter(|list| !list.numbers.is_empty());
     let of_another_thread = || {
         Stat::read(pid).ok().filter(|stat| stat.exiting)?;

@@ -4,11 +4,13 @@
 
 mod census;
 mod environ;
+mod heirs;
 mod holder;
 pub mod locks;
 mod netns;
 mod overlay;
 mod pids;
+pub mod queues;
 mod sightings;
 
 use std::{path::PathBuf, sync::Arc};
@@ -18,7 +20,7 @@ use presenced_core::{
 };
 use rustix::io::Result;
 
-pub use self::census::translate;
+pub use self::{census::translate, heirs::baton_at};
 use self::{
     environ::Carriers,
     holder::{Finder, Wanted},
@@ -105,7 +107,8 @@ impl Surveyor {
                     Ok(_) => NameSearch::Free,
                 }
             });
-            Answer { subject: question.subject, owner, holder, overlay, name }
+            let heir = question.heir.map(|baton| heirs::search(baton, inquiry.uid, pulse));
+            Answer { subject: question.subject, owner, holder, overlay, name, heir }
         };
         let (mut indices, mut wanted) = (Vec::new(), Vec::new());
         for (index, inquiry) in inquiries.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! sock_diag(7): which UNIX socket is bound to which file, in our own network namespace.
+//! sock_diag(7): the UNIX sockets of our own network namespace, with their files and their queues.
 
 use std::os::fd::OwnedFd;
 
@@ -9,10 +9,16 @@ use rustix::{
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const SHOW_NAME_AND_VFS: u32 = 1 | 2;
+const SHOW_NAME: u32 = 1;
+const SHOW_FILE: u32 = 2;
+const SHOW_WAITING: u32 = 8;
+const SHOW_LENGTHS: u32 = 16;
 const ATTRIBUTE_NAME: u16 = 0;
-const ATTRIBUTE_VFS: u16 = 1;
+const ATTRIBUTE_FILE: u16 = 1;
+const ATTRIBUTE_WAITING: u16 = 3;
+const ATTRIBUTE_LENGTHS: u16 = 4;
 const ESTABLISHED: u8 = 1;
+const LISTENING: u8 = 10;
 
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -55,6 +61,24 @@ pub struct Bound {
     pub name: Vec<u8>,
 }
 
+/// A socket's file, as its inode and device. An accepted connection reports its listener's.
+pub type FileNumbers = [u32; 2];
+
+pub struct Listener {
+    pub socket: u32,
+    pub file: FileNumbers,
+    /// The clients' sockets, oldest first. One that has been closed is 0.
+    pub waiting: Vec<u32>,
+    pub capacity: usize,
+}
+
+/// What the kernel says of one socket.
+struct Entry<'a> {
+    reply: DiagReply,
+    /// By their type.
+    attributes: [Option<&'a [u8]>; 5],
+}
+
 pub struct Diag(OwnedFd);
 
 impl Diag {
@@ -65,6 +89,46 @@ impl Diag {
 
     /// Asks about one socket, or with `None` about all.
     pub fn query(&self, socket: Option<u32>, mut found: impl FnMut(Bound)) -> Result<()> {
+        let each = |entry: Entry| entry.bound().into_iter().for_each(&mut found);
+        self.ask(socket, u32::MAX, SHOW_NAME | SHOW_FILE, each)
+    }
+
+    /// Unlike a dump, which can skip a socket while others close, this is proof.
+    pub fn exists(&self, socket: u32) -> Result<bool> {
+        let ask = |socket| self.ask(Some(socket), u32::MAX, 0, |_| ());
+        match ask(socket) {
+            Err(Errno::NOENT) => {
+                // A kernel without `unix_diag` says the same of every socket.
+                let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+                let own = net::socket_with(family, SocketType::STREAM, flags, None)?;
+                ask(rustix::fs::fstat(&own)?.st_ino as u32).map(|()| false)
+            }
+            other => other.map(|()| true),
+        }
+    }
+
+    pub fn listeners(&self, mut found: impl FnMut(Listener)) -> Result<()> {
+        // The kernel sizes its replies by earlier reads, and a full queue needs more than the
+        // default. This is refused at once, which makes for such a read.
+        let _ = self.ask(Some(0), 0, 0, |_| ());
+        let each = |entry: Entry| entry.listener().into_iter().for_each(&mut found);
+        self.ask(None, 1 << LISTENING, SHOW_FILE | SHOW_WAITING | SHOW_LENGTHS, each)
+    }
+
+    /// The server's end of each accepted connection.
+    pub fn accepted(&self, mut found: impl FnMut(FileNumbers, u32)) -> Result<()> {
+        self.ask(None, 1 << ESTABLISHED, SHOW_FILE, |entry| {
+            entry.file().into_iter().for_each(|file| found(file, entry.reply.inode));
+        })
+    }
+
+    fn ask(
+        &self,
+        socket: Option<u32>,
+        states: u32,
+        show: u32,
+        mut found: impl FnMut(Entry),
+    ) -> Result<()> {
         let dump = if socket.is_none() { libc::NLM_F_DUMP } else { 0 };
         let request = DiagRequest {
             header: NetlinkHeader {
@@ -74,9 +138,9 @@ impl Diag {
                 sequence_and_port: [0; 2],
             },
             family: [libc::AF_UNIX as u8, 0, 0, 0],
-            states: u32::MAX,
+            states,
             inode: socket.unwrap_or(0),
-            show: SHOW_NAME_AND_VFS,
+            show,
             cookie: [u32::MAX; 2],
         };
         net::send(&self.0, request.as_bytes(), SendFlags::empty())?;
@@ -91,7 +155,7 @@ impl Diag {
 }
 
 /// Returns whether it was the last.
-fn read_reply(mut reply: &[u8], found: &mut impl FnMut(Bound)) -> Result<bool> {
+fn read_reply(mut reply: &[u8], found: &mut impl FnMut(Entry)) -> Result<bool> {
     while let Ok((header, _)) = NetlinkHeader::read_from_prefix(reply) {
         let body = take(&mut reply, size_of::<NetlinkHeader>(), header.length as usize);
         let body = body.ok_or(Errno::BADMSG)?;
@@ -101,7 +165,7 @@ fn read_reply(mut reply: &[u8], found: &mut impl FnMut(Bound)) -> Result<bool> {
                 _ => Ok(true),
             };
         }
-        parse(body).map(&mut *found);
+        Entry::parse(body).map(&mut *found);
     }
     Ok(false)
 }
@@ -113,24 +177,46 @@ fn take<'a>(bytes: &mut &'a [u8], header: usize, length: usize) -> Option<&'a [u
     Some(body)
 }
 
-fn parse(body: &[u8]) -> Option<Bound> {
-    let (reply, mut attributes) = DiagReply::read_from_prefix(body).ok()?;
-    // An accepted connection reports its listener's file.
-    if reply.state == ESTABLISHED && i32::from(reply.kind) != libc::SOCK_DGRAM {
-        return None;
-    }
-    let (mut name, mut file) = (None, None);
-    while let Ok(([length, kind], _)) = <[u16; 2]>::read_from_prefix(attributes) {
-        let value = take(&mut attributes, 4, length.into())?;
-        match kind {
-            ATTRIBUTE_NAME => name = value.split(|byte| *byte == 0).next(),
-            ATTRIBUTE_VFS => file = <[u32; 2]>::read_from_bytes(value).ok(),
-            _ => {}
+impl<'a> Entry<'a> {
+    fn parse(body: &'a [u8]) -> Option<Self> {
+        let (reply, mut rest) = DiagReply::read_from_prefix(body).ok()?;
+        let mut attributes = [None; 5];
+        while let Ok(([length, kind], _)) = <[u16; 2]>::read_from_prefix(rest) {
+            let value = take(&mut rest, 4, length.into())?;
+            attributes.get_mut(usize::from(kind)).into_iter().for_each(|slot| *slot = Some(value));
         }
+        Some(Self { reply, attributes })
     }
-    let [file_inode, device] = file?;
-    let file_device = rustix::fs::makedev(device >> 20, device & 0xF_FFFF);
-    Some(Bound { socket: reply.inode, file_device, file_inode, name: name?.to_vec() })
+
+    fn attribute(&self, kind: u16) -> Option<&'a [u8]> {
+        self.attributes[usize::from(kind)]
+    }
+
+    fn file(&self) -> Option<FileNumbers> {
+        FileNumbers::read_from_bytes(self.attribute(ATTRIBUTE_FILE)?).ok()
+    }
+
+    fn bound(&self) -> Option<Bound> {
+        let DiagReply { state, kind, inode: socket, .. } = self.reply;
+        if state == ESTABLISHED && i32::from(kind) != libc::SOCK_DGRAM {
+            return None;
+        }
+        let [file_inode, device] = self.file()?;
+        let file_device = rustix::fs::makedev(device >> 20, device & 0xF_FFFF);
+        let name = self.attribute(ATTRIBUTE_NAME)?.split(|byte| *byte == 0).next()?.to_vec();
+        Some(Bound { socket, file_device, file_inode, name })
+    }
+
+    fn listener(&self) -> Option<Listener> {
+        let [_, backlog] = <[u32; 2]>::read_from_bytes(self.attribute(ATTRIBUTE_LENGTHS)?).ok()?;
+        let (clients, _) = self.attribute(ATTRIBUTE_WAITING)?.as_chunks();
+        Some(Listener {
+            socket: self.reply.inode,
+            file: self.file()?,
+            waiting: clients.iter().copied().map(u32::from_ne_bytes).collect(),
+            capacity: (backlog as usize).saturating_add(1),
+        })
+    }
 }
 
 #[cfg(test)]
@@ -145,15 +231,22 @@ mod tests {
 
     fn read(reply: &[u8]) -> (Result<bool>, Vec<Bound>) {
         let mut found = Vec::new();
-        (read_reply(reply, &mut |bound| found.push(bound)), found)
+        let mut each = |entry: Entry| {
+            assert!(entry.listener().is_none_or(|listener| listener.waiting.len() < reply.len()));
+            found.extend(entry.bound());
+        };
+        (read_reply(reply, &mut each), found)
     }
 
     #[test]
     fn any_reply_gives_sockets_or_an_error() {
         let listener = [[1, 1, 10, 0].as_slice(), [7_u32, 0, 0].as_bytes()].concat();
         let name = [[7, ATTRIBUTE_NAME].as_bytes(), b"/a\0\0"].concat();
-        let file = [[12, ATTRIBUTE_VFS].as_bytes(), [9_u32, 1].as_bytes()].concat();
-        let socket = message(SOCK_DIAG_BY_FAMILY, &[listener, name, file].concat());
+        let file = [[12, ATTRIBUTE_FILE].as_bytes(), [9_u32, 1].as_bytes()].concat();
+        let waiting = [[12, ATTRIBUTE_WAITING].as_bytes(), [0_u32, 8].as_bytes()].concat();
+        let lengths = [[12, ATTRIBUTE_LENGTHS].as_bytes(), [2_u32, 5].as_bytes()].concat();
+        let socket =
+            message(SOCK_DIAG_BY_FAMILY, &[listener, name, file, waiting, lengths].concat());
         let dump = [socket, message(libc::NLMSG_DONE as u16, &[0; 4])].concat();
         let refusal = message(libc::NLMSG_ERROR as u16, (-libc::ENOENT).as_bytes());
         let (is_last, found) = read(&dump);

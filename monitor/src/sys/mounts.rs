@@ -43,6 +43,13 @@ pub struct Mount {
     pub point: PathBuf,
     /// An overlay's upper directory.
     pub upper: Option<PathBuf>,
+    pub freezer: Option<CgroupVersion>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum CgroupVersion {
+    V1,
+    V2,
 }
 
 thread_local! {
@@ -112,6 +119,11 @@ pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
             upper: option(b"upperdir=").map(unescape),
+            freezer: match kind {
+                "cgroup" => option(b"freezer").map(|_| CgroupVersion::V1),
+                "cgroup2" => Some(CgroupVersion::V2),
+                _ => None,
+            },
         })
     };
     mountinfo.split(|byte| *byte == b'\n').filter_map(mount).collect()

@@ -81,6 +81,18 @@ pub fn pidfd_exit_status(pidfd: impl AsFd) -> Option<u32> {
     (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
 }
 
+/// The CPU time that all threads of a process have used, in nanoseconds. Anyone may ask.
+pub fn cpu_time(pid: u32) -> Option<u64> {
+    // What `clock_getcpuclockid` gives, without its system call.
+    let clock = (!(pid as libc::clockid_t) << 3) | 2;
+    let mut time = std::mem::MaybeUninit::<libc::timespec>::uninit();
+    // SAFETY: `time` has room for the result, and is read only if the call has filled it.
+    let time = unsafe {
+        (libc::clock_gettime(clock, time.as_mut_ptr()) == 0).then(|| time.assume_init())
+    }?;
+    Some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
 /// Takes a lease on an open file and gives it up again. `EAGAIN` says that another process has the
 /// file open: in any way for an `exclusive` lease, and otherwise for writing.
 pub fn try_lease(file: impl AsFd, exclusive: bool) -> rustix::io::Result<()> {

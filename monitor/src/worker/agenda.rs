@@ -24,6 +24,8 @@ pub enum Job {
     /// Send off the questions that have gathered.
     Survey,
     Check(Vec<Key>),
+    /// Go on with the pass over the vigils.
+    Vigils,
     /// The scout has sent all that these sessions were waiting for.
     CaughtUp(Vec<Key>),
     Request(Request),
@@ -34,6 +36,8 @@ pub enum Timer {
     Session(Key),
     File(Arc<Path>, Role),
     Hold(Arc<Path>),
+    Epilogue(Key),
+    Vigils,
     Sweep,
     /// For the files that were passed over.
     Relist,

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, num::NonZeroU64, path::Path, sync::Arc};
 
-use presenced_core::{Death, Doubt, Ending, FileKind, Keep, Kind, Origin, Part};
+use presenced_core::{Death, Doubt, Ending, FileKind, Keep, Kind, Origin, Part, Symptom};
 use rustix::time::ClockId;
 
 use super::{
@@ -10,9 +10,7 @@ use super::{
     tracked::{Profile, Tracked},
 };
 use crate::{
-    events::{
-        About, Actor, Appearance, Memory, Row, State, Time, View, What, Words, exit::ExitCause,
-    },
+    events::{About, Actor, Appearance, ClaimTerms, Memory, Row, State, Time, View, What, Words},
     sources::Source,
     sys::clock,
     text::{ShownPath, StoredPath},
@@ -31,7 +29,7 @@ impl Worker {
         let Tracked { session, uid, path, .. } = tracked;
         let earlier = tracked.row().map(|row| &row.session);
         let endpoint = tracked.shared_endpoint();
-        let Profile { owner, comm, meta } = tracked.profile();
+        let Profile { owner, comm, meta, heartbeat } = tracked.profile();
         let view = View {
             registry: self.registry().name.clone(),
             id: tracked.id().clone(),
@@ -48,8 +46,14 @@ impl Worker {
                 .filter(|view| view.state == state)
                 .map_or_else(Time::now, |view| view.since),
             meta,
+            unresponsive: earlier
+                .and_then(|view| view.unresponsive)
+                .filter(|_| state != State::Dead),
+            exit: earlier.and_then(|view| view.exit.clone()),
+            outcome: earlier.and_then(|view| view.outcome),
         };
         let remembered = session.remembered();
+        let terms = ClaimTerms { heartbeat, inheritance: remembered.inheritance };
         let memory = Memory {
             kind: session.kind(),
             path: StoredPath(path.clone()),
@@ -64,6 +68,7 @@ impl Worker {
             stuck: remembered.stuck,
             contested: remembered.contested.and_then(NonZeroU64::new),
             lock_file: remembered.lock_file.and_then(NonZeroU64::new),
+            terms: (terms != ClaimTerms::default()).then(|| terms.into()),
             finished: None,
         };
         Row { session: view, memory }
@@ -115,14 +120,55 @@ impl Worker {
         ending: Ending,
         by: Option<&Actor>,
     ) {
-        let (reason, what) = match ending {
-            Ending::Dead(death) => (death.into(), obituary(tracked, death)),
+        let reason = if let Ending::Dead(death) = ending { death.into() } else { "withdrawn" };
+        let mut row = self.row(tracked, State::Dead, Some(Cow::Borrowed(reason)));
+        let owner = row.memory.owner.as_ref().filter(|owner| !owner.foreign);
+        if owner.is_some() && matches!(ending, Ending::Dead(Death::ProcessExit | Death::FoundDead))
+        {
+            row.session.set_exit(tracked.dying.as_ref().and_then(|dying| dying.notes.cause()));
+        }
+        let (View { exit, outcome, .. }, context) = (&row.session, row.session.context());
+        let what = match ending {
+            Ending::Dead(death) => {
+                let age =
+                    (clock(ClockId::Boottime).as_millis() as u64).saturating_sub(tracked.began);
+                What::Dead {
+                    reason,
+                    source: tracked.woken_by().map_or(Source::Probe, |(source, _)| source),
+                    exit: exit.clone(),
+                    outcome: *outcome,
+                    lifetime_ms: (death != Death::FoundDead).then_some(age),
+                    cgroup: owner.and_then(|owner| owner.cgroup.clone()),
+                    context,
+                }
+            }
             Ending::Withdrawn(reason) => {
                 let by = by.filter(|_| reason == presenced_core::Withdrawal::Reaped).cloned();
-                ("withdrawn", What::Withdrawn { reason, by })
+                What::Withdrawn { reason, by, context }
             }
         };
-        let row = self.row(tracked, State::Dead, Some(Cow::Borrowed(reason)));
+        let departing = self.departing_owner(tracked, ending).filter(|_| outcome.is_none());
+        let Some(mut journal) = self.crew.journal() else { return };
+        let row = journal.record(row, |_| what);
+        departing.iter().for_each(|_| journal.open_epilogue(&row.session));
+        drop(journal);
+        tracked.set_row(row);
+        departing.into_iter().for_each(|owner| self.begin_epilogue(tracked, owner, ending));
+    }
+
+    /// Logs `unresponsive` or `responsive`, if that is news.
+    pub(super) fn announce_symptom(&mut self, tracked: &mut Tracked, symptom: Option<Symptom>) {
+        let Some(view) = tracked.row().map(|row| &row.session) else { return };
+        if view.unresponsive == symptom {
+            return;
+        }
+        let mut row = self.row(tracked, view.state, view.reason.clone());
+        row.session.unresponsive = symptom;
+        let what = symptom.map_or(What::Responsive {}, |reason| What::Unresponsive {
+            reason,
+            detail: reason.explanation(),
+            context: row.session.context(),
+        });
         if let Some(mut journal) = self.crew.journal() {
             tracked.set_row(journal.record(row, |_| what));
         }
@@ -174,25 +220,5 @@ impl Worker {
         if let Some(held) = dying.hold.as_ref().and_then(|path| self.holds.get_mut(path)) {
             held.about = about;
         }
-    }
-}
-
-fn obituary(tracked: &Tracked, death: Death) -> What {
-    let owner = tracked.profile().owner.filter(|owner| !owner.foreign);
-    let dying = tracked.dying.as_ref().filter(|_| owner.is_some() && death != Death::SocketClosed);
-    let exit = dying.and_then(|dying| {
-        dying
-            .exit
-            .as_deref()
-            .map(ExitCause::from_probe)
-            .or(dying.wait_status.map(ExitCause::from_status))
-    });
-    let lifetime = (clock(ClockId::Boottime).as_millis() as u64).saturating_sub(tracked.began);
-    What::Dead {
-        reason: death.into(),
-        source: tracked.woken_by().map_or(Source::Probe, |(source, _)| source),
-        exit,
-        lifetime_ms: (death != Death::FoundDead).then_some(lifetime),
-        cgroup: owner.and_then(|owner| owner.cgroup),
     }
 }

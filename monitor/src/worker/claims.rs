@@ -10,13 +10,14 @@ use super::{
     requests::Granted, tracked::Tracked,
 };
 use crate::{
-    events::{Meta, State, View},
+    events::{State, View},
     evidence::process::{self, Stat},
+    registry::meta::Meta,
     sources::Key,
     survey, sys,
 };
 
-/// `presenced claim` becomes its command right after the reply, which changes the owner's name.
+/// `presenced claim` becomes its command right after the reply, which may `exec` another in turn.
 const EXEC_LAG: Duration = Duration::from_millis(100);
 
 pub struct ClaimRequest {
@@ -27,6 +28,9 @@ pub struct ClaimRequest {
     pub pid: Option<u32>,
     pub endpoint: Option<Arc<[u8]>>,
     pub meta: Option<Meta>,
+    pub heartbeat: Option<Duration>,
+    /// The owner's descriptor of its baton.
+    pub inherit: Option<u32>,
 }
 
 pub enum Claimed {
@@ -90,8 +94,10 @@ impl Worker {
     /// Returns the claim, and whether it is new.
     fn claim(&mut self, request: ClaimRequest) -> Result<(Key, bool), Refusal> {
         let owner = self.claimant(&request)?;
-        let ClaimRequest { id, uid, endpoint, meta, .. } = request;
-        let is_update = endpoint.is_some() || meta.is_some();
+        let ClaimRequest { id, uid, endpoint, meta, heartbeat, inherit, .. } = request;
+        let baton =
+            |fd| survey::baton_at(owner.pid, fd).map_err(Refusal::Failed)?.ok_or(Refusal::NoBaton);
+        let baton = inherit.map(baton).transpose()?;
         let can_store = self.crew.journal().is_some_and(|mut journal| journal.can_store());
         for key in self.sessions.with_id(&id, uid) {
             let Some(tracked) = self.sessions.get_mut(key) else { continue };
@@ -102,13 +108,19 @@ impl Worker {
                         .view(key)
                         .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
                 }
-                ClaimStatus::AlreadyHeld if is_update && !can_store => {
-                    return Err(Refusal::NotStored);
-                }
                 ClaimStatus::AlreadyHeld => {
-                    if meta.is_some() {
-                        tracked.profile_mut().meta = meta;
+                    self.vigils.beat(key);
+                    let heartbeat = heartbeat.filter(|new| *new != tracked.profile().heartbeat);
+                    let is_update = meta.is_some() || heartbeat.is_some();
+                    if !can_store && (is_update || endpoint.is_some() || baton.is_some()) {
+                        return Err(Refusal::NotStored);
                     }
+                    if is_update {
+                        let profile = tracked.profile_mut();
+                        profile.meta = meta.or(profile.meta.take());
+                        profile.heartbeat = heartbeat.unwrap_or(profile.heartbeat);
+                    }
+                    baton.into_iter().for_each(|baton| self.tell(key, Input::Inherit(baton)));
                     self.advance(key, endpoint.map(Input::Redirect), None);
                     return Ok((key, false));
                 }
@@ -125,9 +137,11 @@ impl Worker {
         let statement = Statement { id, pid: Some(owner.pid), endpoint, ..Statement::default() };
         let mut tracked =
             Tracked::new(Session::claim(statement, owner, sys::now()), uid, Path::new("").into());
-        tracked.profile_mut().meta = meta;
+        let profile = tracked.profile_mut();
+        (profile.meta, profile.heartbeat) = (meta, heartbeat.unwrap_or_default());
         tracked.set_owner(Some(owner), |owner| process::cgroup(owner.pid));
         let key = self.sessions.add(tracked);
+        baton.into_iter().for_each(|baton| self.tell(key, Input::Inherit(baton)));
         self.tell(key, Input::Configure(policy));
         if self.view(key).is_none() {
             // Its owner began to exit in the meantime. It must not come to life behind a new holder.

@@ -156,7 +156,7 @@ impl Worker {
                 ..Statement::default()
             })),
             Role::Record => match &own {
-                Some(file) => file.parse(self.registry(), path),
+                Some(file) => self.statement_in(file, path),
                 None => self.read_statement(path, uid),
             },
         };
@@ -185,9 +185,13 @@ impl Worker {
         if is_forged { Err(Errno::ACCESS) } else { Ok((stat, Some(place))) }
     }
 
+    fn statement_in(&self, file: &RecordFile, path: &Path) -> Result<Option<Statement>, Flaw> {
+        Ok(file.parse(self.registry(), path)?.map(|parsed| parsed.statement))
+    }
+
     pub(super) fn read_statement(&self, path: &Path, uid: u32) -> Result<Option<Statement>, Flaw> {
         match as_user(uid, || RecordFile::open(path)) {
-            Ok(file) => file.parse(self.registry(), path),
+            Ok(file) => self.statement_in(&file, path),
             Err(error) if is_absent(error) => Ok(None),
             Err(error) => Err(Flaw::Unreadable(error)),
         }

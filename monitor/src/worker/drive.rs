@@ -86,7 +86,9 @@ impl Worker {
         };
         let mut inputs = VecDeque::from([input]);
         while let Some(input) = inputs.pop_front() {
-            for action in tracked.session.step(input, sys::now()) {
+            let actions = tracked.session.step(input, sys::now());
+            self.accept_fields(&mut tracked);
+            for action in actions {
                 inputs.extend(self.carry_out(action, &mut tracked, &pins, operator, &mut sequel));
             }
         }
@@ -154,9 +156,16 @@ impl Worker {
                 tracked.watches = self.watcher.watch(key, owner, holder);
             }
 
-            Action::Announce(doubt) => self.announce(tracked, doubt),
+            Action::Announce(doubt) => {
+                let stamp = tracked.row().map(|row| row.memory.stamp);
+                self.announce(tracked, doubt);
+                self.keep_vigil(tracked, stamp);
+            }
             Action::Stuck => self.announce_stuck(tracked),
-            Action::End(ending) => self.announce_ending(tracked, ending, operator),
+            Action::End(ending) => {
+                self.announce_ending(tracked, ending, operator);
+                self.vigils.forget(key);
+            }
             Action::Remember => self.remember(tracked),
 
             Action::Remove(proof) => {
@@ -192,6 +201,7 @@ impl Worker {
         self.announce_finished(&tracked);
         self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
         self.sweeps.forget(tracked.key);
+        self.new_fields.remove(&tracked.key);
         self.agenda.clear_timer(Timer::Session(tracked.key));
         tracked.move_out(&self.crew.places);
         self.sessions.forget(&tracked);

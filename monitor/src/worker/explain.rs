@@ -118,7 +118,7 @@ impl Explanation {
 impl Worker {
     fn explain(&self, file: &Located) -> Vec<Explanation> {
         let sessions = self.concerned(file).into_iter();
-        let explain = |(key, kind)| Some(self.explain_session(self.sessions.get(key)?, kind));
+        let explain = |(key, kind)| Some(self.explain_session(self.sessions.get(key)?, kind, file));
         let found: Vec<_> = sessions.filter_map(explain).collect();
         let flawed = self.flaws.files.get(&file.path).filter(|flawed| file.may_see(flawed.uid));
         let held = self.holds.get(&file.path).filter(|hold| file.may_see(hold.about.uid));
@@ -165,7 +165,7 @@ impl Worker {
         found.into_iter().map(|(session, kind)| (session.key, kind)).collect()
     }
 
-    fn explain_session(&self, tracked: &Tracked, kind: FileKind) -> Explanation {
+    fn explain_session(&self, tracked: &Tracked, kind: FileKind, file: &Located) -> Explanation {
         let session = &tracked.session;
         let kept = session.kept(if kind == FileKind::Socket { Part::Socket } else { Part::Record });
         let verdict = session.evidence().filter(|_| !session.has_ended()).map(Evidence::verdict);
@@ -185,10 +185,14 @@ impl Worker {
             }
             _ => format!("{subject} is ending, and the file goes as soon as that is safe"),
         };
+        let view = tracked.row().map(|row| match file.user {
+            Some(_) => row.session.redacted().into_owned(),
+            None => row.session.clone(),
+        });
         Explanation {
             registry: self.registry().name.clone(),
             kind,
-            session: tracked.row().map(|row| row.session.clone()),
+            session: view,
             evidence: session
                 .evidence()
                 .map(|evidence| describe(tracked, evidence))
@@ -218,9 +222,9 @@ fn describe(tracked: &Tracked, evidence: Evidence) -> Vec<String> {
     };
     let sources: Vec<&str> =
         tracked.watches.sources().into_iter().chain([Source::Probe]).map(Into::into).collect();
-    vec![
-        format!("endpoint: {endpoint}"),
-        format!("owner: {owner}"),
-        format!("watched by: {}", sources.join(", ")),
-    ]
+    let symptom = tracked.row().and_then(|row| row.session.unresponsive);
+    let mut lines = vec![format!("endpoint: {endpoint}"), format!("owner: {owner}")];
+    lines.extend(symptom.map(|s| format!("unresponsive: {} [{}]", s.explanation(), s.name())));
+    lines.push(format!("watched by: {}", sources.join(", ")));
+    lines
 }

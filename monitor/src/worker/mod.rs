@@ -10,6 +10,7 @@ mod claims;
 mod crew;
 mod discover;
 mod drive;
+mod epilogues;
 mod errand;
 mod explain;
 mod flaws;
@@ -17,6 +18,7 @@ mod handle;
 mod holds;
 mod inbox;
 mod link;
+mod lookout;
 mod places;
 mod remove;
 mod requests;
@@ -27,6 +29,7 @@ mod sessions;
 mod surveys;
 mod sweep;
 mod tracked;
+mod vigils;
 
 use std::{
     collections::HashMap,
@@ -39,24 +42,27 @@ pub use claims::{ClaimRequest, Claimed};
 pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
 pub use link::is_making_progress;
-use presenced_core::{Input, Keep, Policy, Process, Withdrawal};
+pub use lookout::Lookout;
+use presenced_core::{Input, Keep, Policy, Process, Stamp, Withdrawal};
 pub use requests::Refusal;
 
 use self::{
     agenda::{Agenda, Job, Timer},
     crew::{Crew, Orders},
+    epilogues::Departing,
     flaws::Flaws,
     holds::Held,
     link::Link,
     sessions::Sessions,
     surveys::Surveys,
     sweep::Sweeps,
+    vigils::Vigils,
 };
 use crate::{
     config::{Registry, Role},
     events::Journal,
     evidence::HOST,
-    registry::{record::RecordFile, tree::Tree},
+    registry::{meta::Meta, record::RecordFile, tree::Tree},
     sources::{Key, Sources, watcher::Watcher},
     sys::{self, priority},
 };
@@ -73,6 +79,7 @@ const SCAN_ROUNDS: u8 = 12;
 pub struct Services {
     pub journal: Arc<Journal>,
     pub sources: Arc<Sources>,
+    pub lookout: Arc<Lookout>,
     pub dry_run: bool,
     /// One pass, with no time to wait and see.
     pub once: bool,
@@ -98,9 +105,13 @@ struct Worker {
     just_read: Option<(Key, RecordFile)>,
     /// A holder and its cgroup, which a survey has read in case it is the owner.
     just_found: Option<(Process, Arc<str>)>,
+    /// The `fields` of rewritten records, until the new version is known to be the session's own.
+    new_fields: HashMap<Key, (Stamp, Option<Meta>)>,
     flaws: Flaws,
     /// By hidden path.
     holds: HashMap<Arc<Path>, Held>,
+    epilogues: HashMap<Key, Departing>,
+    vigils: Vigils,
 
     agenda: Agenda,
     sweeps: Sweeps,
@@ -124,8 +135,11 @@ impl Worker {
             sessions: Sessions::default(),
             just_read: None,
             just_found: None,
+            new_fields: HashMap::new(),
             flaws: Flaws::default(),
             holds: HashMap::new(),
+            epilogues: HashMap::new(),
+            vigils: Vigils::new(crew.services.lookout.clone()),
             agenda: Agenda::default(),
             sweeps: Sweeps::new(),
         };
@@ -165,6 +179,7 @@ impl Worker {
             }
         }
         self.finish_holds();
+        self.finish_epilogues();
         for tracked in self.sessions.iter_mut().filter(|_| self.crew.is_dismissed()) {
             self.watcher.unwatch(tracked.key, std::mem::take(&mut tracked.watches));
         }
@@ -198,6 +213,7 @@ impl Worker {
 
     fn serve_reports(&mut self) {
         for report in self.link.mailbox.take_all() {
+            self.tell_epilogue(&report);
             if let Some(tracked) = self.sessions.get_mut(report.key) {
                 tracked.note(&report);
                 if self.drive(report.key, Some(Input::Hint(report.hint())), None).look {
@@ -230,6 +246,8 @@ impl Worker {
                 Timer::File(path, role) => self.queue_file(path, role),
                 // It is out of sight already, so the files that are not come first.
                 Timer::Hold(hidden) => self.agenda.push(Job::Hold(hidden, None)),
+                Timer::Epilogue(key) => self.look_at_epilogue(key),
+                Timer::Vigils => self.check_vigils(),
                 Timer::Sweep => self.sweep(),
                 Timer::Relist => self.relist(),
             }
@@ -249,6 +267,7 @@ impl Worker {
             Job::Hold(hidden, locks) => self.look_at_hold(&hidden, locks),
             Job::Survey => self.surveys.send(),
             Job::Check(keys) => self.check(&keys),
+            Job::Vigils => self.check_vigils(),
             Job::CaughtUp(keys) => {
                 self.read_inbox();
                 self.agenda.push(Job::Request(Box::new(|worker| worker.release_strays(keys))));

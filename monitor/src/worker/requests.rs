@@ -24,6 +24,7 @@ pub enum Refusal {
     Behind,
     NoSuchProcess,
     OtherUsersProcess,
+    NoBaton,
     TooMany(usize),
     /// The claim cannot be stored, so a restart would grant it again.
     NotStored,

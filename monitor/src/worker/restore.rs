@@ -102,6 +102,7 @@ fn restored(row: Arc<Row>) -> Tracked {
             .or((reason == Some(Doubt::PidAmbiguous.name())).then_some(memory.stamp)),
         stuck: memory.stuck,
         lock_file: memory.lock_file.map(u64::from),
+        inheritance: memory.terms.as_ref().and_then(|terms| terms.inheritance),
     };
     let process = match &owner {
         None => StoredOwner::None,

@@ -1,6 +1,6 @@
 //! The real files and processes, as a session's machine looks at them.
 
-use std::{path::Path, time::Duration};
+use std::{collections::hash_map::Entry, path::Path, time::Duration};
 
 use presenced_core::{
     Content, Descriptor, Fault, Liveness, Observation, Probe, Process, Reading, Senses, SocketId,
@@ -14,11 +14,15 @@ use super::{
 };
 use crate::{
     config::Role,
+    events::State,
     evidence::{
         process::{self, Stat},
         socket::{self, SocketFile},
     },
-    registry::record::{Flaw, RecordFile},
+    registry::{
+        meta::Meta,
+        record::{Flaw, Parsed, RecordFile},
+    },
     sys::{
         clock,
         dir::{Dir, DirId, Place, is_absent},
@@ -43,6 +47,7 @@ struct Look<'a> {
     remote: bool,
     /// What was seen on the way, and is no business of the machine's.
     parsed: Option<Result<(), Flaw>>,
+    fields: Option<(Stamp, Option<Meta>)>,
     tenancy: Option<Tenancy>,
     stat: Option<Stat>,
 }
@@ -57,12 +62,22 @@ impl Worker {
             pins,
             remote: false,
             parsed: None,
+            fields: None,
             tenancy: None,
             stat: None,
         };
         let seen = look.tracked.session.observe(&mut look);
-        let Look { pins, parsed, tenancy, stat, .. } = look;
+        let Look { pins, parsed, fields, tenancy, stat, .. } = look;
         tracked.file = pins.record.as_ref().map(RecordFile::id).or(tracked.file);
+        pins.record.iter().for_each(|file| self.vigils.see_record(tracked.key, file.stamp));
+        match fields {
+            Some((_, meta)) if meta == tracked.profile().meta => {
+                _ = self.new_fields.remove(&tracked.key)
+            }
+            Some((_, meta)) if tracked.row().is_none() => tracked.profile_mut().meta = meta,
+            Some(fields) => _ = self.new_fields.insert(tracked.key, fields),
+            None => {}
+        }
         match parsed {
             Some(Ok(())) => self.flaws.clear(&tracked.path),
             Some(Err(flaw)) => {
@@ -78,13 +93,22 @@ impl Worker {
         (seen, pins)
     }
 
+    /// A successor's `fields` must never appear in its predecessor's ending.
+    pub(super) fn accept_fields(&mut self, tracked: &mut Tracked) {
+        if !self.new_fields.is_empty()
+            && let Entry::Occupied(fields) = self.new_fields.entry(tracked.key)
+            && fields.get().0 == tracked.session.remembered().stamp
+            && tracked.row().is_some_and(|row| row.session.state != State::Dead)
+        {
+            tracked.profile_mut().meta = fields.remove().1;
+        }
+    }
+
     fn learn_cause(&mut self, tracked: &mut Tracked, owner: Process, stat: Option<Stat>) {
-        if tracked.dying().exit.is_some() {
+        if tracked.dying().notes.is_reported() {
             return;
         }
-        let status =
-            stat.and_then(|stat| stat.wait_status()).or_else(|| self.watcher.exit_status(owner));
-        tracked.dying().wait_status = status.or(tracked.dying().wait_status);
+        tracked.dying().notes.read_status(&self.watcher, owner, stat.as_ref());
         // The exit probe's report has the details, and may have come in only now.
         self.watcher.drain_probes();
         self.link.mailbox.peek(tracked.key, |report| tracked.note(report));
@@ -151,7 +175,11 @@ impl Senses for Look<'_> {
         self.parsed = Some(Ok(()));
         let content = match statement {
             None => Content::Unchanged,
-            Some(Ok(statement)) => statement.map_or(Content::NoSession, Content::Says),
+            Some(Ok(None)) => Content::NoSession,
+            Some(Ok(Some(Parsed { statement, meta }))) => {
+                self.fields = Some((file.stamp, meta));
+                Content::Says(statement)
+            }
             Some(Err(flaw)) => {
                 self.parsed = Some(Err(flaw));
                 Content::Flawed

@@ -143,6 +143,8 @@ impl Worker {
             probes.check_for_drops(&self.link.mailbox.bell);
         }
         self.agenda.shrink();
+        self.epilogues.shrink_to_fit();
+        self.new_fields.shrink_to_fit();
         raw::release_memory();
         let has_nothing = self.sessions.len() + self.flaws.files.len() + self.holds.len() == 0
             && self.flaws.refused.is_empty()

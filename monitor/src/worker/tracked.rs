@@ -12,10 +12,19 @@ use rustix::time::ClockId;
 
 use super::places::{Places, Tether};
 use crate::{
-    events::{KnownOwner, Meta, Row, exit},
-    evidence::{HOST, process},
-    registry::record::FileId,
-    sources::{Key, News, Report, Source, ebpf, watcher::Watches},
+    events::{
+        KnownOwner, Row,
+        exit::{self, ExitCause},
+    },
+    evidence::{
+        HOST,
+        process::{self, Stat},
+    },
+    registry::{meta::Meta, record::FileId},
+    sources::{
+        Key, News, Report, Source, ebpf,
+        watcher::{Watcher, Watches},
+    },
     sys::{clock, dir::Place},
     text::{BytePath, as_path, digest, shared},
 };
@@ -50,6 +59,8 @@ pub struct Profile {
     pub owner: Option<KnownOwner>,
     pub comm: Option<Arc<str>>,
     pub meta: Option<Meta>,
+    /// A claim's. Zero for none.
+    pub heartbeat: Duration,
 }
 
 /// Where its endpoint is.
@@ -65,12 +76,41 @@ pub struct Tenancy {
 pub struct Dying {
     /// The first source to report since the last announcement, and when.
     pub woken: Option<(Source, Duration)>,
-    pub exit: Option<Arc<Exited>>,
-    pub wait_status: Option<u32>,
+    pub notes: ExitNotes,
     /// From that report to the retraction.
     pub delay: Option<Duration>,
     /// Its record's hidden path.
     pub hold: Option<Arc<Path>>,
+}
+
+/// What is known of how an owner exited.
+#[derive(Clone, Default)]
+pub struct ExitNotes {
+    report: Option<Arc<Exited>>,
+    wait_status: Option<u32>,
+}
+
+impl ExitNotes {
+    /// Keeps the report, and returns it, if it is the exit probe's of this owner.
+    pub fn take(&mut self, report: &Report, owner: Option<Process>) -> Option<&Exited> {
+        let News::Exit(exit) = &report.news else { return None };
+        (owner == Some(ebpf::process_of(exit))).then(|| &**self.report.insert(exit.clone()))
+    }
+
+    /// From /proc until the owner is reaped, and from its pidfd after that.
+    pub fn read_status(&mut self, watcher: &Watcher, owner: Process, stat: Option<&Stat>) {
+        let status = stat.and_then(Stat::wait_status).or_else(|| watcher.exit_status(owner));
+        self.wait_status = status.or(self.wait_status);
+    }
+
+    pub fn is_reported(&self) -> bool {
+        self.report.is_some()
+    }
+
+    pub fn cause(&self) -> Option<ExitCause> {
+        let reported = self.report.as_deref().map(ExitCause::from_probe);
+        reported.or(self.wait_status.map(ExitCause::from_status))
+    }
 }
 
 impl Tracked {
@@ -117,6 +157,7 @@ impl Tracked {
             owner: memory.owner.clone(),
             comm: session.comm.clone(),
             meta: session.meta.clone(),
+            heartbeat: memory.terms.as_ref().map_or(Duration::ZERO, |terms| terms.heartbeat),
         });
         self.unsaid.as_deref().cloned().or(told).unwrap_or_default()
     }
@@ -156,11 +197,9 @@ impl Tracked {
     /// Keeps what the `dead` event will want of a source's report.
     pub fn note(&mut self, report: &Report) {
         self.dying().woken.get_or_insert((report.source, report.at));
-        if let News::Exit(exit) = &report.news
-            && self.session.owner() == Some(ebpf::process_of(exit))
-        {
-            self.see_comm(&exit::comm(&exit.comm));
-            self.dying().exit = Some(exit.clone());
+        let owner = self.session.owner();
+        if let Some(comm) = self.dying().notes.take(report, owner).map(|exit| exit.comm) {
+            self.see_comm(&exit::comm(&comm));
         }
     }
 
@@ -177,7 +216,7 @@ impl Tracked {
         let profile = self.profile_mut();
         (profile.owner, profile.comm) = (owner, None);
         if let Some(dying) = &mut self.dying {
-            (dying.exit, dying.wait_status) = (None, None);
+            dying.notes = ExitNotes::default();
         }
     }
 

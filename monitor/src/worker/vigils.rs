@@ -1,0 +1,254 @@
+//! Looking for unresponsive sessions, in passes over all that have a threshold.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use presenced_core::{
+    AwakeClock, Halt, Kind, Moment, Process, Stamp, Thresholds, Vigil, Vitals, Waiting,
+};
+use rustix::time::ClockId;
+
+use super::{
+    STINT, Worker,
+    agenda::{Job, Timer},
+    lookout::{Allowance, Lookout, Waits},
+    tracked::Tracked,
+};
+use crate::{
+    evidence::halt,
+    registry::record::RecordFile,
+    sources::Key,
+    sys::{self, clock, identity::as_user, raw},
+};
+
+/// In each pass, one session in this many gets a thorough check.
+const ROTATION: usize = 256;
+/// What waking up for a pass costs.
+const WAKING: Duration = Duration::from_micros(20);
+/// A session's first check is part of finding it, so this much is not charged to the pass.
+const FIRST_CHECK: Duration = Duration::from_micros(100);
+
+/// A session under vigil, with what a check needs, so that a pass touches nothing else.
+struct Ward {
+    vigil: Vigil,
+    owner: Option<Process>,
+    listener: Option<u32>,
+    heartbeat: Duration,
+    /// The record's version, as last seen.
+    stamp: Stamp,
+}
+
+#[derive(Default)]
+struct Pass {
+    next: Key,
+    cost: Duration,
+    thorough_checks: usize,
+    period: Option<Duration>,
+    has_listeners: bool,
+}
+
+pub struct Vigils {
+    wards: BTreeMap<Key, Ward>,
+    clock: AwakeClock,
+    allowance: Allowance,
+    pass: Option<Pass>,
+    /// No pass begins before this.
+    rested: Moment,
+    /// The last that had a thorough check.
+    rotation: Key,
+    unchecked: u32,
+}
+
+struct Check<'a> {
+    owner: Option<Process>,
+    listener: Option<u32>,
+    stamp: &'a mut Stamp,
+    waits: Option<&'a Waits>,
+    read_stamp: &'a dyn Fn() -> Option<Stamp>,
+}
+
+impl Vitals for Check<'_> {
+    fn cpu_time(&mut self) -> Option<u64> {
+        // With the pid, so that a new owner never seems to have rested.
+        let Process { pid, .. } = self.owner?;
+        raw::cpu_time(pid).map(|time| time ^ u64::from(pid) << 40)
+    }
+
+    fn halt(&mut self) -> Option<Halt> {
+        halt::of(self.owner?)
+    }
+
+    fn waiting(&mut self) -> Waiting {
+        match (self.listener, self.waits) {
+            (None, _) => Waiting::Nobody,
+            (_, None) => Waiting::NotRead,
+            (Some(listener), Some(waits)) => {
+                waits.get(&listener).copied().map_or(Waiting::Nobody, Waiting::Somebody)
+            }
+        }
+    }
+
+    fn has_beaten(&mut self) -> bool {
+        (self.read_stamp)().is_some_and(|stamp| std::mem::replace(self.stamp, stamp) != stamp)
+    }
+}
+
+impl Ward {
+    fn check(
+        &mut self,
+        thresholds: Thresholds,
+        thorough: bool,
+        waits: Option<&Waits>,
+        read_stamp: &dyn Fn() -> Option<Stamp>,
+        now: Moment,
+    ) {
+        let Self { vigil, owner, listener, stamp, .. } = self;
+        let mut vitals = Check { owner: *owner, listener: *listener, stamp, waits, read_stamp };
+        vigil.check(&mut vitals, thresholds, thorough, now);
+    }
+}
+
+impl Vigils {
+    pub fn new(lookout: Arc<Lookout>) -> Self {
+        let (wards, clock, pass, rested, rotation, unchecked) = Default::default();
+        Self { wards, clock, allowance: Allowance::new(lookout), pass, rested, rotation, unchecked }
+    }
+
+    pub fn beat(&mut self, key: Key) {
+        if let Some(ward) = self.wards.get_mut(&key) {
+            ward.vigil.beat(self.clock.read(sys::now()));
+        }
+    }
+
+    pub fn see_record(&mut self, key: Key, stamp: Stamp) {
+        let ward = self.wards.get_mut(&key);
+        if ward.is_some_and(|ward| std::mem::replace(&mut ward.stamp, stamp) != stamp) {
+            self.beat(key);
+        }
+    }
+
+    pub fn forget(&mut self, key: Key) {
+        self.wards.remove(&key);
+    }
+}
+
+impl Worker {
+    fn thresholds(&self, tracked: &Tracked) -> Thresholds {
+        let heartbeat = match tracked.session.kind() {
+            Kind::Claim => tracked.profile().heartbeat,
+            Kind::Record => self.registry().heartbeat.0,
+            _ => Duration::ZERO,
+        };
+        Thresholds { unresponsive_after: self.registry().unresponsive_after.0, heartbeat }
+    }
+
+    /// After each announcement. `stamp` is the record's version as of the one before.
+    pub(super) fn keep_vigil(&mut self, tracked: &mut Tracked, stamp: Option<Stamp>) {
+        let (key, thresholds) = (tracked.key, self.thresholds(tracked));
+        let Some(period) = thresholds.period().filter(|_| !self.crew.services.once) else {
+            self.vigils.forget(key);
+            return self.announce_symptom(tracked, None);
+        };
+        let Vigils { wards, clock, unchecked, .. } = &mut self.vigils;
+        let now = clock.read(sys::now());
+        let stamp_now = tracked.session.remembered().stamp;
+        let ward = wards.entry(key).or_insert_with(|| {
+            let mut vigil =
+                Vigil::begin(tracked.row().and_then(|row| row.session.unresponsive), now);
+            if stamp.is_some_and(|stamp| stamp != stamp_now) {
+                vigil.beat(now);
+            }
+            *unchecked += 1;
+            Ward { vigil, owner: None, listener: None, heartbeat: Duration::ZERO, stamp: stamp_now }
+        });
+        let owner = tracked.profile().owner.filter(|owner| !owner.foreign);
+        ward.owner = owner.and(tracked.session.owner());
+        (ward.listener, ward.heartbeat) = (tracked.session.bound_socket(), thresholds.heartbeat);
+        // Only a pass raises a symptom, but whoever asks learns at once that one is over.
+        if ward.vigil.symptom().is_some() {
+            let waits = self.crew.services.lookout.waits();
+            ward.check(thresholds, true, waits.as_ref(), &|| None, now);
+            let symptom = ward.vigil.symptom();
+            self.announce_symptom(tracked, symptom);
+        }
+        if self.vigils.pass.is_none() {
+            self.schedule_pass(period);
+        }
+    }
+
+    /// Unless one is due sooner.
+    fn schedule_pass(&mut self, period: Duration) {
+        let (now, scheduled) = (sys::now(), self.agenda.deadline(&Timer::Vigils));
+        let due = self.vigils.rested.max(now + period);
+        if scheduled.is_none_or(|scheduled| due < scheduled) {
+            self.vigils.clock.read(now);
+            self.vigils.clock.run_until(due);
+            self.agenda.set_timer(Timer::Vigils, due);
+        }
+    }
+
+    /// Goes on with the pass, or begins one, for as long as a death can be kept waiting.
+    pub(super) fn check_vigils(&mut self) {
+        if self.is_starting {
+            return self.schedule_pass(Duration::from_millis(100));
+        }
+        let (began, cpu) = (Instant::now(), clock(ClockId::ThreadCPUTime));
+        let (unresponsive_after, sessions) = (self.registry().unresponsive_after.0, &self.sessions);
+        let Vigils { wards, clock: awake, pass, rotation, .. } = &mut self.vigils;
+        let thorough_checks = wards.len().div_ceil(ROTATION);
+        let mut pass = pass.take().unwrap_or(Pass { thorough_checks, ..Pass::default() });
+        let (now, waits) = (awake.read(sys::now()), self.crew.services.lookout.waits());
+        let (mut changes, mut is_over) = (Vec::new(), true);
+        for (count, (&key, ward)) in wards.range_mut(pass.next..).enumerate() {
+            if count % 8 == 7 && began.elapsed() >= STINT {
+                (pass.next, is_over) = (key, false);
+                break;
+            }
+            let thorough = pass.thorough_checks > 0 && key > *rotation;
+            if thorough {
+                (pass.thorough_checks, *rotation) = (pass.thorough_checks - 1, key);
+            }
+            let read_stamp = || {
+                let tracked = sessions.get(key).filter(|t| t.session.kind() == Kind::Record)?;
+                Some(as_user(tracked.uid, || RecordFile::open(&tracked.path)).ok()?.stamp)
+            };
+            let thresholds = Thresholds { unresponsive_after, heartbeat: ward.heartbeat };
+            let earlier = ward.vigil.symptom();
+            ward.check(thresholds, thorough, waits.as_ref(), &read_stamp, now);
+            changes.extend(Some((key, ward.vigil.symptom())).filter(|(_, new)| *new != earlier));
+            pass.period = pass.period.into_iter().chain(thresholds.period()).min();
+            pass.has_listeners |= ward.listener.is_some() && !unresponsive_after.is_zero();
+        }
+        pass.cost += clock(ClockId::ThreadCPUTime) - cpu;
+        for (key, symptom) in changes {
+            if let Some(mut tracked) = self.sessions.take(key) {
+                self.announce_symptom(&mut tracked, symptom);
+                self.sessions.put_back(tracked);
+            }
+        }
+        if is_over {
+            self.end_pass(&pass);
+        } else {
+            self.vigils.pass = Some(pass);
+            self.agenda.push(Job::Vigils);
+        }
+    }
+
+    fn end_pass(&mut self, pass: &Pass) {
+        let Vigils { wards, allowance, rested, rotation, unchecked, .. } = &mut self.vigils;
+        if wards.range(*rotation + 1..).next().is_none() {
+            *rotation = 0;
+        }
+        let cost = WAKING + pass.cost.saturating_sub(FIRST_CHECK * std::mem::take(unchecked));
+        *rested = sys::now() + allowance.rest_after(cost, wards.len());
+        if let Some(period) = pass.period {
+            if pass.has_listeners {
+                self.crew.services.lookout.refresh(period / 2);
+            }
+            self.schedule_pass(period);
+        }
+    }
+}
