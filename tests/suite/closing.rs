@@ -10,7 +10,7 @@ use presenced_testkit::{Actor, Monitor, Op, actor::Process};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{Suite, world::*};
+use crate::{Suite, outcomes::outcome_of, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.each_source(CLOSE, a_closed_socket_waits_for_its_owner);
@@ -124,15 +124,7 @@ fn a_socket_bound_again_within_the_close_grace_stays(world: World) {
 
 fn nginx_stops_without_complaint(world: World) {
     let (nginx, prefix) = (need_program("nginx"), world.shared_dir("nginx"));
-    let scratch = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|module| format!("{module}_temp_path scratch;"))
-        .concat();
-    // With no workers, a failure of this test leaves no process behind.
-    let config = format!(
-        "daemon off; master_process off; pid nginx.pid; error_log error.log notice; events {{}}
-        http {{ access_log off; {scratch} server {{ listen unix:{}; }} }}",
-        world.socket("web").display()
-    );
+    let config = nginx_config(&format!("listen unix:{};", world.socket("web").display()));
     fs::write(prefix.join("nginx.conf"), config).unwrap();
     let _monitor = world.start(SOCKETS);
     for _ in 0..20 {
@@ -142,6 +134,7 @@ fn nginx_stops_without_complaint(world: World) {
         world.expect(json!({ "type": "alive", "id": "web", "pid": server.pid }));
         expect_a_reply(&world);
         server.signal(Signal::TERM);
+        assert_eq!(outcome_of(&world, server.pid)["outcome"], "clean");
         assert_eq!(server.exit_code(), Some(0));
         world.expect_only("reg", &[]);
     }

@@ -11,12 +11,18 @@ mod commands;
 mod containers;
 mod early;
 mod faults;
+mod fields;
 mod filesystems;
 mod hidden;
+mod hooks;
 mod isolation;
+mod jobs;
 mod limits;
 mod locks;
+mod logbook;
 mod moves;
+mod observers;
+mod outcomes;
 mod owners;
 mod policy;
 mod proof;
@@ -26,6 +32,7 @@ mod refusals;
 mod schedule;
 mod survive;
 mod tools;
+mod unresponsive;
 mod upgrade;
 mod upkeep;
 mod users;
@@ -117,6 +124,9 @@ fn main() {
         records::register,
         early::register,
         causes::register,
+        outcomes::register,
+        fields::register,
+        unresponsive::register,
         containers::register,
         filesystems::register,
         users::register,
@@ -128,6 +138,10 @@ fn main() {
         isolation::register,
         api::register,
         claims::register,
+        jobs::register,
+        hooks::register,
+        logbook::register,
+        observers::register,
         policy::register,
         refusals::register,
         commands::register,

@@ -266,6 +266,7 @@ fn instar_never_adopts_a_descendant(world: World) {
     }
     let monitor = world.start(&format!("{INSTAR}name = 'reg'"));
     world.expect_alive("owned", &owner);
+    assert_eq!(monitor.get("/v1/sessions/reg/owned")["meta"], json!({ "name": "job" }));
     world.expect_unharmed(&monitor, "twins", Some("owner-ambiguous"));
     owner.kill();
     world.expect(json!({ "type": "dead", "id": "owned", "reason": "process-exit" }));

@@ -403,6 +403,17 @@ pub fn listener(path: &Path) -> UnixListener {
     UnixListener::bind(path).unwrap()
 }
 
+/// With no workers, so that a test that fails leaves no process behind.
+pub fn nginx_config(server: &str) -> String {
+    let scratch = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|module| format!("{module}_temp_path scratch;"))
+        .concat();
+    format!(
+        "daemon off; master_process off; pid nginx.pid; error_log error.log notice; events {{}}
+        http {{ access_log off; {scratch} server {{ {server} }} }}"
+    )
+}
+
 /// A command that has finished.
 #[derive(Debug)]
 pub struct Ran {

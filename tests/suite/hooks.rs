@@ -1,0 +1,164 @@
+//! `events --cursor FILE --exec CMD`.
+
+use std::{fs, os::unix::fs::MetadataExt, process::Stdio};
+
+use presenced_testkit::{Op, actor::Process, sandbox::names_in, wait_until};
+use serde_json::{Value, json};
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(no_event_is_missed_across_restarts_of_either_side);
+    suite.once(a_failure_stops_it_and_the_event_comes_again);
+    suite.once(an_event_whose_hook_was_cut_short_comes_again);
+    suite.once(it_runs_as_the_caller_and_text_stays_text);
+    suite.once(it_says_when_events_were_lost);
+    suite.once(a_cursor_reads_as_people_save_it_and_a_bad_one_is_left_alone);
+    suite.once(the_example_releases_a_dead_agents_task);
+}
+
+fn hook(script: &str) -> [&str; 7] {
+    ["events", "--type", "dead", "--cursor", "run/cursor", "--exec", script]
+}
+
+/// Returns once it has its place.
+fn follow(world: &World, arguments: &[&str]) -> Process {
+    let mut command = world.presenced();
+    let follower = Process::spawn(command.args(arguments).arg("--follow").stderr(Stdio::null()));
+    wait_until("the cursor", || cursor(world).is_some());
+    follower
+}
+
+fn cursor(world: &World) -> Option<u64> {
+    fs::read_to_string(world.path("run/cursor")).ok()?.trim().parse().ok()
+}
+
+/// The ids of the events that hooks have appended to `run/seen`.
+fn seen(world: &World) -> Vec<String> {
+    let text = fs::read_to_string(world.path("run/seen")).unwrap_or_default();
+    let events = text.lines().map_while(|line| serde_json::from_str::<Value>(line).ok());
+    events.map(|event| event["id"].as_str().unwrap().to_owned()).collect()
+}
+
+/// Returns the `seq` of its `dead`.
+fn live_and_die(world: &World, id: &str) -> Option<u64> {
+    let owner = world.announce(id);
+    world.expect_alive(id, &owner);
+    owner.kill();
+    world.expect_reclaimed(id, "process-exit")["seq"].as_u64()
+}
+
+const APPEND: &str = "cat >> run/seen";
+
+fn no_event_is_missed_across_restarts_of_either_side(world: World) {
+    let monitor = world.start(REG);
+    live_and_die(&world, "earlier");
+    let follower = follow(&world, &hook(APPEND));
+    world.cli(&hook(APPEND)).says(1, &["run/cursor", "another process"]);
+    let seq = live_and_die(&world, "a");
+    wait_until("the cursor to pass it", || cursor(&world) >= seq);
+    drop(follower);
+    live_and_die(&world, "b");
+    monitor.stop();
+
+    let _follower = follow(&world, &hook(APPEND));
+    world.corpse("c");
+    let monitor = world.start(REG);
+    wait_until("three events", || seen(&world).len() == 3);
+    drop(monitor);
+    let _monitor = world.start(REG);
+    live_and_die(&world, "d");
+    wait_until("all, in order and once", || seen(&world) == ["a", "b", "c", "d"]);
+}
+
+fn a_failure_stops_it_and_the_event_comes_again(world: World) {
+    let _monitor = world.start(REG);
+    let [_, failed, _] = ["a", "b", "c"].map(|id| live_and_die(&world, id));
+    let picky = r#"tee -a run/seen | grep -qv '"id":"b"'"#;
+    world.cli(&hook(picky)).says(1, &[&format!("at event {}", failed.unwrap()), "exit status: 1"]);
+    world.cli(&hook(APPEND)).says(0, &[]);
+    world.cli(&hook(APPEND)).says(0, &[]);
+    assert_eq!(seen(&world), ["a", "b", "b", "c"]);
+}
+
+fn an_event_whose_hook_was_cut_short_comes_again(world: World) {
+    let _monitor = world.start(REG);
+    live_and_die(&world, "a");
+    assert_eq!(world.cli(&hook("cat >> run/seen; kill -9 $PPID")).code, None);
+    world.cli(&hook(APPEND)).says(0, &[]);
+    assert_eq!(seen(&world), ["a", "a"]);
+}
+
+fn it_runs_as_the_caller_and_text_stays_text(world: World) {
+    let (mut alice, _monitor) = (world.actor_of(ALICE), world.start(&format!("{REG}id = '/id'")));
+    let id = "'; touch run/a; `touch run/b` $(touch run/c) \"\n";
+    alice.publish(&world.record("a"), json!({ "id": id, "pid": alice.pid }));
+    world.expect_alive(id, &alice);
+    alice.kill();
+    world.actor().publish(&world.record("b"), json!({ "id": "root's", "pid": alice.pid }));
+    wait_until("two deaths", || world.count(json!({ "type": "dead" })) == 2);
+    Ran::of(world.presenced_as(ALICE).args(hook(APPEND))).says(0, &[]);
+    assert_eq!(seen(&world), [id]);
+    assert_eq!(fs::metadata(world.path("run/seen")).unwrap().uid(), ALICE);
+    assert_eq!(names_in(&world.path("run")).iter().filter(|name| name.len() == 1).count(), 0);
+}
+
+fn it_says_when_events_were_lost(world: World) {
+    (0..200).for_each(|n| dead_socket(&world.socket(&n.to_string())));
+    let _monitor = world.start(&format!("limits.log_bytes = 16384\n{REG}"));
+    live_and_die(&world, "a");
+    fs::write(world.path("run/cursor"), "1\n").unwrap();
+    world.cli(&hook(APPEND)).says(0, &["events were lost", "after 1 "]);
+    assert_eq!(seen(&world), ["a"]);
+
+    let place = cursor(&world);
+    live_and_die(&world, "b");
+    fs::write(world.state().join("events.jsonl"), "").unwrap();
+    world.expect(json!({ "type": "gap" }));
+    world.cli(&hook(APPEND)).says(0, &["events were lost"]);
+    assert!(cursor(&world) > place);
+}
+
+fn a_cursor_reads_as_people_save_it_and_a_bad_one_is_left_alone(world: World) {
+    let _monitor = world.start(REG);
+    let [first, last] = ["a", "b"].map(|id| live_and_die(&world, id));
+    let path = world.path("run/cursor");
+    fs::write(&path, format!("\u{feff} {}\r\n\r\n", first.unwrap())).unwrap();
+    world.cli(&hook(APPEND)).says(0, &[]);
+    assert!(seen(&world) == ["b"] && cursor(&world) >= last);
+    for content in ["my notes\n".to_owned(), "1".repeat(100)] {
+        fs::write(&path, &content).unwrap();
+        world.cli(&hook(APPEND)).says(2, &["run/cursor", "event's number"]);
+        assert_eq!(fs::read_to_string(&path).unwrap(), content);
+    }
+    world.cli(&["events", "--cursor", "no/such/file"]).says(2, &["no/such/file"]);
+}
+
+fn the_example_releases_a_dead_agents_task(world: World) {
+    let python = need_program("python3");
+    fs::write(world.path("hook.py"), include_str!("../../examples/release-task.py")).unwrap();
+    let (taken, _) = (world.shared_dir("tasks/taken"), world.shared_dir("tasks/open"));
+    let _monitor = world.start(&format!("{REG}fields = {{ task = '/task' }}"));
+    let script = format!("'{}' hook.py tasks > run/said", python.display());
+    let hook = ["events", "--type", "dead,exited", "--cursor", "run/cursor", "--exec", &script];
+    let _follower = follow(&world, &hook);
+    let [mut closer, odd, killed, mut tidy] = ["closer", "../odd", "killed", "tidy"].map(|task| {
+        let (mut agent, id) = (world.actor(), task.trim_start_matches("../"));
+        agent.listen(&world.socket(id));
+        fs::write(taken.join(format!("{task}.{}", agent.pid)), "").unwrap();
+        agent.publish(&world.record(id), json!({ "endpoint": world.socket(id), "task": task }));
+        world.expect_alive(id, &agent);
+        agent
+    });
+    closer.run(Op::Close);
+    odd.kill();
+    wait_until("two deaths", || world.count(json!({ "type": "dead" })) == 2);
+    killed.kill();
+    tidy.run(Op::Unlink(world.record("tidy")));
+    tidy.exit(1);
+    world.expect_only("tasks/open", &["killed", "tidy"]);
+    assert_eq!(names_in(&taken), [format!("closer.{}", closer.pid)]);
+    assert!(world.path(format!("tasks/odd.{}", odd.pid)).exists());
+    // Every event again, as after a crash.
+    world.cli(&["events", "--type", "dead,exited", "--exec", &script]).says(0, &[]);
+}

@@ -1,0 +1,93 @@
+//! `run --log-events`. Each test has a /run of its own, so that no real journal hears of it.
+
+use std::{collections::HashMap, fs, os::unix::net::UnixDatagram, path::Path};
+
+use presenced_testkit::{Monitor, Op, PATIENCE};
+use serde_json::json;
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(the_journal_gets_each_ending_with_fields_and_a_priority);
+    suite.once(with_no_journal_they_go_to_standard_error);
+    suite.once(a_journal_that_does_not_read_delays_no_death);
+}
+
+fn with_private_run(mut world: World) -> World {
+    world.mount("tmpfs", "tmpfs", Path::new("/run"), c"mode=755");
+    world
+}
+
+fn journald() -> UnixDatagram {
+    fs::create_dir_all("/run/systemd/journal").unwrap();
+    let socket = UnixDatagram::bind("/run/systemd/journal/socket").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+fn start(world: &World) -> Monitor {
+    let config = format!("{REG}fields = {{ task = '/task' }}");
+    world.start_with(world.presenced(), &config, &["--log-events"])
+}
+
+fn next_entry(journald: &UnixDatagram) -> HashMap<String, String> {
+    let mut bytes = vec![0; 1 << 16];
+    let length = journald.recv(&mut bytes).unwrap();
+    let mut entry = HashMap::new();
+    for line in str::from_utf8(&bytes[..length]).unwrap().lines() {
+        let (name, value) = line.split_once('=').unwrap();
+        assert_eq!(entry.insert(name.to_owned(), value.to_owned()), None, "{name} is there twice");
+    }
+    entry
+}
+
+fn the_journal_gets_each_ending_with_fields_and_a_priority(world: World) {
+    let world = with_private_run(world);
+    let (journald, monitor) = (journald(), start(&world));
+    for (id, end, priority, outcome) in [
+        ("a", Op::Crash, "3", "crashed"),
+        ("b", Op::Exit(1), "4", "failed"),
+        ("c\nPRIORITY=0", Op::Exit(0), "6", "clean"),
+    ] {
+        let mut owner = world.actor();
+        owner.publish(&world.record(id), json!({ "pid": owner.pid, "task": "x\nPRIORITY=0" }));
+        world.expect_alive(id, &owner);
+        owner.tell(&end);
+        let entry = next_entry(&journald);
+        let fields = ["PRIORITY", "PRESENCED_OUTCOME", "PRESENCED_PID", "SYSLOG_IDENTIFIER"];
+        assert_eq!(
+            fields.map(|name| &*entry[name]),
+            [priority, outcome, &owner.pid.to_string(), "presenced"]
+        );
+        assert!(entry["MESSAGE"].starts_with(&format!("dead reg/{}", entry["PRESENCED_ID"])));
+        assert_eq!(entry["PRESENCED_META"], r#"{"task":"x\nPRIORITY=0"}"#);
+    }
+    let _doubtful = world.serve("d");
+    monitor.get("/v1/sessions/reg/d");
+    fs::remove_file(world.socket("d")).unwrap();
+    let entry = next_entry(&journald);
+    assert_eq!([&entry["PRIORITY"], &entry["PRESENCED_REASON"]], ["5", "endpoint-missing"]);
+    assert!(!monitor.stderr().contains("dead reg/"));
+}
+
+fn with_no_journal_they_go_to_standard_error(world: World) {
+    let world = with_private_run(world);
+    for (id, monitor) in
+        [("quiet", World::start as fn(&World, &str) -> Monitor), ("a", |world, _| start(world))]
+    {
+        world.corpse(id);
+        monitor(&world, REG).stop();
+    }
+    let said = fs::read_to_string(world.path("monitor.log")).unwrap();
+    assert!(said.contains("dead reg/a found dead") && !said.contains("quiet"), "{said}");
+}
+
+fn a_journal_that_does_not_read_delays_no_death(world: World) {
+    let world = with_private_run(world);
+    let (_journald, monitor) = (journald(), start(&world));
+    let corpse = json!({ "pid": world.dead_pid() }).to_string();
+    // More than its queue and its buffer take.
+    (0..1000).for_each(|n| fs::write(world.record(&n.to_string()), &corpse).unwrap());
+    world.expect_only("reg", &[]);
+    monitor.stop();
+}

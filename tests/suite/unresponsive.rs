@@ -1,0 +1,314 @@
+//! Owners that are alive and do not answer.
+
+use std::{
+    fs,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    process::Stdio,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::SystemTime,
+};
+
+use presenced_testkit::{Actor, Monitor, Op, actor::Process, as_user, wait_until};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde_json::{Value, json};
+
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EITHER, a_stopped_owner_is_reported_and_left_alone);
+    suite.once(a_stopped_holder_keeps_its_claim);
+    suite.once(a_stopped_owner_whose_main_thread_has_gone_is_reported);
+    suite.once(a_frozen_owner_is_reported);
+    suite.once(a_server_that_does_not_accept_is_reported);
+    suite.once(so_is_one_whose_clients_have_given_up);
+    suite.once(a_node_server_in_an_endless_loop_is_reported);
+    suite.once(a_busy_server_and_an_idle_one_are_responsive);
+    suite.once(a_record_that_is_not_touched_is_silent);
+    suite.once(a_claim_beats_by_repeating_its_request);
+    suite.once(the_time_for_which_the_monitor_was_paused_does_not_count);
+    suite.once(a_step_of_the_wall_clock_silences_no_one);
+    suite.once(a_restart_neither_repeats_nor_forgets_it);
+    suite.once(it_is_off_until_it_is_asked_for);
+    suite.once(another_users_process_is_not_examined);
+}
+
+const QUICK: &str = "unresponsive_after = '200ms'\n";
+
+fn start(world: &World) -> Monitor {
+    world.start(&format!("{QUICK}{REG}{QUICK}"))
+}
+
+fn expect_symptom(world: &World, id: &str, reason: &str) -> Value {
+    world.expect(json!({ "type": "unresponsive", "id": id, "reason": reason }))
+}
+
+/// Lets several thresholds pass, by having the claims of stopped processes reported one after another.
+fn outlast(world: &World, monitor: &Monitor, rounds: u32) {
+    for _ in 0..rounds {
+        let witness = world.actor();
+        let route = format!("/v1/sessions/local/witness{}", witness.pid);
+        assert_eq!(monitor.call("PUT", &route, &json!({ "pid": witness.pid }).to_string()).0, 201);
+        witness.freeze();
+        world.expect(json!({ "type": "unresponsive", "registry": "local", "pid": witness.pid }));
+    }
+}
+
+fn reports_in_reg(world: &World) -> usize {
+    world.count(json!({ "type": "unresponsive", "registry": "reg" }))
+}
+
+fn a_stopped_owner_is_reported_and_left_alone(world: World) {
+    let (mut server, monitor) = (world.serve("a"), start(&world));
+    world.cli(&["check", "--responsive", "reg/a"]).says(0, &[]);
+    server.freeze();
+    assert_fits(&expect_symptom(&world, "a", "stopped"), json!({ "pid": server.pid }));
+    assert_eq!(world.expect_unharmed(&monitor, "a", None)["unresponsive"], "stopped");
+    world.cli(&["check", "reg/a"]).says(0, &["alive but unresponsive (stopped)"]);
+    world.cli(&["check", "--responsive", "reg/a"]).says(1, &[]);
+    world.cli(&["reap", "reg/a"]).says(1, &["alive"]);
+    world.cli(&["list"]).says(0, &["UNRESPONSIVE", "stopped"]);
+    world.cli(&["status"]).says(0, &["unresponsive in reg: 1 stopped"]);
+    world.cli(&["explain", "reg/a.json"]).says(0, &["unresponsive: ", "[stopped]"]);
+    let gauge = r#"presenced_unresponsive_sessions{reason="stopped",registry="reg"}"#;
+    world.cli(&["metrics"]).says(0, &[&format!("{gauge} 1\n")]);
+    let status = fs::read_to_string(format!("/proc/{}/status", server.pid)).unwrap();
+    let has = |line: &str| status.lines().any(|found| found == line);
+    assert!(has("State:\tT (stopped)") && has("ShdPnd:\t0000000000000000"), "{status}");
+
+    server.thaw();
+    assert_eq!(server.run(Op::Accept), 0, "a connection was made to it");
+    world.cli(&["check", "--responsive", "reg/a"]).says(0, &[]);
+    world.expect(json!({ "type": "responsive", "id": "a" }));
+    world.cli(&["metrics"]).says(0, &[&format!("{gauge} 0\n")]);
+
+    server.freeze();
+    wait_until("a second report", || reports_in_reg(&world) == 2);
+    server.kill();
+    world.expect_reclaimed("a", "process-exit");
+    assert_eq!(monitor.get("/v1/sessions/reg/a")["unresponsive"], Value::Null);
+}
+
+fn a_stopped_holder_keeps_its_claim(world: World) {
+    let (monitor, holder) = (start(&world), world.actor());
+    monitor.call("PUT", "/v1/sessions/local/job", &json!({ "pid": holder.pid }).to_string());
+    holder.freeze();
+    expect_symptom(&world, "job", "stopped");
+    outlast(&world, &monitor, 2);
+    let (status, refusal) = monitor.call("PUT", "/v1/sessions/local/job", "");
+    assert_eq!(status, 409);
+    assert_fits(&refusal["holder"], json!({ "state": "alive", "unresponsive": "stopped" }));
+    world.cli(&["reap", "local/job"]).says(1, &["alive"]);
+}
+
+fn a_stopped_owner_whose_main_thread_has_gone_is_reported(world: World) {
+    let (mut server, _monitor) = (world.serve("a"), start(&world));
+    server.run(Op::EndMainThread);
+    server.signal(rustix::process::Signal::STOP);
+    expect_symptom(&world, "a", "stopped");
+}
+
+fn a_frozen_owner_is_reported(world: World) {
+    need_guest("it makes and freezes a cgroup");
+    let (server, monitor) = (world.serve("a"), start(&world));
+    fs::create_dir_all("/sys/fs/cgroup/cold/inner").unwrap();
+    fs::write("/sys/fs/cgroup/cold/inner/cgroup.procs", server.pid.to_string()).unwrap();
+    fs::write("/sys/fs/cgroup/cold/cgroup.freeze", "1").unwrap();
+    expect_symptom(&world, "a", "frozen");
+    world.expect_unharmed(&monitor, "a", None);
+    fs::write("/sys/fs/cgroup/cold/cgroup.freeze", "0").unwrap();
+    world.expect(json!({ "type": "responsive", "id": "a" }));
+}
+
+fn a_server_that_does_not_accept_is_reported(world: World) {
+    let (mut server, monitor) = (world.serve("a"), start(&world));
+    let _client = UnixStream::connect(world.socket("a")).unwrap();
+    expect_symptom(&world, "a", "not-accepting");
+    world.expect_unharmed(&monitor, "a", None);
+    assert_eq!(server.run(Op::Accept), 1);
+    world.expect(json!({ "type": "responsive", "id": "a" }));
+}
+
+fn so_is_one_whose_clients_have_given_up(world: World) {
+    let (_server, _monitor) = (world.serve("a"), start(&world));
+    // They fill its queue.
+    (0..2).for_each(|_| drop(UnixStream::connect(world.socket("a")).unwrap()));
+    expect_symptom(&world, "a", "not-accepting");
+}
+
+fn a_node_server_in_an_endless_loop_is_reported(world: World) {
+    let _monitor = world.start(&format!("{SOCKETS}{QUICK}"));
+    let script = "require('net').createServer(() => { for (;;); }).listen('reg/a.sock')";
+    let mut node = world.program(need_program("node"));
+    let server = Process::spawn(node.args(["-e", script]).stdout(Stdio::null()));
+    world.expect(json!({ "type": "alive", "pid": server.pid }));
+    wait_until("it to listen", || UnixStream::connect(world.socket("a")).is_ok());
+    drop(UnixStream::connect(world.socket("a")).unwrap());
+    expect_symptom(&world, "a", "not-accepting");
+}
+
+/// Runs `work` over and over, for as long as `meanwhile` takes.
+fn repeating(mut work: impl FnMut() + Send, meanwhile: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            while !is_over.load(Relaxed) {
+                work();
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+        });
+        let _stop = Stop(&is_over);
+        meanwhile();
+    });
+}
+
+/// Long enough for a test's own threads to be late without being reported.
+const SLACK: &str = "1500ms";
+/// This many rounds of [`outlast`] are longer than that.
+const ROUNDS: u32 = 10;
+
+fn a_busy_server_and_an_idle_one_are_responsive(world: World) {
+    let _idle = world.serve("idle");
+    let paths = ["patient", "hasty"].map(|id| world.socket(id));
+    let servers = paths.each_ref().map(|path| listener(path));
+    let monitor = world.start(&format!("{QUICK}{SOCKETS}unresponsive_after = '{SLACK}'"));
+    let connect = |path| -> OwnedFd {
+        let flags = SocketFlags::CLOEXEC;
+        let client =
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).unwrap();
+        net::connect(&client, &SocketAddrUnix::new(path).unwrap()).unwrap();
+        client
+    };
+    // Each queue always has three or four connections. The hasty server's clients write and leave.
+    let mut clients = std::collections::VecDeque::new();
+    let mut served = std::collections::VecDeque::new();
+    let serve = || {
+        clients.push_back(connect(&paths[0]));
+        drop(connect(&paths[1]));
+        if clients.len() > 3 {
+            clients.pop_front();
+            served = servers.iter().map(|server| server.accept().unwrap()).collect();
+        }
+    };
+    repeating(serve, || outlast(&world, &monitor, ROUNDS));
+    assert_eq!(reports_in_reg(&world), 0);
+    ["patient", "hasty"]
+        .into_iter()
+        .for_each(|id| drop(expect_symptom(&world, id, "not-accepting")));
+    assert_eq!(world.events("unresponsive", "idle"), Vec::<Value>::new());
+}
+
+fn touch(world: &World, id: &str) {
+    fs::File::open(world.record(id)).unwrap().set_modified(SystemTime::now()).unwrap();
+}
+
+fn a_record_that_is_not_touched_is_silent(world: World) {
+    let (_silent, _toucher) = (world.announce("silent"), world.announce("toucher"));
+    let mut writer = world.announce("writer");
+    let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '{SLACK}'"));
+    let beat = || {
+        touch(&world, "toucher");
+        writer.publish(&world.record("writer"), json!({ "pid": writer.pid }));
+    };
+    repeating(beat, || {
+        expect_symptom(&world, "silent", "silent");
+        outlast(&world, &monitor, 2);
+        assert_eq!(reports_in_reg(&world), 1);
+    });
+    world.expect_unharmed(&monitor, "silent", None);
+    touch(&world, "silent");
+    world.expect(json!({ "type": "responsive", "id": "silent" }));
+    assert_eq!(world.count(json!({ "type": "alive", "registry": "reg" })), 3);
+}
+
+fn a_claim_beats_by_repeating_its_request(world: World) {
+    let (monitor, owner) = (start(&world), world.actor());
+    let put = |body: Value| monitor.call("PUT", "/v1/sessions/local/job", &body.to_string());
+    let beat = || put(json!({ "pid": owner.pid, "heartbeat": SLACK }));
+    assert_eq!(beat().0, 201);
+    repeating(|| assert_eq!(beat().0, 200), || outlast(&world, &monitor, ROUNDS));
+    assert_eq!(world.events("unresponsive", "job"), Vec::<Value>::new());
+    expect_symptom(&world, "job", "silent");
+    assert_fits(&put(json!({})).1["holder"], json!({ "pid": owner.pid, "unresponsive": "silent" }));
+    assert_eq!(beat().1["unresponsive"], Value::Null);
+    let (status, refusal) = put(json!({ "pid": owner.pid, "heartbeat": "soon" }));
+    assert!(status == 400 && refusal["message"].as_str().unwrap().contains("heartbeat"));
+}
+
+/// To the monitor, a virtual machine that is paused looks the same.
+fn the_time_for_which_the_monitor_was_paused_does_not_count(world: World) {
+    let clock = World::new(Mode::All, EITHER);
+    let timekeeper = start(&clock);
+    let _owner = world.announce("a");
+    let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '3s'"));
+    monitor.process.freeze();
+    outlast(&clock, &timekeeper, 2 * ROUNDS);
+    monitor.process.thaw();
+    // The first report can only come at once if the pause has counted.
+    outlast(&world, &monitor, 2);
+    let reports = world.log().into_iter().filter(|event| event["type"] == "unresponsive");
+    assert_eq!(reports.map(|event| event["registry"].clone()).next().unwrap(), "local");
+    expect_symptom(&world, "a", "silent");
+}
+
+fn a_step_of_the_wall_clock_silences_no_one(world: World) {
+    use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
+    need_guest("it sets the clock");
+    let _owner = world.announce("a");
+    let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '1h'\nunresponsive_after = '1s'"));
+    for step in [86_400, -86_400] {
+        let now = clock_gettime(ClockId::Realtime);
+        clock_settime(ClockId::Realtime, Timespec { tv_sec: now.tv_sec + step, ..now }).unwrap();
+        outlast(&world, &monitor, 3);
+    }
+    assert_eq!(reports_in_reg(&world), 0);
+}
+
+fn a_restart_neither_repeats_nor_forgets_it(world: World) {
+    let ids = ["stopped", "not-accepting", "recovered"];
+    let (servers, monitor): ([Actor; 3], _) = (ids.map(|id| world.serve(id)), start(&world));
+    let _client = UnixStream::connect(world.socket("not-accepting")).unwrap();
+    [&servers[0], &servers[2]].into_iter().for_each(|server| server.freeze());
+    wait_until("three reports", || reports_in_reg(&world) == 3);
+    drop(monitor);
+    servers[2].thaw();
+    let monitor = start(&world);
+    world.expect(json!({ "type": "responsive", "id": "recovered" }));
+    outlast(&world, &monitor, 3);
+    for id in &ids[..2] {
+        assert_eq!(monitor.get(&format!("/v1/sessions/reg/{id}"))["unresponsive"], *id);
+    }
+    assert_eq!((reports_in_reg(&world), world.count(json!({ "type": "responsive" }))), (3, 1));
+}
+
+fn it_is_off_until_it_is_asked_for(world: World) {
+    let (server, monitor) = (world.serve("a"), world.start(&format!("{QUICK}{REG}")));
+    let reload = |keys: &str| {
+        world.write_config(&format!("{QUICK}{REG}{keys}"));
+        monitor.process.signal(rustix::process::Signal::HUP);
+    };
+    server.freeze();
+    outlast(&world, &monitor, 3);
+    assert_eq!(reports_in_reg(&world), 0);
+    reload(QUICK);
+    expect_symptom(&world, "a", "stopped");
+    reload("unresponsive_after = '0s'");
+    world.expect(json!({ "type": "responsive", "id": "a" }));
+}
+
+fn another_users_process_is_not_examined(world: World) {
+    let (mut mallory, alice) = (world.actor_of(BOB), world.actor_of(ALICE));
+    mallory.publish(&world.record("spy"), json!({ "pid": alice.pid }));
+    let monitor = start(&world);
+    alice.freeze();
+    outlast(&world, &monitor, 3);
+    assert_fits(
+        &as_user(BOB, || monitor.sessions())[0],
+        json!({ "id": "spy", "unresponsive": null }),
+    );
+}
