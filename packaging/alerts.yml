@@ -1,9 +1,4 @@
-# Example Prometheus rules. The thresholds are starting points.
-#
-# /metrics is served on the monitor's UNIX socket, and shows a caller other than root only its own
-# sessions. One way to collect it is node_exporter's textfile collector, fed by root from
-#
-#   curl -fsS --unix-socket /run/presenced/presenced.sock http://localhost/metrics
+# Example Prometheus rules. The thresholds are starting points. docs/operating.md says how to scrape.
 groups:
   - name: presenced
     rules:
@@ -53,11 +48,8 @@ groups:
             Deaths are found late, and perhaps without their cause. Raise `limits.ring_bytes` for
             the ring, or the sysctl fs.inotify.max_queued_events for inotify.
 
-      # The second half catches a counter's first increase, when its series is new.
       - alert: PresencedRemovalFailed
-        expr: >-
-          increase(presenced_kept_total{reason=~"remove-failed|detached"}[1h]) > 0
-          or (presenced_kept_total{reason=~"remove-failed|detached"} unless presenced_kept_total offset 1h)
+        expr: increase(presenced_kept_total{reason=~"remove-failed|detached"}[1h]) > 0
         labels:
           severity: warning
         annotations:
@@ -81,10 +73,27 @@ groups:
           summary: Records in {{ $labels.registry }} outlive their owners by {{ $value | humanizeDuration }}
           description: The host or the filesystem is overloaded. See `presenced doctor`.
 
-      - alert: PresencedSessionsDying
-        expr: sum without (reason, source) (increase(presenced_endings_total{type="dead", reason!="found-dead"}[10m])) > 20
+      - alert: PresencedSessionUnresponsive
+        expr: presenced_unresponsive_sessions > 0
+        for: 2m
         labels:
           severity: warning
         annotations:
-          summary: '{{ $value | printf "%.0f" }} sessions in {{ $labels.registry }} died in 10 minutes'
-          description: "`presenced events --type dead --since 10m` names the signals and the senders."
+          summary: A session in {{ $labels.registry }} is alive and does not answer ({{ $labels.reason }})
+          description: "`presenced list --registry {{ $labels.registry }}` names it."
+
+      - alert: PresencedSessionCrashed
+        expr: increase(presenced_outcomes_total{outcome=~"crashed|oom"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A session in {{ $labels.registry }} has ended as {{ $labels.outcome }}
+          description: "`presenced events --outcome crashed,oom --since 15m` names it."
+
+      - alert: PresencedSessionsDying
+        expr: sum without (outcome) (increase(presenced_outcomes_total{outcome!="clean"}[10m])) > 20
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $value | printf "%.0f" }} sessions in {{ $labels.registry }} ended badly in 10 minutes'
+          description: "`presenced events --summary --since 10m` counts them by name."

@@ -59,6 +59,7 @@ trap '[ $? = 0 ] || journalctl --no-pager --lines 40' EXIT
 # It warns of the index files that this guest lacks.
 depmod 2>/dev/null
 useradd --create-home --uid 1000 tester
+useradd --system prometheus
 
 step "Install"
 dpkg --install /guest/old.deb >/dev/null
@@ -88,6 +89,8 @@ kill_session killed
 eventually is_gone killed
 check prints 'dead gentle-pi/killed .*killed by SIGKILL from bash\[' presenced events --id killed
 check prints '"source":"ebpf-exit"' presenced events --id killed --type dead --json
+eventually prints 'dead gentle-pi/killed .*SIGKILL' \
+    journalctl --unit presenced --priority warning PRESENCED_OUTCOME=killed PRESENCED_SENDER_COMM=bash
 
 step "So does one that closes its socket"
 start_session closed
@@ -96,7 +99,8 @@ eventually is_gone closed
 check prints 'closed its socket' presenced events --id closed --type dead
 
 step "Reload, with a good file and with a bad one"
-sed -i 's/^preset = "gentle-pi"$/&\nprotected = ["main-*"]/' $config
+sed -i 's/^preset = "gentle-pi"$/&\nprotected = ["main-*"]\nfields = { task = "\/task" }/' $config
+sed -i 's/^#observers/observers/' $config
 systemctl reload presenced
 eventually prints 'reloaded the configuration' journalctl --unit presenced
 cp $config /guest/edited.toml
@@ -122,10 +126,35 @@ kill_session main-1
 eventually prints protected presenced events --id main-1 --type kept
 check prints protected presenced explain "$records/main-1.token.json"
 
+step "A session that systemd freezes is unresponsive, and stays"
+systemd-run --quiet --uid tester --unit cold /guest/session cold
+eventually field cold pid
+systemctl freeze cold
+eventually prints frozen field cold unresponsive
+check not presenced check --responsive gentle-pi/cold
+check presenced check gentle-pi/cold
+systemctl thaw cold
+eventually presenced check --responsive gentle-pi/cold
+check prints 'unresponsive gentle-pi/cold' journalctl --unit presenced --priority warning
+systemctl stop cold
+eventually is_gone cold
+
+step "The example hook releases a dead agent's task"
+install /usr/share/doc/presenced/examples/release-task.py /usr/local/bin/
+cp /usr/share/doc/presenced/examples/release-task@.service /etc/systemd/system/
+as_tester mkdir -p /home/tester/tasks/open /home/tester/tasks/taken
+systemctl enable --now release-task@tester
+eventually [ -s /var/lib/release-task/tester/cursor ]
+start_session worker
+as_tester touch "/home/tester/tasks/taken/worker.$(field worker pid)"
+kill_session worker
+eventually [ -e /home/tester/tasks/open/worker ]
+systemctl disable --now release-task@tester
+
 step "Doctor and metrics"
 check prints '^ok +monitor' presenced doctor
 check prints '^presenced_sessions\{registry="gentle-pi",state="alive"\} 1$' \
-    curl -fsS --unix-socket /run/presenced/presenced.sock http://localhost/metrics >/dev/null
+    runuser -u prometheus -- presenced metrics >/dev/null
 sed -E 's/^#([a-z[#])/\1/' $config >/guest/examples.toml
 check presenced sweep --dry-run --config /guest/examples.toml
 

@@ -13,7 +13,7 @@ make_path($sockets, $records);
 
 my $listener = IO::Socket::UNIX->new(Local => "$sockets/$id.sock", Listen => 1) or die "bind: $!";
 open my $record, '>', "$records/.$id.tmp" or die "open: $!";
-print $record qq({"version":1,"sessionId":"$id","endpoint":"$sockets/$id.sock","createdAt":0});
+print $record qq({"version":1,"sessionId":"$id","endpoint":"$sockets/$id.sock","task":"$id"});
 close $record or die "write: $!";
 link "$records/.$id.tmp", "$records/$id.token.json" or die "link: $!";
 unlink "$records/.$id.tmp";

@@ -14,11 +14,13 @@ const OUTPUT: &str = "target/debian";
 const DOC: &str = "usr/share/doc/presenced";
 
 /// From packaging/ to the package. Debian 12 keeps system units in /lib.
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 10] = [
     ("config.toml", "etc/presenced/config.toml"),
     ("presenced.service", "lib/systemd/system/presenced.service"),
     ("user/presenced.service", "usr/lib/systemd/user/presenced.service"),
     ("alerts.yml", "usr/share/doc/presenced/examples/alerts.yml"),
+    ("../examples/release-task.py", "usr/share/doc/presenced/examples/release-task.py"),
+    ("../examples/release-task@.service", "usr/share/doc/presenced/examples/release-task@.service"),
     ("debian/conffiles", "DEBIAN/conffiles"),
     ("debian/postinst", "DEBIAN/postinst"),
     ("debian/prerm", "DEBIAN/prerm"),

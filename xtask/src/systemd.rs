@@ -1,6 +1,9 @@
 //! Tries the package as an operator would, under real systemd. The steps are in `guest/operate.sh`.
 
-use std::path::PathBuf;
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    path::PathBuf,
+};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -11,7 +14,7 @@ use crate::{
 };
 
 const SUITE: &str = "bookworm";
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,curl";
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,python3";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +45,8 @@ pub fn test(sh: &Shell, args: Args) -> Result<()> {
 /// A minimal Debian, as an initramfs archive.
 fn debian(sh: &Shell) -> Result<PathBuf> {
     let cache = sh.create_dir(vm::CACHE)?;
-    let archive = cache.join(format!("{SUITE}.cpio"));
+    let contents = BuildHasherDefault::<DefaultHasher>::default().hash_one(PACKAGES);
+    let archive = cache.join(format!("{SUITE}-{contents:x}.cpio"));
     if !archive.exists() {
         ensure!(rustix::process::geteuid().is_root(), "debootstrap needs root");
         let scratch = tempfile::tempdir_in(&cache)?;

@@ -1,6 +1,8 @@
 //! One session at a time, step by step: what the machine says and asks, and when it looks again.
 
 mod closing;
+mod epilogues;
+mod heirs;
 mod holds;
 mod locks;
 mod owners;
@@ -10,3 +12,4 @@ mod restarts;
 mod scene;
 mod succession;
 mod verdicts;
+mod vigils;

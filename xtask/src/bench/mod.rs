@@ -7,8 +7,10 @@ mod etcd;
 mod isolation;
 mod plot;
 mod scale;
+mod swarm;
 mod sweep;
 mod usage;
+mod vigil;
 
 use std::path::PathBuf;
 
@@ -41,6 +43,7 @@ enum Part {
     Scale,
     /// The same as `scale`, and 100,000 sessions too
     Huge,
+    Unresponsive,
     Sweep,
     Isolation,
     Cost,
@@ -113,6 +116,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     }
     if wanted(Part::Scale) || wanted(Part::Huge) {
         scale::measure(&binary, baseline.as_deref(), wanted(Part::Huge), &mut scores)?;
+    }
+    if wanted(Part::Unresponsive) {
+        vigil::measure(&binary, &mut scores)?;
     }
     if wanted(Part::Sweep) {
         sweep::measure(&binary, &mut scores)?;

@@ -1,7 +1,7 @@
 //! The record of what really happened, and the verdict on the monitor's log.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs::File,
     io::{BufRead, BufReader},
     path::Path,
@@ -63,6 +63,7 @@ impl Truth {
         let mut by_generation = BTreeMap::<u64, u32>::new();
         let mut by_session = vec![0; self.lives.len()];
         let (mut premature, mut disordered, mut last_seq) = (Vec::new(), Vec::new(), 0);
+        let (mut with_outcome, mut stray_outcomes) = (HashSet::new(), Vec::new());
         for line in BufReader::new(File::open(log)?).lines() {
             let line = line?;
             let event: Value = serde_json::from_str(&line)?;
@@ -72,6 +73,12 @@ impl Truth {
             }
             let Some(generation) = event["generation"].as_u64() else { continue };
             let endings = by_generation.entry(generation).or_default();
+            let is_exit = event["type"] == "exited";
+            if (is_exit || event["outcome"].is_string())
+                && (!with_outcome.insert(generation) || (is_exit && *endings == 0))
+            {
+                stray_outcomes.push(line.clone());
+            }
             if event["type"] == "dead" || event["type"] == "withdrawn" {
                 *endings += 1;
                 // A lock has many sessions under one id.
@@ -133,6 +140,7 @@ impl Truth {
             ("live sessions ended", &premature),
             ("endings missing", &miscounted(|endings| endings == 0)),
             ("endings repeated", &miscounted(|endings| endings > 1)),
+            ("outcomes repeated, or ahead of their endings", &stray_outcomes),
             ("events out of order", &disordered),
         ];
         for (fault, cases) in faults {

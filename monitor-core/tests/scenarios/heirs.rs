@@ -1,0 +1,75 @@
+//! An inherited claim.
+
+use crate::scene::*;
+
+const BATON: Baton = Baton { socket: SOCKET, namespace: 1 };
+const ENDS: &str = "Dead(ProcessExit), finish";
+
+fn found(process: Process) -> HeirSearch {
+    HeirSearch::Found(Descriptor { process, thread: process.pid, fd: 64 })
+}
+
+fn inherited(has_endpoint: bool) -> Scene {
+    let mut scene = Scene::new(Kind::Claim, true, has_endpoint).alive();
+    scene.feed(Input::Inherit(BATON));
+    scene
+}
+
+fn orphaned(heir: HeirSearch) -> Scene {
+    inherited(false).with(Scene::kill).with(|scene| scene.heir = heir)
+}
+
+#[test]
+fn no_heir_is_sought_while_the_command_runs() {
+    let mut scene = inherited(false).with(|scene| scene.let_go = true);
+    assert_eq!(scene.stores, 1);
+    assert_eq!((&*scene.after(1), &*scene.asked), ("alive", ""));
+}
+
+#[test]
+fn it_ends_once_the_kernel_no_longer_has_the_baton() {
+    let mut scene = orphaned(HeirSearch::Closed);
+    assert_eq!((&*scene.look(), &*scene.asked), (ENDS, "heir"));
+}
+
+#[test]
+fn an_owner_in_mid_exit_still_has_the_baton() {
+    let mut scene = inherited(false).with(|scene| scene.owner = Liveness::Exiting);
+    assert_eq!((&*scene.look(), &*scene.asked), ("", ""));
+    assert!(scene.wake.is_some());
+}
+
+#[test]
+fn it_passes_to_an_heir_until_that_lets_go() {
+    let mut scene = orphaned(found(OTHER));
+    assert_eq!((&*scene.look(), scene.adopted), ("alive", Some(OTHER)));
+    assert_eq!((&*scene.after(1), &*scene.asked), ("alive", ""));
+    assert_eq!((&*scene.restart(Standing::Alive), &*scene.asked), ("alive", "heir"));
+    (scene.let_go, scene.heir) = (true, HeirSearch::Closed);
+    assert_eq!(scene.after(1), "Dead(SocketClosed), finish");
+}
+
+#[test]
+fn a_baton_that_is_open_and_out_of_sight_keeps_it_held() {
+    let mut scene = orphaned(HeirSearch::Unseen);
+    assert_eq!((&*scene.look(), scene.wake), ("", Some(ms(50))));
+    assert_eq!(scene.after(50), "OwnerUnknown");
+    scene.heir = HeirSearch::Failed(FAILED);
+    assert_eq!(scene.after(50), format!("{FAILED:?}"));
+    scene.heir = HeirSearch::Closed;
+    assert_eq!(scene.after(50), ENDS);
+}
+
+#[test]
+fn closing_its_endpoint_does_not_end_it() {
+    assert_eq!(inherited(true).with(Scene::close).look(), "EndpointUnbound");
+}
+
+#[test]
+fn the_first_baton_stands() {
+    let mut scene = inherited(false);
+    scene.feed(Input::Inherit(Baton { socket: 1, ..BATON }));
+    scene.kill();
+    scene.look();
+    assert_eq!(scene.question.unwrap().heir, Some(BATON));
+}
