@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Reading the queues may take one part in this many of a core, and so may all the workers' passes.
-const SHARE: u32 = 600;
+const SHARE: u32 = 500;
 
 /// By listener.
 pub type Waits = Arc<HashMap<u32, Wait>>;

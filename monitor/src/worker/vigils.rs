@@ -28,8 +28,8 @@ use crate::{
 const ROTATION: usize = 256;
 /// What waking up for a pass costs.
 const WAKING: Duration = Duration::from_micros(20);
-/// A session's first check is part of finding it, so this much is not charged to the pass.
-const FIRST_CHECK: Duration = Duration::from_micros(100);
+/// A pass that has cost this much rests before it goes on.
+const BURST: Duration = Duration::from_millis(25);
 
 /// A session under vigil, with what a check needs, so that a pass touches nothing else.
 struct Ward {
@@ -59,7 +59,6 @@ pub struct Vigils {
     rested: Moment,
     /// The last that had a thorough check.
     rotation: Key,
-    unchecked: u32,
 }
 
 struct Check<'a> {
@@ -113,8 +112,8 @@ impl Ward {
 
 impl Vigils {
     pub fn new(lookout: Arc<Lookout>) -> Self {
-        let (wards, clock, pass, rested, rotation, unchecked) = Default::default();
-        Self { wards, clock, allowance: Allowance::new(lookout), pass, rested, rotation, unchecked }
+        let (wards, clock, pass, rested, rotation) = Default::default();
+        Self { wards, clock, allowance: Allowance::new(lookout), pass, rested, rotation }
     }
 
     pub fn beat(&mut self, key: Key) {
@@ -132,6 +131,10 @@ impl Vigils {
 
     pub fn forget(&mut self, key: Key) {
         self.wards.remove(&key);
+    }
+
+    fn rest_after(&mut self, cost: Duration) {
+        self.rested = sys::now() + self.allowance.rest_after(WAKING + cost, self.wards.len());
     }
 }
 
@@ -152,8 +155,8 @@ impl Worker {
             self.vigils.forget(key);
             return self.announce_symptom(tracked, None);
         };
-        let Vigils { wards, clock, unchecked, .. } = &mut self.vigils;
-        let now = clock.read(sys::now());
+        let Vigils { wards, clock, .. } = &mut self.vigils;
+        let (now, is_new) = (clock.read(sys::now()), !wards.contains_key(&key));
         let stamp_now = tracked.session.remembered().stamp;
         let ward = wards.entry(key).or_insert_with(|| {
             let mut vigil =
@@ -161,14 +164,14 @@ impl Worker {
             if stamp.is_some_and(|stamp| stamp != stamp_now) {
                 vigil.beat(now);
             }
-            *unchecked += 1;
             Ward { vigil, owner: None, listener: None, heartbeat: Duration::ZERO, stamp: stamp_now }
         });
         let owner = tracked.profile().owner.filter(|owner| !owner.foreign);
         ward.owner = owner.and(tracked.session.owner());
         (ward.listener, ward.heartbeat) = (tracked.session.bound_socket(), thresholds.heartbeat);
-        // Only a pass raises a symptom, but whoever asks learns at once that one is over.
-        if ward.vigil.symptom().is_some() {
+        // The first check is the dearest, so it is part of finding the session. After that, only a
+        // pass raises a symptom, but whoever asks learns at once that one is over.
+        if is_new || ward.vigil.symptom().is_some() {
             let waits = self.crew.services.lookout.waits();
             ward.check(thresholds, true, waits.as_ref(), &|| None, now);
             let symptom = ward.vigil.symptom();
@@ -230,20 +233,23 @@ impl Worker {
             }
         }
         if is_over {
-            self.end_pass(&pass);
-        } else {
-            self.vigils.pass = Some(pass);
-            self.agenda.push(Job::Vigils);
+            return self.end_pass(&pass);
         }
+        if pass.cost < BURST {
+            self.agenda.push(Job::Vigils);
+        } else {
+            self.vigils.rest_after(std::mem::take(&mut pass.cost));
+            self.schedule_pass(Duration::ZERO);
+        }
+        self.vigils.pass = Some(pass);
     }
 
     fn end_pass(&mut self, pass: &Pass) {
-        let Vigils { wards, allowance, rested, rotation, unchecked, .. } = &mut self.vigils;
+        let Vigils { wards, rotation, .. } = &mut self.vigils;
         if wards.range(*rotation + 1..).next().is_none() {
             *rotation = 0;
         }
-        let cost = WAKING + pass.cost.saturating_sub(FIRST_CHECK * std::mem::take(unchecked));
-        *rested = sys::now() + allowance.rest_after(cost, wards.len());
+        self.vigils.rest_after(pass.cost);
         if let Some(period) = pass.period {
             if pass.has_listeners {
                 self.crew.services.lookout.refresh(period / 2);
