@@ -9,6 +9,7 @@ has named the task in its record. Its registry has `fields = { task = "/task" }`
 """
 
 import json
+import os
 import re
 import sys
 from contextlib import suppress
@@ -17,8 +18,10 @@ from typing import Any
 
 
 def release(queue: Path, event: dict[str, Any]) -> None:
-    # This one still runs, and may finish the task. If it exits soon, `exited` follows.
-    if event.get("reason") == "socket-closed":
+    # An agent that has only closed its socket may yet finish the task.
+    is_gone = event.get("reason") in ("process-exit", "found-dead")
+    # Root and observers also get the events of other users, who can name any task.
+    if not (is_gone or event["type"] == "exited") or event["uid"] != os.getuid():
         return
     meta = event.get("meta")
     task = meta.get("task") if isinstance(meta, dict) else None

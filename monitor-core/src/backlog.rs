@@ -24,28 +24,36 @@ pub struct Wait {
     /// When it was first seen, which tells it from a later one.
     pub began: Moment,
     pub lasted: Duration,
-    /// False if a saturated server, whose clients write and leave, would look the same.
-    pub is_sure: bool,
+    /// Since when that is beyond doubt. An overloaded server whose clients write and leave has a
+    /// queue of zeros that grows, or is full, and that looks the same as a stuck one's.
+    pub proven_from: Moment,
 }
 
 #[derive(Clone, Debug)]
 pub struct Backlog {
     queue: Queue,
     wait: Wait,
+    /// Its first client was seen before it gave up.
+    is_head_known: bool,
 }
 
 impl Backlog {
     pub fn begin(queue: Queue, now: Moment) -> Self {
-        let is_sure = queue.has_known_head() || 2 * queue.clients.len() <= queue.capacity;
-        Self { queue, wait: Wait { began: now, lasted: Duration::ZERO, is_sure } }
+        let wait = Wait { began: now, lasted: Duration::ZERO, proven_from: now };
+        Self { is_head_known: queue.has_known_head(), queue, wait }
     }
 
     /// Takes the next reading of the same listener's queue.
-    pub fn then(self, queue: Queue, now: Moment) -> Self {
-        match queue.has_moved_since(&self.queue) {
-            true => Self::begin(queue, now),
-            false => Self { queue, wait: Wait { lasted: now.since(self.wait.began), ..self.wait } },
+    pub fn then(mut self, queue: Queue, now: Moment) -> Self {
+        if queue.has_moved_since(&self.queue) {
+            return Self::begin(queue, now);
         }
+        let length = queue.clients.len();
+        if !self.is_head_known && (length > self.queue.clients.len() || 2 * length > queue.capacity)
+        {
+            self.wait.proven_from = now;
+        }
+        Self { queue, wait: Wait { lasted: now.since(self.wait.began), ..self.wait }, ..self }
     }
 
     pub fn wait(&self) -> Wait {

@@ -71,6 +71,9 @@ struct KnownWait {
     began: Option<Moment>,
     /// When this vigil began to count it.
     since: Moment,
+    /// The wait's `proven_from`, and when this vigil first saw that.
+    proof: (Moment, Moment),
+    /// It was once proven to have lasted long enough.
     is_sure: bool,
 }
 
@@ -97,7 +100,8 @@ impl Vigil {
             Some(Symptom::Frozen) => Some((Halt::Frozen, long_ago)),
             _ => None,
         };
-        let wait = KnownWait { began: None, since: long_ago, is_sure: true };
+        let wait =
+            KnownWait { began: None, since: long_ago, proof: (long_ago, now), is_sure: true };
         Self {
             symptom,
             cpu_time: None,
@@ -184,7 +188,7 @@ impl Vigil {
     /// An owner that runs again gets the whole time to work off its queue.
     fn resume(&mut self, now: Moment) {
         if self.halt.take().is_some() {
-            self.wait.iter_mut().for_each(|wait| wait.since = now);
+            self.wait.iter_mut().for_each(|wait| (wait.since, wait.is_sure) = (now, false));
         }
     }
 
@@ -198,12 +202,17 @@ impl Vigil {
             }
             Waiting::Somebody(seen) => seen,
         };
+        let fresh = (seen.proven_from, now);
         let known = self.wait.filter(|wait| wait.began.is_none_or(|began| began == seen.began));
-        let wait = known.unwrap_or(KnownWait { began: None, since: now, is_sure: seen.is_sure });
-        self.wait = Some(KnownWait { began: Some(seen.began), ..wait });
+        let wait =
+            known.unwrap_or(KnownWait { began: None, since: now, proof: fresh, is_sure: false });
+        let proof = if wait.proof.0 == seen.proven_from { wait.proof } else { fresh };
+        let proven = (seen.began + seen.lasted).since(proof.0).min(now.since(proof.1));
+        let is_sure = wait.is_sure || proven >= after;
+        self.wait = Some(KnownWait { began: Some(seen.began), proof, is_sure, ..wait });
         now.since(wait.since) >= after
             && (is_reported || seen.lasted >= after)
             // Accepting takes CPU time.
-            && (wait.is_sure || now.since(self.resting_since) >= after)
+            && (is_sure || now.since(self.resting_since) >= after)
     }
 }

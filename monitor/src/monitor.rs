@@ -129,7 +129,7 @@ impl Monitor {
         self.services.journal.lock().set_limits(settings.limits);
         *self.current.write() = Current { settings, observers, handles: handles.clone() };
         self.retire(old).await;
-        let settle = async |(name, handle): (Arc<str>, Handle)| {
+        let settle = |(name, handle): (Arc<str>, Handle)| async move {
             let _ = handle.scanned(None).await;
             handle.settled(None).await.err().map(|Stalled| name)
         };

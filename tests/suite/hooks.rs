@@ -79,6 +79,15 @@ fn a_failure_stops_it_and_the_event_comes_again(world: World) {
     world.cli(&hook(APPEND)).says(0, &[]);
     world.cli(&hook(APPEND)).says(0, &[]);
     assert_eq!(seen(&world), ["a", "b", "b", "c"]);
+
+    // By the second try, the event is older than `--since`.
+    fs::remove_file(world.path("run/cursor")).unwrap();
+    let dead = &world.events("dead", "c")[0];
+    world
+        .cli(&[&hook("false")[..], &["--since", dead["time"].as_str().unwrap()]].concat())
+        .says(1, &[]);
+    world.cli(&[&hook(APPEND)[..], &["--since", "2999-01-01"]].concat()).says(0, &[]);
+    assert_eq!(seen(&world)[4..], ["c"]);
 }
 
 fn an_event_whose_hook_was_cut_short_comes_again(world: World) {
@@ -107,6 +116,7 @@ fn it_says_when_events_were_lost(world: World) {
     (0..200).for_each(|n| dead_socket(&world.socket(&n.to_string())));
     let _monitor = world.start(&format!("limits.log_bytes = 16384\n{REG}"));
     live_and_die(&world, "a");
+    world.cli(&["events", "--summary", "--since", "yesterday"]).says(0, &["may be short"]);
     fs::write(world.path("run/cursor"), "1\n").unwrap();
     world.cli(&hook(APPEND)).says(0, &["events were lost", "after 1 "]);
     assert_eq!(seen(&world), ["a"]);
@@ -138,7 +148,8 @@ fn the_example_releases_a_dead_agents_task(world: World) {
     let python = need_program("python3");
     fs::write(world.path("hook.py"), include_str!("../../examples/release-task.py")).unwrap();
     let (taken, _) = (world.shared_dir("tasks/taken"), world.shared_dir("tasks/open"));
-    let _monitor = world.start(&format!("{REG}fields = {{ task = '/task' }}"));
+    let config = format!("{REG}fields = {{ task = '/task' }}");
+    let monitor = world.start(&config);
     let script = format!("'{}' hook.py tasks > run/said", python.display());
     let hook = ["events", "--type", "dead,exited", "--cursor", "run/cursor", "--exec", &script];
     let _follower = follow(&world, &hook);
@@ -150,7 +161,9 @@ fn the_example_releases_a_dead_agents_task(world: World) {
         world.expect_alive(id, &agent);
         agent
     });
+    monitor.stop();
     closer.run(Op::Close);
+    let _monitor = world.start(&config);
     odd.kill();
     wait_until("two deaths", || world.count(json!({ "type": "dead" })) == 2);
     killed.kill();

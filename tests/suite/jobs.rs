@@ -18,6 +18,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(an_inherited_claim_works_in_another_network_namespace);
     suite.swept(a_descendant_can_let_go);
     suite.once(a_chain_of_short_lived_descendants_keeps_the_claim);
+    suite.once(a_failure_of_the_command_is_the_claims_outcome);
+    suite.once(a_descendant_cannot_take_the_claim_again);
     suite.once(only_a_socket_can_be_inherited);
     suite.once(waiting_gives_up_at_the_timeout);
     suite.once(a_standby_waits_for_the_monitor);
@@ -120,6 +122,32 @@ fn a_chain_of_short_lived_descendants_keeps_the_claim(world: World) {
     assert_eq!(world.count(json!({ "type": "dead" })), 0);
     fs::remove_file(world.path("run/go")).unwrap();
     world.cli(&["claim", "job", "--wait", "--timeout", "60s", "--", "true"]).says(0, &[]);
+}
+
+fn a_failure_of_the_command_is_the_claims_outcome(world: World) {
+    let monitor = world.start("");
+    let mut command = world.program("sh");
+    command.args(["-c", r#"ulimit -n 32; exec "$0" "$@""#]).arg(world.public_binary());
+    command.args(["claim", "job", "--inherit", "--", "bash", "-c", "read -r _ <&0 & exit 7"]);
+    let mut shell = Process::spawn(command.stdin(Stdio::piped()));
+    wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
+    monitor.stop();
+    let _monitor = world.start("");
+    shell.child.as_mut().unwrap().stdin.take().unwrap().write_all(b"\n").unwrap();
+    world.expect(json!({ "type": "dead", "outcome": "failed", "exit": { "code": 7 } }));
+}
+
+fn a_descendant_cannot_take_the_claim_again(world: World) {
+    let _monitor = world.start("");
+    let script = r#"(read -r _; exec "$0" claim job -- touch run/twice 2> run/said) <&0 &"#;
+    let mut command = world.presenced();
+    command.args(["claim", "job", "--inherit", "--", "bash", "-c", script]);
+    let mut shell = Process::spawn(command.arg(world.public_binary()).stdin(Stdio::piped()));
+    wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
+    shell.child.as_mut().unwrap().stdin = None;
+    world.expect(json!({ "type": "dead" }));
+    assert!(fs::read_to_string(world.path("run/said")).unwrap().contains("held"));
+    assert!(!world.path("run/twice").exists());
 }
 
 fn only_a_socket_can_be_inherited(world: World) {

@@ -87,8 +87,10 @@ fn prometheus_counts_the_first_death(world: World) {
         .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
         .map(|port| port.local_addr().unwrap());
     let dir = world.shared_dir("scrape");
-    let location =
-        format!("location = /metrics {{ proxy_pass http://unix:{}:; }}", world.api().display());
+    let location = format!(
+        "location = /metrics {{ proxy_pass http://unix:{}:/metrics; }}",
+        world.api().display()
+    );
     fs::write(
         dir.join("nginx.conf"),
         nginx_config(&format!("listen {proxy}; {location} location / {{ return 404; }}")),
@@ -132,6 +134,9 @@ fn prometheus_counts_the_first_death(world: World) {
     for counter in counters {
         assert_eq!(wait_for("two scrapes", || increase(counter)), 0.0, "{counter}");
     }
+    let detour = format!("http://{proxy}/v1/sessions/local/..%2F..%2F..%2Fmetrics");
+    let flags = ["-s", "--noproxy", "*", "--path-as-is", "-X", "PUT", &detour];
+    Ran::of(world.program(&curl).args(flags)).says(0, &["method-not-allowed"]);
     server.kill();
     for counter in counters {
         wait_until(counter, || increase(counter) >= Some(1.0));

@@ -23,6 +23,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(so_is_one_whose_clients_have_given_up);
     suite.once(a_node_server_in_an_endless_loop_is_reported);
     suite.once(a_busy_server_and_an_idle_one_are_responsive);
+    suite.once(an_overloaded_server_whose_clients_leave_is_responsive);
     suite.once(a_record_that_is_not_touched_is_silent);
     suite.once(a_claim_beats_by_repeating_its_request);
     suite.once(the_time_for_which_the_monitor_was_paused_does_not_count);
@@ -201,6 +202,20 @@ fn a_busy_server_and_an_idle_one_are_responsive(world: World) {
         .into_iter()
         .for_each(|id| drop(expect_symptom(&world, id, "not-accepting")));
     assert_eq!(world.events("unresponsive", "idle"), Vec::<Value>::new());
+}
+
+fn an_overloaded_server_whose_clients_leave_is_responsive(world: World) {
+    let server = listener(&world.socket("a"));
+    let monitor = world.start(&format!("{QUICK}{SOCKETS}unresponsive_after = '{SLACK}'"));
+    let connect = || drop(UnixStream::connect(world.socket("a")));
+    // Its queue only grows, and shows no client.
+    let fall_behind = || {
+        (0..2).for_each(|_| connect());
+        server.accept().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    };
+    repeating(fall_behind, || outlast(&world, &monitor, ROUNDS));
+    assert_eq!(reports_in_reg(&world), 0);
 }
 
 fn touch(world: &World, id: &str) {

@@ -40,7 +40,9 @@ impl Session {
     }
 
     pub(super) fn cause_of_death(&self, seen: &Observation) -> Death {
-        match (self.seen_living, seen.owner_is_ending()) {
+        // To be found dead is to be gone, which an owner that closed its socket unseen is not.
+        let has_lived = self.seen_living || seen.owner == Some(Liveness::Runs);
+        match (has_lived, seen.owner_is_ending()) {
             (false, _) => Death::FoundDead,
             (true, true) => Death::ProcessExit,
             (true, false) => Death::SocketClosed,

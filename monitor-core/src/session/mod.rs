@@ -55,6 +55,8 @@ pub struct Session {
 pub enum ClaimStatus {
     Free,
     AlreadyHeld,
+    /// It has inherited the claim, which other descendants may be working under too.
+    HeldAsHeir,
     HeldByAnother,
 }
 
@@ -292,8 +294,9 @@ impl Session {
     pub fn claim_status(&self, claimant: Process) -> ClaimStatus {
         match self.phase {
             Phase::Ended(_) | Phase::Finished => ClaimStatus::Free,
-            _ if self.owner() == Some(claimant) => ClaimStatus::AlreadyHeld,
-            _ => ClaimStatus::HeldByAnother,
+            _ if self.owner() != Some(claimant) => ClaimStatus::HeldByAnother,
+            _ if self.has_passed_to_heir() => ClaimStatus::HeldAsHeir,
+            _ => ClaimStatus::AlreadyHeld,
         }
     }
 }

@@ -1,9 +1,12 @@
 //! Whether a session's file is still its own, and how the session ends if it is not.
 
-use super::{Remembered, Session, Step, state::Retraction};
+use super::{
+    Remembered, Session, Step,
+    state::{Phase, Retraction},
+};
 use crate::{
     Action, Content, Death, Ending, Keep, Legacy, Liveness, Observation, Origin, Part, Probe,
-    Reading, Stamp, Statement, Withdrawal,
+    Reading, Stamp, Statement, Verdict, Withdrawal,
 };
 
 impl Session {
@@ -79,6 +82,12 @@ impl Session {
             true => Ending::Dead(self.cause_of_death(seen)),
             false => Ending::Withdrawn(loss),
         };
+        // Only the search for its locks was still out. Unannounced, a crash would go uncounted.
+        let was_alive = self.evidence.is_some_and(|evidence| evidence.verdict() == Verdict::Alive);
+        if matches!(self.phase, Phase::Resolving) && was_alive && loss != Withdrawal::Replaced {
+            self.phase = Phase::Live;
+            step.actions.extend(self.kind.is_listed().then_some(Action::Announce(None)));
+        }
         self.end_if_announced(ending, seen.tick, step);
         let is_dead = self.ended().is_some_and(|ended| matches!(ended.ending, Ending::Dead(_)));
         let has_successor = loss == Withdrawal::Replaced;

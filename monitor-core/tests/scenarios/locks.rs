@@ -125,3 +125,13 @@ fn a_death_before_the_first_report_is_treated_as_found_dead() {
         ("Dead(ProcessExit), try Record", "try Record, kept Record LockFile")
     );
 }
+
+#[test]
+fn a_record_that_is_removed_while_its_locks_are_sought_is_still_a_session() {
+    let mut scene = Scene::pid_only().with(|scene| scene.is_slow = true);
+    scene.start();
+    scene.pending.retain(|answer| !matches!(answer, Input::Locks(_)));
+    assert_eq!(scene.deliver(), "");
+    scene.reading = Some(Reading::Missing);
+    assert_eq!(scene.look(), "alive, Withdrawn(RecordRemoved), leave, finish");
+}

@@ -11,11 +11,11 @@ fn reboot(scene: &mut Scene) -> String {
 }
 
 #[test]
-fn a_death_in_between_is_found_dead() {
-    let found = "try Record, Dead(FoundDead), removed Record";
-    assert_eq!(Scene::named().alive().with(Scene::close).restart(Standing::Alive), found);
+fn a_death_in_between_is_found_dead_unless_the_owner_runs() {
+    let closed = "try Record, Dead(SocketClosed), removed Record";
+    assert_eq!(Scene::named().alive().with(Scene::close).restart(Standing::Alive), closed);
     let mut scene = Scene::pid_only().alive();
-    assert_eq!(reboot(&mut scene), format!("{found}, finish"));
+    assert_eq!(reboot(&mut scene), "try Record, Dead(FoundDead), removed Record, finish");
 }
 
 #[test]

@@ -67,7 +67,12 @@ impl Watch {
 }
 
 fn waiting_since_the_start(second: u64, is_sure: bool) -> Waiting {
-    Waiting::Somebody(Wait { began: at(0), lasted: ms(1000 * second), is_sure })
+    let lasted = ms(1000 * second);
+    Waiting::Somebody(Wait {
+        began: at(0),
+        lasted,
+        proven_from: at(if is_sure { 0 } else { second }),
+    })
 }
 
 #[test]
@@ -160,8 +165,12 @@ fn a_queue_has_moved_if_it_shrank_or_shifted_or_a_connection_was_accepted() {
     assert!(has_moved(queue(&[1, 2], &[]), queue(&[2, 3], &[])));
     assert!(has_moved(queue(&[0, 0], &[]), queue(&[0], &[])));
     assert!(has_moved(queue(&[0], &[7]), queue(&[0], &[8])));
-    let is_sure = |clients: &[u32]| Backlog::begin(queue(clients, &[]), at(0)).wait().is_sure;
-    assert_eq!([&[0, 0][..], &[1, 0, 0], &[0, 0, 0]].map(is_sure), [true, true, false]);
+    let is_proven = |then, now| {
+        Backlog::begin(queue(then, &[]), at(0)).then(queue(now, &[]), at(1)).wait().proven_from
+            == at(0)
+    };
+    assert!(is_proven(&[0, 0], &[0, 0]) && is_proven(&[1], &[0, 0, 0]));
+    assert!(!is_proven(&[0], &[0, 0]) && !is_proven(&[0, 0, 0], &[0, 0, 0]));
 }
 
 #[test]

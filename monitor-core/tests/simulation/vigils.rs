@@ -12,7 +12,6 @@ const STEP: Duration = Duration::from_millis(250);
 const PERIOD: Duration = Duration::from_secs(1);
 const AFTER: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(15);
-const CAPACITY: usize = 8;
 /// What sampling, and a reading of the queue that is one pass old, can add.
 const SLACK: Duration = Duration::from_secs(4);
 
@@ -37,6 +36,9 @@ struct Server {
     since: Duration,
     cpu_time: u64,
     queue: VecDeque<Client>,
+    capacity: usize,
+    /// Its clients all write and leave, and it closes each connection at once.
+    is_hasty: bool,
     sockets: u32,
     accepted: u32,
     last_beat: Duration,
@@ -82,9 +84,10 @@ impl Server {
             (self.accepted, self.cpu_time) = (self.accepted + 1, self.cpu_time + 1);
         }
         self.cpu_time += u64::from(self.conduct == Conduct::Wedged(true));
-        for _ in 0..rng.usize(..=load).min(CAPACITY - self.queue.len()) {
+        for _ in 0..rng.usize(..=load).min(self.capacity - self.queue.len()) {
             self.sockets += 1;
-            let gives_up = self.uptime + Duration::from_secs([0, 2, 1000][rng.usize(..3)]);
+            let patience = if self.is_hasty { 0 } else { [0, 2, 1000][rng.usize(..3)] };
+            let gives_up = self.uptime + Duration::from_secs(patience);
             self.queue.push_back(Client { socket: self.sockets, arrived: self.uptime, gives_up });
         }
     }
@@ -92,8 +95,9 @@ impl Server {
     fn read_queue(&mut self, now: Moment) {
         let shown = |client: &Client| if client.gives_up > self.uptime { client.socket } else { 0 };
         let clients = self.queue.iter().map(shown).collect();
-        let mut queue = Queue { clients, capacity: CAPACITY, accepted: None };
-        queue.accepted = (!queue.has_known_head()).then(|| vec![self.accepted]);
+        let mut queue = Queue { clients, capacity: self.capacity, accepted: None };
+        let accepted = Vec::from_iter((!self.is_hasty).then_some(self.accepted));
+        queue.accepted = (!queue.has_known_head()).then_some(accepted);
         self.backlog = match self.backlog.take() {
             _ if self.queue.is_empty() => None,
             Some(backlog) => Some(backlog.then(queue, now)),
@@ -128,7 +132,9 @@ impl Server {
             Some(halt) => assert!(self.has_been(halt) >= AFTER),
             None => {}
         }
-        let is_well = self.conduct == Conduct::Serves && lasted > SLACK;
+        // Once reported, it has to show that its queue moves.
+        let cannot_show = self.is_hasty && earlier == Some(Symptom::NotAccepting);
+        let is_well = self.conduct == Conduct::Serves && lasted > SLACK && !cannot_show;
         assert!(!is_well || symptom.is_none_or(|symptom| symptom == Symptom::Silent));
         assert!(symptom != Some(Symptom::Silent) || self.has_been(Symptom::Silent) >= HEARTBEAT);
 
@@ -136,7 +142,7 @@ impl Server {
         for halt in [Symptom::Stopped, Symptom::Frozen] {
             assert!(!is_overdue(halt, 2 * AFTER) || symptom == Some(halt));
         }
-        let is_plain = matches!(self.waiting, Waiting::Somebody(wait) if wait.is_sure)
+        let is_plain = matches!(self.waiting, Waiting::Somebody(wait) if wait.proven_from == wait.began && wait.lasted >= AFTER)
             || self.conduct == Conduct::Wedged(false);
         if is_plain && lasted > AFTER + SLACK && is_overdue(Symptom::NotAccepting, AFTER) {
             assert!(symptom.is_some_and(|symptom| symptom != Symptom::Silent));
@@ -160,6 +166,8 @@ fn play(seed: u64) -> Vec<Symptom> {
         since,
         cpu_time,
         queue,
+        capacity: [8, 512][rng.usize(..2)],
+        is_hasty: rng.u32(..4) == 0,
         sockets,
         accepted,
         last_beat,
@@ -169,7 +177,9 @@ fn play(seed: u64) -> Vec<Symptom> {
         head_age,
     };
     let thresholds = Thresholds { unresponsive_after: AFTER, heartbeat: HEARTBEAT };
-    let (load, mut monotonic, mut started) = ([0, 1, 4][rng.usize(..3)], Moment::ZERO, uptime);
+    // A hasty server that only just keeps up can have one length at every reading, which is a stated limit.
+    let load = if server.is_hasty { 4 } else { [0, 1, 4][rng.usize(..3)] };
+    let (mut monotonic, mut started) = (Moment::ZERO, uptime);
     let (mut clock, mut vigil) = (AwakeClock::default(), Vigil::begin(None, monotonic));
     for _ in 0..300 {
         clock.run_until(monotonic + PERIOD);

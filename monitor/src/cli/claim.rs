@@ -14,7 +14,10 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use hyper::Method;
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::{
+    io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd},
+    process::{Resource, getrlimit},
+};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
@@ -25,7 +28,7 @@ use super::{
 use crate::config::{LOCAL, Period};
 
 /// Above the descriptors that scripts redirect.
-const FIRST_BATON_FD: i32 = 64;
+const FIRST_BATON_FD: u64 = 64;
 /// How long a request may take when `--timeout` has run out, or is about to.
 const LAST_TRY: Duration = Duration::from_secs(1);
 
@@ -82,7 +85,8 @@ pub async fn run(client: &Client, args: Args) -> Completion {
 }
 
 fn make_baton() -> std::io::Result<OwnedFd> {
-    let baton = fcntl_dupfd_cloexec(UnixDatagram::unbound()?, FIRST_BATON_FD)?;
+    let room = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
+    let baton = fcntl_dupfd_cloexec(UnixDatagram::unbound()?, room.min(FIRST_BATON_FD) as i32)?;
     fcntl_setfd(&baton, FdFlags::empty())?;
     Ok(baton)
 }

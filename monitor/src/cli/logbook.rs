@@ -48,8 +48,10 @@ impl Logbook {
         let socket = UnixDatagram::unbound()?;
         socket.set_write_timeout(Some(PATIENCE))?;
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        let ((done, finished), mut reader) =
-            (oneshot::channel(), Reader::open(journal.clone(), None, true));
+        let (done, finished) = oneshot::channel();
+        let mut reader = [Some(journal.opened_after), None]
+            .into_iter()
+            .find_map(|since| Reader::open(journal.clone(), since, true));
         let copy = async move {
             while let Some(current) = &mut reader {
                 match current.read(|header, line| write(&socket, header, line)).await {

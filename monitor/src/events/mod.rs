@@ -45,6 +45,8 @@ const FEED_LENGTH: usize = 1024;
 
 pub struct Journal {
     open: Mutex<OpenJournal>,
+    /// The last `seq` of the earlier runs.
+    pub opened_after: u64,
     /// Held for a whole round of upkeep, which lets go of the other lock in between.
     upkeep: Mutex<()>,
 }
@@ -96,7 +98,7 @@ impl Journal {
         if has_gap {
             open.open_gap(None);
         }
-        let journal = Self { open: Mutex::new(open), upkeep: Mutex::default() };
+        let journal = Self { open: Mutex::new(open), upkeep: Mutex::default(), opened_after: seq };
         journal.maintain();
         Ok(journal)
     }
@@ -104,7 +106,7 @@ impl Journal {
     /// For one pass with no state directory.
     pub fn in_memory(limits: Limits) -> Self {
         let open = Mutex::new(OpenJournal::new(limits, Sink::Memory(Vec::new())));
-        Self { open, upkeep: Mutex::default() }
+        Self { open, upkeep: Mutex::default(), opened_after: 0 }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, OpenJournal> {

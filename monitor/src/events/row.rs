@@ -92,11 +92,13 @@ pub struct Memory {
 }
 
 /// What a claim asked for beyond the usual.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClaimTerms {
     /// Zero for none.
     pub heartbeat: Duration,
     pub inheritance: Option<Inheritance>,
+    /// The first exit of an inherited claim's owners that was not clean.
+    pub failure: Option<ExitCause>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -29,7 +29,7 @@ impl Worker {
         let Tracked { session, uid, path, .. } = tracked;
         let earlier = tracked.row().map(|row| &row.session);
         let endpoint = tracked.shared_endpoint();
-        let Profile { owner, comm, meta, heartbeat } = tracked.profile();
+        let Profile { owner, comm, meta, heartbeat, failure } = tracked.profile();
         let view = View {
             registry: self.registry().name.clone(),
             id: tracked.id().clone(),
@@ -53,7 +53,7 @@ impl Worker {
             outcome: earlier.and_then(|view| view.outcome),
         };
         let remembered = session.remembered();
-        let terms = ClaimTerms { heartbeat, inheritance: remembered.inheritance };
+        let terms = ClaimTerms { heartbeat, inheritance: remembered.inheritance, failure };
         let memory = Memory {
             kind: session.kind(),
             path: StoredPath(path.clone()),
@@ -126,6 +126,9 @@ impl Worker {
         if owner.is_some() && matches!(ending, Ending::Dead(Death::ProcessExit | Death::FoundDead))
         {
             row.session.set_exit(tracked.dying.as_ref().and_then(|dying| dying.notes.cause()));
+        }
+        if let (Ending::Dead(_), Some(failure)) = (ending, tracked.profile().failure) {
+            row.session.set_exit(Some(failure));
         }
         let (View { exit, outcome, .. }, context) = (&row.session, row.session.context());
         let what = match ending {

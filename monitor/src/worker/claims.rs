@@ -103,12 +103,10 @@ impl Worker {
             let Some(tracked) = self.sessions.get_mut(key) else { continue };
             match tracked.session.claim_status(owner) {
                 ClaimStatus::Free => {}
-                ClaimStatus::HeldByAnother => {
-                    return Err(self
-                        .view(key)
-                        .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
-                }
-                ClaimStatus::AlreadyHeld => {
+                // An heir may beat. Anything else is a job that asks to run beside its own workers.
+                status @ (ClaimStatus::AlreadyHeld | ClaimStatus::HeldAsHeir)
+                    if status == ClaimStatus::AlreadyHeld || heartbeat.is_some() =>
+                {
                     self.vigils.beat(key);
                     let heartbeat = heartbeat.filter(|new| *new != tracked.profile().heartbeat);
                     let is_update = meta.is_some() || heartbeat.is_some();
@@ -123,6 +121,11 @@ impl Worker {
                     baton.into_iter().for_each(|baton| self.tell(key, Input::Inherit(baton)));
                     self.advance(key, endpoint.map(Input::Redirect), None);
                     return Ok((key, false));
+                }
+                _ => {
+                    return Err(self
+                        .view(key)
+                        .map_or(Refusal::NoSuchProcess, |v| Refusal::Held(v.into())));
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use presenced_core::{Process, Session};
+use presenced_core::{Kind, Process, Session};
 use presenced_ebpf::Exited;
 use rustix::time::ClockId;
 
@@ -14,7 +14,7 @@ use super::places::{Places, Tether};
 use crate::{
     events::{
         KnownOwner, Row,
-        exit::{self, ExitCause},
+        exit::{self, ExitCause, Outcome},
     },
     evidence::{
         HOST,
@@ -61,6 +61,8 @@ pub struct Profile {
     pub meta: Option<Meta>,
     /// A claim's. Zero for none.
     pub heartbeat: Duration,
+    /// An inherited claim's outcome, whatever its last owner's exit is.
+    pub failure: Option<ExitCause>,
 }
 
 /// Where its endpoint is.
@@ -158,6 +160,7 @@ impl Tracked {
             comm: session.comm.clone(),
             meta: session.meta.clone(),
             heartbeat: memory.terms.as_ref().map_or(Duration::ZERO, |terms| terms.heartbeat),
+            failure: memory.terms.as_ref().and_then(|terms| terms.failure.clone()),
         });
         self.unsaid.as_deref().cloned().or(told).unwrap_or_default()
     }
@@ -213,11 +216,11 @@ impl Tracked {
             let cgroup = if foreign { None } else { cgroup_of(process) };
             KnownOwner { process, boot: *BOOT, pid_namespace: HOST.pid_namespace, foreign, cgroup }
         });
+        let notes = self.dying.as_mut().map(|dying| std::mem::take(&mut dying.notes));
+        let exit = notes.filter(|_| self.session.kind() == Kind::Claim).and_then(|n| n.cause());
         let profile = self.profile_mut();
         (profile.owner, profile.comm) = (owner, None);
-        if let Some(dying) = &mut self.dying {
-            dying.notes = ExitNotes::default();
-        }
+        profile.failure = profile.failure.take().or(exit.filter(|e| e.outcome() != Outcome::Clean));
     }
 
     pub fn see_comm(&mut self, comm: &str) {

@@ -58,11 +58,15 @@ impl<'a> Consumer<'a> {
             let Some(header) = Header::parse(line).filter(|h| Some(h.seq) > self.position) else {
                 continue;
             };
-            self.position = Some(header.seq);
+            let is_first = self.position.replace(header.seq) == Some(0);
             let event = parse_own_json(line)?;
             if self.earliest.is_some_and(|earliest| narrate::time(&event["time"]) < Some(earliest))
             {
                 continue;
+            }
+            if is_first && header.seq > 1 && args.summary && self.earliest.is_some() {
+                let time = narrate::text(&event["time"]);
+                log::warn!("the counts may be short: the oldest event that is kept is from {time}");
             }
             if header.r#type == "gap" && (args.is_hook() || args.summary) {
                 log::warn!("events were lost: {}", narrate::account(&event));
@@ -71,7 +75,7 @@ impl<'a> Consumer<'a> {
             match &args.exec {
                 _ if is_others || !args.filter.admits(&header) => {}
                 Some(command) => {
-                    self.move_cursor(done)?;
+                    self.move_cursor(header.seq.checked_sub(1))?;
                     run_hook(command, line).with_context(|| format!("at event {}", header.seq))?;
                     self.move_cursor(self.position)?;
                 }
