@@ -134,7 +134,8 @@ impl Server {
         }
         // Once reported, it has to show that its queue moves.
         let cannot_show = self.is_hasty && earlier == Some(Symptom::NotAccepting);
-        let is_well = self.conduct == Conduct::Serves && lasted > SLACK && !cannot_show;
+        let is_well =
+            self.conduct == Conduct::Serves && lasted.min(watched) > SLACK && !cannot_show;
         assert!(!is_well || symptom.is_none_or(|symptom| symptom == Symptom::Silent));
         assert!(symptom != Some(Symptom::Silent) || self.has_been(Symptom::Silent) >= HEARTBEAT);
 
