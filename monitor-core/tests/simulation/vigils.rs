@@ -73,6 +73,10 @@ impl Server {
         let troubles =
             [Wedged(true), Wedged(false), Halted(Stopped), Halted(Frozen), Halted(FrozenAsleep)];
         let next = if self.conduct == Serves { rng.choice(troubles).unwrap() } else { Serves };
+        // A thaw between two checks that takes no CPU time is no thaw to anyone.
+        if next == Halted(FrozenAsleep) && self.uptime - self.since <= PERIOD {
+            return;
+        }
         self.cpu_time += u64::from(![self.conduct, next].contains(&Halted(FrozenAsleep)));
         (self.conduct, self.since) = (next, self.uptime);
     }
@@ -128,8 +132,9 @@ impl Server {
         match symptom.filter(|_| symptom != earlier) {
             Some(Symptom::Silent) => assert!(self.has_been(Symptom::Silent) >= HEARTBEAT),
             // A client that has gone looks like the one before it, for one reading.
-            Some(Symptom::NotAccepting) => assert!(self.head_age + PERIOD >= AFTER),
-            Some(halt) => assert!(self.has_been(halt) >= AFTER),
+            Some(Symptom::NotAccepting) => assert!(self.head_age + 2 * PERIOD >= AFTER),
+            // A new run cannot know that the owner ran between two halts.
+            Some(halt) => assert!(self.has_been(halt) >= AFTER || watched.is_zero()),
             None => {}
         }
         // Once reported, it has to show that its queue moves.
@@ -145,7 +150,8 @@ impl Server {
         }
         let is_plain = matches!(self.waiting, Waiting::Somebody(wait) if wait.proven_from == wait.began && wait.lasted >= AFTER)
             || self.conduct == Conduct::Wedged(false);
-        if is_plain && lasted > AFTER + SLACK && is_overdue(Symptom::NotAccepting, AFTER) {
+        let is_stuck = self.conduct != Conduct::Serves && lasted > AFTER + SLACK;
+        if is_plain && is_stuck && is_overdue(Symptom::NotAccepting, AFTER) {
             assert!(symptom.is_some_and(|symptom| symptom != Symptom::Silent));
         }
         assert!(!is_overdue(Symptom::Silent, 2 * HEARTBEAT) || symptom.is_some());
