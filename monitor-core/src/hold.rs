@@ -5,7 +5,9 @@
 
 use core::time::Duration;
 
-use crate::{Fault, FileKind, Keep, Locks, Moment, Policy, Proof, Removal, SocketId, Stamp};
+use crate::{
+    Fault, FileKind, Keep, Locks, Moment, Policy, Proof, Removal, SocketId, Stamp, Target,
+};
 
 pub const HOLD: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(30);
@@ -22,6 +24,8 @@ pub enum HiddenFile {
     },
     /// Nothing is bound to it, by a probe that can be trusted there.
     DeadSocket(SocketId),
+    /// A lock directory with no record in it, which is the one that was judged or has lost its name.
+    Husk,
     /// Anything else, a bound socket included.
     Other,
 }
@@ -56,13 +60,22 @@ pub struct Hold {
     /// This run of the monitor moved it, and has not merely found it.
     ours: bool,
     has_failed: bool,
+    /// It may be all that keeps a removed socket's directory.
+    blocks_directory: bool,
 }
 
 impl Hold {
     /// For a file that was just moved aside. Nobody can write to a socket file, so it need not wait.
     pub fn begin(kind: FileKind, judged: Stamp, now: Moment) -> Self {
         let until = if kind == FileKind::Socket { now } else { now + HOLD };
-        Self { kind, judged, until, ours: true, has_failed: false }
+        Self { kind, judged, until, ours: true, has_failed: false, blocks_directory: false }
+    }
+
+    /// The same, for the file that this proof has moved.
+    pub fn after(proof: &Proof, judged: Stamp, policy: &Policy, now: Moment) -> Self {
+        let is_beside_socket = matches!(proof.target(), Target::SocketCompanion(..));
+        let blocks_directory = is_beside_socket && policy.remove_empty_dir;
+        Self { blocks_directory, ..Self::begin(proof.target().part().kind(), judged, now) }
     }
 
     /// For a removal that a crash cut short. `None` if nothing may be touched.
@@ -78,7 +91,16 @@ impl Hold {
     pub fn step(&mut self, input: HoldInput, now: Moment) -> HoldAction {
         match input {
             HoldInput::Observed(seen, locks) => self.judge(seen, locks, now),
+            HoldInput::Unlinked(proof, _)
+                if self.blocks_directory && proof.target() == Target::Directory =>
+            {
+                HoldAction::Finish
+            }
+            HoldInput::Unlinked(proof, Removal::Done) if self.blocks_directory => {
+                HoldAction::Unlink(Proof::for_directory(&proof))
+            }
             HoldInput::Unlinked(_, Removal::Done | Removal::Vanished) => HoldAction::Finish,
+            HoldInput::Unlinked(_, Removal::Shared) => HoldAction::PutBack(Keep::SharedDirectory),
             HoldInput::Unlinked(_, Removal::Changed) => HoldAction::PutBack(Keep::Successor),
             HoldInput::Unlinked(proof, Removal::InUse) if proof.follows_lock_report() => {
                 HoldAction::PutBack(Keep::LockFile)
@@ -105,7 +127,8 @@ impl Hold {
         };
         match proof {
             Err(why) => HoldAction::PutBack(why),
-            Ok(_) if now < self.until => HoldAction::LookAt(self.until),
+            // A lock directory with no pid in it must never go back: scripts wait for it for ever.
+            Ok(_) if now < self.until && seen != HiddenFile::Husk => HoldAction::LookAt(self.until),
             Ok(proof) => HoldAction::Unlink(proof),
         }
     }

@@ -49,7 +49,8 @@ pub use epilogue::{EPILOGUE, Epilogue, EpilogueAction};
 pub use hold::{HOLD, HiddenFile, Hold, HoldAction, HoldInput};
 pub use messages::{Action, Ending, Hint, Input, Legacy, Objection, Removal};
 pub use model::{
-    Baton, FileKind, Inheritance, Kind, Origin, Part, Policy, Process, SocketId, Stamp, Statement,
+    Baton, FileKind, Inheritance, Kind, NamedHost, Origin, Part, Policy, Process, SocketId, Stamp,
+    Statement,
 };
 pub use observation::{
     Content, Liveness, LockReport, Locks, Observation, Openers, Probe, Reading, Senses,

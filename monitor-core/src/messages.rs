@@ -102,6 +102,8 @@ pub enum Removal {
     Changed,
     /// The proof does not tolerate those who have it open.
     InUse,
+    /// Its lock directory is more than a lock.
+    Shared,
     Failed(Fault),
 }
 

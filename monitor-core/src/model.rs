@@ -72,6 +72,15 @@ impl Kind {
     }
 }
 
+/// The host that a record says its owner is on.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum NamedHost {
+    #[default]
+    Unnamed,
+    This,
+    Other,
+}
+
 /// What a record, a socket or a claim says about its session.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Statement {
@@ -83,6 +92,7 @@ pub struct Statement {
     pub endpoint: Option<Arc<[u8]>>,
     /// The owner may not have been started yet.
     pub starting: bool,
+    pub host: NamedHost,
 }
 
 /// What the configuration says of one session.
@@ -100,6 +110,10 @@ pub struct Policy {
     pub owner_env: bool,
     pub reap_missing: bool,
     pub remove_empty_dir: bool,
+    /// The record speaks for its process, and not only for a socket, so it stays while that runs.
+    pub is_pidfile: bool,
+    /// The record's directory goes with it.
+    pub lock_directory: bool,
 }
 
 impl Policy {
@@ -129,7 +143,11 @@ pub enum Part {
     Record,
     /// By its place among the registry's `companions`.
     Companion(usize),
+    /// The record's.
+    LockDirectory,
     Socket,
+    /// By its place among the registry's `socket_companions`.
+    SocketCompanion(usize),
     /// The socket's.
     Directory,
 }
@@ -138,9 +156,9 @@ impl Part {
     pub fn kind(self) -> FileKind {
         match self {
             Self::Record => FileKind::Record,
-            Self::Companion(_) => FileKind::Companion,
+            Self::Companion(_) | Self::SocketCompanion(_) => FileKind::Companion,
             Self::Socket => FileKind::Socket,
-            Self::Directory => FileKind::Directory,
+            Self::Directory | Self::LockDirectory => FileKind::Directory,
         }
     }
 }

@@ -3,13 +3,13 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use crate::{Descriptor, Doubt, Fault, Process, SocketId, Stamp, Statement};
+use crate::{Descriptor, Doubt, Fault, Part, Process, SocketId, Stamp, Statement};
 
 /// What is at a record's path.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reading {
     Missing,
-    /// Another user's file, or not a regular one.
+    /// Another user's file, or not of a type that a record can have.
     Foreign,
     Failed(Fault),
     File {
@@ -111,10 +111,11 @@ pub trait Senses {
     fn is_still(&mut self, path: &[u8], id: SocketId) -> bool;
     /// The socket that is at this descriptor now.
     fn socket_at(&mut self, descriptor: Descriptor) -> Option<u32>;
-    /// For each name of a companion, the version of the regular file of the session's user there.
-    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>>;
-    /// Whether a file that this look has met is on a filesystem that another kernel may write to.
-    fn is_remote(&self) -> bool;
+    /// For each name of a companion of the record or the socket, the version of the session's user's
+    /// file there.
+    fn companions(&mut self, of: Part) -> Vec<Result<Option<Stamp>, Fault>>;
+    /// Whether this look has met the record or the socket on a filesystem that another kernel may write to.
+    fn is_remote(&self, file: Part) -> bool;
     /// Whether another session [guards](crate::Session::guards_endpoint) the probed file.
     fn is_guarded(&self) -> bool;
     /// Clock ticks since boot.
@@ -134,7 +135,9 @@ pub struct Observation {
     /// The same, of the heir to a claim and its baton.
     pub(crate) heir_let_go: bool,
     pub(crate) companions: Vec<Result<Option<Stamp>, Fault>>,
-    pub(crate) remote: bool,
+    pub(crate) socket_companions: Vec<Result<Option<Stamp>, Fault>>,
+    /// Why the owner may be on another host.
+    pub(crate) elsewhere: Option<Doubt>,
     pub(crate) guarded: bool,
     pub(crate) tick: u64,
 }
@@ -173,7 +176,7 @@ impl Observation {
     pub(crate) fn distrust(&self) -> Option<Doubt> {
         match self.record {
             Some(Reading::Failed(fault)) => Some(Doubt::CheckFailed(fault)),
-            _ => self.remote.then_some(Doubt::NetworkFilesystem),
+            _ => self.elsewhere,
         }
     }
 }

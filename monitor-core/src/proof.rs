@@ -10,7 +10,8 @@ pub enum Target {
     Record(Stamp),
     Companion(usize, Stamp),
     Socket(SocketId),
-    /// That of a socket that was just removed. The kernel refuses unless it is empty.
+    SocketCompanion(usize, Stamp),
+    /// One that a removal has just emptied. The kernel refuses unless it is empty.
     Directory,
 }
 
@@ -20,6 +21,7 @@ impl Target {
             Self::Record(_) => Part::Record,
             Self::Companion(index, _) => Part::Companion(index),
             Self::Socket(_) => Part::Socket,
+            Self::SocketCompanion(index, _) => Part::SocketCompanion(index),
             Self::Directory => Part::Directory,
         }
     }
@@ -32,6 +34,7 @@ pub struct Proof {
     origin: Origin,
     /// `None` until the locks on it have been looked for: then nobody else may have it open.
     tolerates: Option<Openers>,
+    with_directory: bool,
 }
 
 /// Who may have a record open as it is removed. Removing a file that is locked, or that someone is
@@ -55,6 +58,15 @@ impl Proof {
         self.origin
     }
 
+    /// Whether a record goes inside its directory, which is a lock.
+    pub fn is_with_directory(&self) -> bool {
+        self.with_directory
+    }
+
+    pub(crate) fn with_directory(self, with_directory: bool) -> Self {
+        Self { with_directory, ..self }
+    }
+
     /// Whether the file may go in spite of those who have it open. They are asked for only if it matters.
     pub fn tolerates(&self, openers: impl FnOnce() -> Openers) -> bool {
         let most = self.tolerates.unwrap_or(Openers::Nobody);
@@ -66,7 +78,7 @@ impl Proof {
     }
 
     fn new(target: Target, origin: Origin) -> Self {
-        Self { target, origin, tolerates: Some(Openers::Writers) }
+        Self { target, origin, tolerates: Some(Openers::Writers), with_directory: false }
     }
 
     /// `locks` is a report from just before this look, if there is one.
@@ -80,9 +92,8 @@ impl Proof {
         let stamp = seen.stamp().ok_or(Keep::Unreadable)?;
         match (evidence.verdict(), origin) {
             (Verdict::Dead, _) | (Verdict::Indeterminate(_), Origin::Operator) => Ok(Self {
-                target: Target::Record(stamp),
-                origin,
                 tolerates: tolerance(locks, when_unlocked)?,
+                ..Self::new(Target::Record(stamp), origin)
             }),
             _ => Err(Keep::Unverifiable),
         }
@@ -111,8 +122,19 @@ impl Proof {
         }
     }
 
-    pub(crate) fn for_directory(socket: &Self) -> Self {
-        Self::new(Target::Directory, socket.origin)
+    pub(crate) fn for_socket_companions(
+        seen: &Observation,
+        socket: &Self,
+    ) -> impl Iterator<Item = Self> {
+        let (present, origin) = (seen.socket_companions.iter().enumerate(), socket.origin);
+        present.filter_map(move |(index, found)| {
+            Some(Self::new(Target::SocketCompanion(index, found.ok()??), origin))
+        })
+    }
+
+    /// `emptied` is the proof for a file that was in it.
+    pub(crate) fn for_directory(emptied: &Self) -> Self {
+        Self::new(Target::Directory, emptied.origin)
     }
 
     /// For a file under a hidden name: a socket that is unbound, or the very version that an earlier
@@ -126,6 +148,7 @@ impl Proof {
         let proof = |target| Self::new(target, Origin::Autonomous);
         match (seen, kind) {
             (HiddenFile::DeadSocket(id), FileKind::Socket) => Ok(proof(Target::Socket(id))),
+            (HiddenFile::Husk, FileKind::Record) => Ok(proof(Target::Directory)),
             (HiddenFile::File { stamp, .. }, FileKind::Companion) if stamp == judged => {
                 Ok(proof(Target::Companion(0, stamp)))
             }

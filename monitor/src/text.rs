@@ -30,6 +30,11 @@ impl Display for Inert<'_> {
     }
 }
 
+/// A path as inert text.
+pub fn shown(path: &Path) -> String {
+    Inert(&path.to_string_lossy()).to_string()
+}
+
 /// One line of JSON that is also inert on a terminal: JSON itself escapes only the C0 controls.
 pub fn json_line(value: &impl Serialize) -> String {
     let json = serde_json::to_string(value).expect("our types have string keys");

@@ -49,7 +49,7 @@ fn a_successors_fields_stay_out_of_its_predecessors_ending(world: World) {
     assert_eq!(world.expect(json!({ "type": "dead" }))["meta"], json!({ "task": 1 }));
     second.run(Op::Unlink(world.record("a")));
     second.exit(0);
-    world.expect(json!({ "type": "exited", "meta": { "task": 2 } }));
+    world.expect(json!({ "outcome": "clean", "meta": { "task": 2 } }));
 }
 
 fn the_longest_values_give_way(world: World) {

@@ -52,6 +52,19 @@ fn crash_in_mid_removal(world: &World, id: &str) -> File {
     (0..5).find_map(attempt).expect("no hidden record survived a crash")
 }
 
+/// The same, for any shape of `record` in `reg`, which `publish` makes.
+pub fn crash_while_hidden(world: &World, config: &str, record: &Path, publish: impl Fn() -> Actor) {
+    let attempt = |_| {
+        let (monitor, owner) = (world.start(config), publish());
+        world.expect(json!({ "type": "alive", "pid": owner.pid }));
+        owner.signal(Signal::KILL);
+        world.expect_gone(&[record.to_owned()]);
+        drop(monitor);
+        names_in(&world.path("reg")).iter().any(|name| name.contains(".presenced-"))
+    };
+    assert!((0..5).any(attempt), "no hidden file survived a crash");
+}
+
 fn is_finished_after_a_crash(world: &World, id: &str) {
     drop(crash_in_mid_removal(world, id));
     let _monitor = world.start(REG);

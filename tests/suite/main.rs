@@ -18,6 +18,7 @@ mod hooks;
 mod isolation;
 mod jobs;
 mod limits;
+mod lock_directories;
 mod locks;
 mod logbook;
 mod moves;
@@ -30,6 +31,7 @@ mod reclaim;
 mod records;
 mod refusals;
 mod schedule;
+mod shapes;
 mod survive;
 mod tools;
 mod unresponsive;
@@ -122,6 +124,8 @@ fn main() {
         owners::register,
         schedule::register,
         records::register,
+        shapes::register,
+        lock_directories::register,
         early::register,
         causes::register,
         outcomes::register,

@@ -317,7 +317,9 @@ impl World {
         for harm in ["dead", "removed"] {
             assert_eq!(self.count(json!({ "type": harm, "generation": session["generation"] })), 0);
         }
-        assert!(session["record"].as_str().is_none_or(|record| Path::new(record).exists()));
+        assert!(
+            session["record"].as_str().is_none_or(|record| fs::symlink_metadata(record).is_ok())
+        );
         session
     }
 

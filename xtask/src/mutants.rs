@@ -39,7 +39,7 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the worker's check of the filesystem",
         file: "monitor/src/worker/senses.rs",
-        from: "self.remote && !self.worker.registry().assume_local",
+        from: "is_remote && !self.worker.registry().assume_local",
         to: "false",
         test: "--test suite a_fuse_registry_is_indeterminate_unless_assumed_local::all",
     },

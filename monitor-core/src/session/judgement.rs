@@ -147,8 +147,9 @@ impl Session {
                 (true, _) => {}
             }
         }
-        // Only a change to the files, which is an event, can lift these two.
-        if !matches!(doubt, Doubt::NetworkFilesystem | Doubt::EndpointNotSocket) {
+        // Only a change to the files, which is an event, can lift these.
+        if !matches!(doubt, Doubt::NetworkFilesystem | Doubt::OtherHost | Doubt::EndpointNotSocket)
+        {
             self.look_again(Backoff::DOUBT, step);
         }
     }

@@ -238,6 +238,10 @@ impl Session {
         self.kind
     }
 
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
     pub fn statement(&self) -> &Statement {
         &self.statement
     }

@@ -6,7 +6,10 @@ use super::{
     Session,
     state::{Owner, Phase},
 };
-use crate::{Doubt, Endpoint, Keep, Liveness, Moment, Observation, Probe, Senses};
+use crate::{
+    Content, Doubt, Endpoint, Keep, Liveness, Moment, NamedHost, Observation, Part, Probe, Reading,
+    Senses,
+};
 
 impl Session {
     /// The record, the owner and the endpoint, in that order. An owner that runs after the record was
@@ -30,16 +33,35 @@ impl Session {
                 holder.descriptor.is_some_and(|at| senses.socket_at(at) != Some(holder.socket))
             });
         let was_retracted = self.ended().is_some_and(|ended| ended.retraction.is_some());
+        let is_unbound = matches!(probe, Some(Probe::Socket { bound: false, .. }));
+        let mut companions =
+            |of, may_go: bool| if may_go { senses.companions(of) } else { Vec::new() };
         Observation {
+            companions: companions(Part::Record, was_retracted),
+            socket_companions: companions(Part::Socket, is_unbound),
+            elsewhere: self.elsewhere(record.as_ref(), senses),
             record,
             owner,
             probe,
             holder_let_go,
             heir_let_go: self.heirs.as_ref().is_some_and(|heirs| heirs.has_let_go(senses)),
-            companions: if was_retracted { senses.companions() } else { Vec::new() },
-            remote: senses.is_remote(),
             guarded: senses.is_guarded(),
             tick: senses.tick(),
+        }
+    }
+
+    /// A record that names this host settles where its owner is, whoever shares the filesystem. A socket
+    /// file names no host, and another's can take its place.
+    fn elsewhere(&self, record: Option<&Reading>, senses: &impl Senses) -> Option<Doubt> {
+        let host = match record {
+            Some(Reading::File { content: Content::Says(statement), .. }) => statement.host,
+            _ => self.statement.host,
+        };
+        let is_remote = senses.is_remote(Part::Socket)
+            || (host != NamedHost::This && senses.is_remote(Part::Record));
+        match host {
+            NamedHost::Other => Some(Doubt::OtherHost),
+            _ => is_remote.then_some(Doubt::NetworkFilesystem),
         }
     }
 
@@ -82,8 +104,15 @@ impl Session {
             // A successor may have written the record that could not be read.
             _ if matches!(evidence.distrust, Some(Doubt::CheckFailed(_))) => true,
             (Some(ended), _) => [ended.record_kept, ended.socket_kept].iter().any(|kept| {
-                matches!(kept, Some(Keep::Unverifiable | Keep::RemoveFailed(_)))
-                    || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
+                matches!(
+                    kept,
+                    Some(
+                        Keep::Unverifiable
+                            | Keep::RemoveFailed(_)
+                            | Keep::OwnerRuns
+                            | Keep::SharedDirectory
+                    )
+                ) || (*kept == Some(Keep::LockFile) && !self.is_lock_file())
             }),
             _ if !matches!(self.phase, Phase::Live) || self.has_passed_to_heir() => true,
             // A watch that was set in mid-exit may have come too late.

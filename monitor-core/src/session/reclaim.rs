@@ -35,6 +35,8 @@ impl Session {
                 Err(keep) if step.origin == Origin::Operator => {
                     return step.refuse(Objection::Kept(keep));
                 }
+                // It is about to remove its own pidfile, or to exit.
+                Err(Keep::OwnerRuns) if self.owner_may_unlink(seen, step) => {}
                 // A record that cannot be parsed is reported as such, if it stays so.
                 Err(Keep::Unreadable) if seen.distrust().is_none() => {}
                 Err(Keep::Unreadable) => self.keep_record(Keep::Unverifiable, step),
@@ -49,7 +51,10 @@ impl Session {
     }
 
     fn has_resisted(&self) -> bool {
-        matches!(self.kept(Part::Record), Some(Keep::RemoveFailed(_) | Keep::LockFile))
+        matches!(
+            self.kept(Part::Record),
+            Some(Keep::RemoveFailed(_) | Keep::LockFile | Keep::SharedDirectory)
+        )
     }
 
     pub(super) fn record_proof(
@@ -64,6 +69,13 @@ impl Session {
         if is_autonomous && self.is_lock_file() {
             return Err(Keep::LockFile);
         }
+        let may_run = match seen.owner {
+            Some(Liveness::Unknown(_)) => is_autonomous,
+            owner => owner.is_some_and(|owner| !owner.has_ended()),
+        };
+        if self.policy.is_pidfile && self.is_named() && may_run {
+            return Err(Keep::OwnerRuns);
+        }
         // All that we know is of another version, which may be a predecessor's.
         if is_autonomous && self.is_unattributed(seen) {
             return Err(Keep::Unverifiable);
@@ -73,7 +85,8 @@ impl Session {
             && self.ended().is_some_and(|ended| ended.ending != Ending::Dead(Death::FoundDead));
         let when_unlocked =
             if was_watched || !is_autonomous { Openers::Writers } else { Openers::Readers };
-        Proof::for_record(seen, evidence, step.origin, locks, when_unlocked)
+        let proof = Proof::for_record(seen, evidence, step.origin, locks, when_unlocked)?;
+        Ok(proof.with_directory(self.policy.lock_directory))
     }
 
     fn permission(&self, step: &mut Step) -> Result<(), Keep> {
@@ -87,7 +100,9 @@ impl Session {
 
     fn follow_retraction(&mut self, seen: &Observation, step: &mut Step) {
         let named = self.is_named();
-        let has_companions = self.kind == Kind::Record && self.policy.ban.is_none();
+        // Whatever is beside a retracted lock directory's record is a successor's.
+        let has_companions =
+            self.kind == Kind::Record && self.policy.ban.is_none() && !self.policy.lock_directory;
         let Some(ended) = self.ended_mut() else { return };
         match ended.retraction.take() {
             // With no pid in it, the record is as true of the successor as it was of the dead.
@@ -133,7 +148,11 @@ impl Session {
             }
             Ok(_) if is_autonomous && self.owner_may_unlink(seen, step) => {}
             Ok(_) if seen.guarded => self.keep_socket(Keep::Successor, step),
-            Ok(proof) => step.push(Action::Remove(proof)),
+            Ok(proof) => {
+                // First, since after a crash only the socket leads to them.
+                step.actions.extend(Proof::for_socket_companions(seen, &proof).map(Action::Remove));
+                step.push(Action::Remove(proof));
+            }
         }
     }
 
@@ -163,6 +182,8 @@ impl Session {
                 self.end(Ending::Withdrawn(Withdrawal::Reaped), 0, step);
             }
             step.push(Action::Removed(file, step.origin));
+            let directory = Action::Removed(Part::LockDirectory, step.origin);
+            step.actions.extend(proof.is_with_directory().then_some(directory));
         }
         match (proof.target(), removal) {
             (Target::Record(_), _) => self.after_retraction(proof, removal, step),
@@ -177,7 +198,7 @@ impl Session {
                 self.finish_if_done(step);
             }
             (Target::Socket(_), _) => step.look = true,
-            (Target::Companion(..), Removal::Failed(fault)) => {
+            (Target::Companion(..) | Target::SocketCompanion(..), Removal::Failed(fault)) => {
                 step.push(Action::Kept(file, Keep::RemoveFailed(fault)));
             }
             _ => {}
@@ -195,6 +216,7 @@ impl Session {
                 return self.ask_locks(step);
             }
             Removal::InUse => Keep::LockFile,
+            Removal::Shared => Keep::SharedDirectory,
             Removal::Failed(fault) => Keep::RemoveFailed(fault),
         };
         match step.origin {
@@ -231,15 +253,21 @@ impl Session {
     }
 
     fn retry_if_passing(&mut self, why: Keep, step: &mut Step) {
-        if matches!(why, Keep::Unverifiable | Keep::RemoveFailed(_) | Keep::LockFile) {
+        if matches!(
+            why,
+            Keep::Unverifiable | Keep::RemoveFailed(_) | Keep::LockFile | Keep::SharedDirectory
+        ) {
             self.look_again(Backoff::DOUBT, step);
         }
     }
 
     fn settle_socket(&mut self, fate: SocketFate, step: &mut Step) {
         self.ended_mut().into_iter().for_each(|ended| ended.socket = fate);
-        // A record that is kept may stay for long, and has no more use for its watches.
-        step.actions.extend(self.record.is_some().then_some(Action::Watch(None, None)));
+        // A record that is kept may stay for long, and needs no watch unless it waits for its owner.
+        let has_exited =
+            self.evidence.is_some_and(|seen| seen.owner.is_none_or(Liveness::has_ended));
+        let awaited = self.owner().filter(|_| self.policy.is_pidfile && !has_exited);
+        step.actions.extend(self.record.is_some().then_some(Action::Watch(awaited, None)));
     }
 
     fn finish_if_done(&mut self, step: &mut Step) {

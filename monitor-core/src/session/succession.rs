@@ -5,8 +5,8 @@ use super::{
     state::{Phase, Retraction},
 };
 use crate::{
-    Action, Content, Death, Ending, Keep, Legacy, Liveness, Observation, Origin, Part, Probe,
-    Reading, Stamp, Statement, Verdict, Withdrawal,
+    Action, Content, Death, Ending, Keep, Legacy, Liveness, NamedHost, Observation, Origin, Part,
+    Probe, Reading, Stamp, Statement, Verdict, Withdrawal,
 };
 
 impl Session {
@@ -46,8 +46,11 @@ impl Session {
         };
         // An earlier release may have stored the session without reading this form of endpoint.
         let is_read_better = is_same_version && old.endpoint.is_none();
+        let is_elsewhere = |statement: &Statement| statement.host == NamedHost::Other;
+        let has_moved = is_elsewhere(new) != is_elsewhere(old) && !is_same_version;
         (&new.id, new.pid) == (&old.id, old.pid)
             && (new.endpoint == old.endpoint || is_read_better)
+            && !has_moved
             && !started_apart
     }
 

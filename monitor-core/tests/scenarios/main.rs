@@ -10,6 +10,7 @@ mod reaps;
 mod removal;
 mod restarts;
 mod scene;
+mod shapes;
 mod succession;
 mod verdicts;
 mod vigils;

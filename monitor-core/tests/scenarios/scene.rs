@@ -54,6 +54,7 @@ pub struct World {
     pub probe: Probe,
     pub let_go: bool,
     pub companions: Vec<Result<Option<Stamp>, Fault>>,
+    pub socket_companions: Vec<Result<Option<Stamp>, Fault>>,
     pub remote: bool,
     pub guarded: bool,
     pub tick: u64,
@@ -102,12 +103,12 @@ impl Senses for World {
         (!self.let_go).then_some(SOCKET)
     }
 
-    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>> {
-        self.companions.clone()
+    fn companions(&mut self, of: Part) -> Vec<Result<Option<Stamp>, Fault>> {
+        if of == Part::Record { &self.companions } else { &self.socket_companions }.clone()
     }
 
-    fn is_remote(&self) -> bool {
-        self.remote
+    fn is_remote(&self, file: Part) -> bool {
+        self.remote && (file == Part::Record || self.statement.endpoint.is_some())
     }
 
     fn is_guarded(&self) -> bool {
@@ -207,6 +208,7 @@ impl Scene {
             probe: socket(1, true),
             let_go: false,
             companions: vec![],
+            socket_companions: vec![],
             remote: false,
             guarded: false,
             tick: 1000,

@@ -175,6 +175,7 @@ impl Sim {
             Action::Finish => {
                 tracked.row.into_iter().for_each(|row| self.monitor.rows[row].is_finished = true)
             }
+            Action::Kept(_, Keep::OwnerRuns) => self.truth.tally.pidfiles_kept += 1,
             Action::Kept(_, Keep::LockFile) => self.truth.tally.lock_files_kept += 1,
             Action::Adopt(_) | Action::Stuck | Action::Removed(..) | Action::Kept(..) => {}
         }

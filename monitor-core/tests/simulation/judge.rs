@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use presenced_core::{
-    Doubt, Ending, Kind, LockReport, Locks, Objection, Origin, Proof, Stamp, Standing, Target,
-    Withdrawal,
+    Doubt, Ending, Kind, LockReport, Locks, NamedHost, Objection, Origin, Proof, Stamp, Standing,
+    Target, Withdrawal,
 };
 
 use crate::{
@@ -27,10 +27,13 @@ pub struct Tally {
     pub starts: usize,
     pub claims_inherited: usize,
     pub exits_told: usize,
+    pub husks_removed: usize,
+    pub pidfiles_kept: usize,
+    pub other_hosts: usize,
 }
 
 impl Tally {
-    fn counts(&mut self) -> [&mut usize; 10] {
+    fn counts(&mut self) -> [&mut usize; 13] {
         let Self {
             sessions,
             records_removed,
@@ -42,6 +45,9 @@ impl Tally {
             starts,
             claims_inherited,
             exits_told,
+            husks_removed,
+            pidfiles_kept,
+            other_hosts,
         } = self;
         [
             sessions,
@@ -54,6 +60,9 @@ impl Tally {
             starts,
             claims_inherited,
             exits_told,
+            husks_removed,
+            pidfiles_kept,
+            other_hosts,
         ]
     }
 
@@ -159,6 +168,7 @@ impl Sim {
                 self.truth.known_sockets.insert(socket);
             }
         }
+        self.truth.tally.other_hosts += usize::from(doubt == Some(Doubt::OtherHost));
         let Some((file, _)) = pins.record else { return };
         if self.truth.told_of_lock.remove(&key) == Some(self.kernel.files[file].inode) {
             self.truth.known_locks.insert(file);
@@ -234,7 +244,17 @@ impl Sim {
             Target::Record(_) if is_autonomous => {
                 let (file, author) = pins.record.unwrap();
                 assert!(!self.is_live(author), "the record of the living {author} has a proof");
+                let Life { owner, is_named, is_forfeit, .. } = self.lives[author];
+                let is_in_use = self.policy.is_pidfile && is_named && self.kernel.runs(owner);
+                assert!(!is_in_use || is_forfeit, "a running process's pidfile has a proof");
+                assert_eq!(proof.is_with_directory(), self.policy.lock_directory);
                 assert!(!self.truth.known_locks.contains(&file), "a lock file has a proof");
+            }
+            Target::SocketCompanion(..) => {
+                assert!(
+                    !self.kernel.is_bound(pins.socket.unwrap()),
+                    "a live socket's companion has a proof"
+                );
             }
             Target::Socket(_) => {
                 let socket = pins.socket.unwrap();
@@ -346,7 +366,8 @@ impl Sim {
                     );
                     let is_plain =
                         life.statement.start_time.is_some() && life.statement.endpoint.is_none();
-                    if is_plain && self.can_tell() && !life.is_forfeit {
+                    let is_here = life.statement.host == NamedHost::This || !self.setting.has_hosts;
+                    if is_plain && is_here && self.can_tell() && !life.is_forfeit {
                         assert_eq!(
                             row.standing == Standing::Alive,
                             is_live,
@@ -370,6 +391,8 @@ impl Sim {
                 Name::Record(_) => {
                     let is_lock = self.setting.style == Style::LockFiles
                         && row.is_some_and(|row| row.remembered.lock_file.is_some());
+                    let may_be_elsewhere = self.setting.has_hosts
+                        && self.lives[file.author].statement.host != NamedHost::This;
                     let excuse = match row.and_then(|row| row.doubt) {
                         Some(Doubt::EndpointMissing) => !self.policy.reap_missing,
                         Some(Doubt::PidAmbiguous) => {
@@ -377,14 +400,15 @@ impl Sim {
                         }
                         _ => false,
                     };
-                    file.content.is_none() || is_lock || excuse
+                    file.content.is_none() || is_lock || may_be_elsewhere || excuse
                 }
                 Name::Socket(slot) => {
                     !self.setting.has_socket_glob || self.monitor.is_guarded(slot)
                 }
-                Name::Companion(_) => true,
+                Name::Companion(_) | Name::SocketCompanion(_) => true,
                 Name::Hidden(_) => {
                     file.bound_to.is_none()
+                        && !file.is_bare_directory
                         && (file.content.is_none() || self.is_detached_in_doubt(name))
                 }
             };

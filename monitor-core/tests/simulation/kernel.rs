@@ -22,6 +22,8 @@ pub struct Task {
     pub started: Moment,
     /// It is the program that the registry is for, and of the records' user.
     pub is_ours: bool,
+    /// It is on another host, so no search finds it.
+    pub is_abroad: bool,
     /// The slot whose id is in its environment.
     pub carries: Option<usize>,
     /// The slot at whose endpoint it has held a socket.
@@ -33,6 +35,7 @@ pub enum Name {
     Record(usize),
     Companion(usize),
     Socket(usize),
+    SocketCompanion(usize),
     Hidden(usize),
 }
 
@@ -46,6 +49,8 @@ pub struct File {
     /// The life that wrote this version, or bound this socket.
     pub author: usize,
     pub is_forbidden: bool,
+    /// One file stands for a lock directory and its record. This one has no record.
+    pub is_bare_directory: bool,
     /// The tasks that have it open for writing, or for a socket, that hold it.
     pub holders: Vec<usize>,
     /// The tasks that share its lock, and when that was taken.
@@ -92,6 +97,7 @@ impl Kernel {
             parent,
             started: now,
             is_ours: true,
+            is_abroad: parent.is_some_and(|parent| self.tasks[parent].is_abroad),
             served: parent.and_then(|parent| self.tasks[parent].served),
             carries: parent.and_then(|parent| self.tasks[parent].carries),
         });

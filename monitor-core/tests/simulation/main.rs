@@ -8,6 +8,7 @@ mod epilogues;
 mod hints;
 mod judge;
 mod kernel;
+mod lock_directories;
 mod monitor;
 mod programs;
 mod reaper;
@@ -34,6 +35,7 @@ enum Style {
     Records,
     Environment,
     LockFiles,
+    LockDirectories,
     Sockets,
     Claims,
 }
@@ -50,6 +52,10 @@ struct Setting {
     blind: bool,
     /// The files are on a shared filesystem, where every process and socket looks dead.
     remote: bool,
+    /// Some programs are on other hosts, and the records say where.
+    has_hosts: bool,
+    /// Of those, some say nothing, and the records are on a network filesystem. The sockets are not.
+    shares_records: bool,
     /// The sockets are in an overlay's upper directory, where all look unbound.
     upper: bool,
     has_leases: bool,
@@ -85,8 +91,17 @@ impl Sim {
     fn new(seed: u64, aloud: bool) -> Self {
         use Style::*;
         let mut rng = Rng::with_seed(seed);
-        let style = [Records, Records, Records, Records, Environment, LockFiles, Sockets, Claims]
-            [rng.usize(..8)];
+        let style = [
+            Records,
+            Records,
+            Records,
+            Records,
+            Environment,
+            LockFiles,
+            LockDirectories,
+            Sockets,
+            Claims,
+        ][rng.usize(..9)];
         let oddity = if style == Claims { u32::MAX } else { rng.u32(..40) };
         let setting = Setting {
             style,
@@ -95,6 +110,8 @@ impl Sim {
             reliable: rng.bool(),
             blind: oddity < 2,
             remote: oddity == 2,
+            has_hosts: style == Records && (5..12).contains(&oddity),
+            shares_records: style == Records && (5..8).contains(&oddity),
             upper: oddity == 3,
             has_leases: oddity != 4,
             fault_odds: [8, 40, 1000][rng.usize(..3)],
@@ -105,6 +122,8 @@ impl Sim {
             stuck_after: Duration::from_secs(20),
             owner_env: style == Environment,
             reap_missing: style == Records && rng.bool(),
+            is_pidfile: style == LockDirectories || (style == Records && rng.u32(..3) == 0),
+            lock_directory: style == LockDirectories,
             ..Policy::default()
         };
         let (kernel, monitor, truth) = Default::default();

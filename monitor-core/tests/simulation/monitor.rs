@@ -6,8 +6,8 @@ use std::{
 };
 
 use presenced_core::{
-    Doubt, FileKind, Hold, Holder, Input, Kind, Legacy, Moment, Policy, Process, Remembered,
-    Session, Standing, Statement, StoredOwner,
+    Doubt, FileKind, Hold, Holder, Input, Kind, Legacy, Moment, NamedHost, Policy, Process,
+    Remembered, Session, Standing, Statement, StoredOwner,
 };
 
 use crate::{
@@ -146,7 +146,15 @@ impl Sim {
                 );
                 let session = Session::restore(
                     row.kind,
-                    row.statement.clone(),
+                    // The store has only whether the host is another.
+                    Statement {
+                        host: if row.statement.host == NamedHost::Other {
+                            NamedHost::Other
+                        } else {
+                            NamedHost::Unnamed
+                        },
+                        ..row.statement.clone()
+                    },
                     row.standing,
                     owner,
                     row.remembered,

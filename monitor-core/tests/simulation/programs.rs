@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use presenced_core::{Moment, Statement};
+use presenced_core::{Moment, NamedHost, Statement};
 
 use crate::{
     LIVES_IN_A_STORM, SLOTS, Sim, Style,
     kernel::{File, Name, Run},
+    lock_directories::Line,
     trace,
 };
 
@@ -40,6 +41,8 @@ enum Move {
     /// Another user's process binds the endpoint.
     BindByStranger,
     WriteCompanion,
+    WriteSocketCompanion,
+    Script(Line),
     Rename,
     Open,
     Lock,
@@ -90,16 +93,25 @@ impl Sim {
             (Style::Records, 2..4) => (true, [&[Bind], publish].concat()),
             (Style::Records, 4..6) => (true, [publish, &[Bind]].concat()),
             (Style::Records, 6) => (true, [&[BindByStranger], publish].concat()),
-            (Style::Records, 7) | (Style::Sockets, _) => (false, vec![Bind]),
+            (Style::Records, 7) | (Style::Sockets, _) => (false, vec![Bind, WriteSocketCompanion]),
             (Style::Records, _) => (false, [&[Bind], publish].concat()),
             (Style::Environment, _) => (false, publish.to_vec()),
             (Style::LockFiles, 0..3) => (true, vec![Open, Truncate, Write, Lock]),
             (Style::LockFiles, _) => (true, vec![Open, Lock, Truncate, Write]),
+            (Style::LockDirectories, _) => (true, vec![Script(Line::Mkdir)]),
             (Style::Claims, 0..6) => (true, vec![Claim]),
             (Style::Claims, _) => (true, vec![Claim, Bind]),
         };
         let has_start = has_pid && style == Style::Records && self.rng.bool();
+        let is_abroad = self.setting.has_hosts && plan.contains(&WriteCompanion) && self.rng.bool();
+        let host = match is_abroad {
+            _ if !self.setting.has_hosts => NamedHost::Unnamed,
+            _ if self.setting.shares_records && self.one_in(4) => NamedHost::Unnamed,
+            true => NamedHost::Other,
+            false => NamedHost::This,
+        };
         let task = &mut self.kernel.tasks[owner];
+        task.is_abroad = is_abroad;
         task.carries = (style == Style::Environment).then_some(slot);
         let statement = Statement {
             id: slot.to_string().into(),
@@ -108,6 +120,7 @@ impl Sim {
             endpoint: (plan.contains(&Bind) || plan.contains(&BindByStranger))
                 .then(|| endpoint(slot)),
             starting: false,
+            host,
         };
         let baton = (style == Style::Claims && self.rng.bool()).then(|| {
             self.kernel.files.push(File { holders: vec![owner], ..File::default() });
@@ -150,10 +163,15 @@ impl Sim {
         let may_plan = task == owner && !is_busy;
         let has_record =
             self.kernel.at(Name::Record(slot)).is_some_and(|f| self.kernel.files[f].author == life);
-        let may_rewrite =
-            may_plan && has_record && self.is_live(life) && self.setting.style != Style::LockFiles;
+        let may_rewrite = may_plan
+            && has_record
+            && self.is_live(life)
+            && !matches!(self.setting.style, Style::LockFiles | Style::LockDirectories);
         let plan: &[Move] = match self.rng.u32(..24) {
             0..3 => return self.exit(task),
+            8 | 9 if may_plan && self.policy.lock_directory => {
+                &[Script(Line::Unlink), Script(Line::Rmdir), Exit]
+            }
             3 => return self.fork(task),
             4 | 5 => return self.close_socket(life, task),
             6 if may_rewrite => &[Rename],
@@ -181,6 +199,11 @@ impl Sim {
                 self.bind(life, stranger);
             }
             Move::WriteCompanion => _ = self.kernel.create(Name::Companion(slot), life),
+            Move::WriteSocketCompanion => _ = self.kernel.create(Name::SocketCompanion(slot), life),
+            Move::Script(line) => {
+                let next = self.run_line(life, line);
+                self.lives[life].plan.extend(next.map(Move::Script));
+            }
             Move::Rename => {
                 self.take_over(life, record);
                 let file = self.kernel.create(record, life);
@@ -220,7 +243,7 @@ impl Sim {
         }
     }
 
-    fn take_over(&mut self, life: usize, name: Name) {
+    pub fn take_over(&mut self, life: usize, name: Name) {
         // To write after its own death is to begin another session.
         self.lives[life].is_disturbed |= !self.is_live(life);
         let Some(file) = self.kernel.at(name).map(|file| &self.kernel.files[file]) else { return };

@@ -21,6 +21,8 @@ pub struct Hiding {
     pub kind: FileKind,
     pub origin: Origin,
     pub stamp: Stamp,
+    /// For a lock directory, which one was judged.
+    pub judged: usize,
 }
 
 impl Sim {
@@ -36,7 +38,9 @@ impl Sim {
         self.let_the_world_move();
         let found = &self.kernel.files[file];
         let is_covered = match proof.target() {
-            Target::Record(stamp) | Target::Companion(_, stamp) => stamp == found.stamp,
+            Target::Record(stamp)
+            | Target::Companion(_, stamp)
+            | Target::SocketCompanion(_, stamp) => stamp == found.stamp,
             target => target == Target::Socket(self.kernel.socket_id(file)),
         };
         let openers = match found.holders.is_empty() {
@@ -47,6 +51,7 @@ impl Sim {
         match self.kernel.at(name) {
             _ if self.fails() => Some(Removal::Failed(FAULT)),
             None => Some(Removal::Vanished),
+            Some(_) if self.kernel.files[file].is_bare_directory => Some(Removal::Vanished),
             Some(other) if other != file || !is_covered => Some(Removal::Changed),
             Some(_) => (!proof.tolerates(|| openers)).then_some(Removal::InUse),
         }
@@ -63,6 +68,9 @@ impl Sim {
         let (name, file, stamp) = match proof.target() {
             Target::Record(stamp) => (path, pins.record.unwrap().0, stamp),
             Target::Companion(_, stamp) => (Name::Companion(slot), pins.companion.unwrap(), stamp),
+            Target::SocketCompanion(_, stamp) => {
+                (Name::SocketCompanion(slot), pins.socket_companion.unwrap(), stamp)
+            }
             _ if self.is_hidden_socket(path) => (path, pins.socket.unwrap(), 0),
             _ => (Name::Socket(slot), pins.socket.unwrap(), 0),
         };
@@ -81,17 +89,22 @@ impl Sim {
             kind,
             origin: proof.origin(),
             stamp,
+            judged: file,
         });
         self.kernel.rename(name, hidden);
         trace!(self, "{name:?} is moved to {hidden:?}");
         self.may_crash()?;
-        let is_judged =
-            moved == file && (kind == FileKind::Socket || self.kernel.files[file].stamp == stamp);
+        let is_judged = moved == file
+            && (kind == FileKind::Socket
+                || self.kernel.files[file].stamp == stamp
+                || self.is_husk(hidden));
         if is_judged && kind == FileKind::Socket {
             self.unlink_hidden(hidden);
             return Ok((Removal::Done, None));
         }
-        self.monitor.holds.insert(hidden, (Hold::begin(kind, stamp, self.now), Moment::ZERO));
+        self.monitor
+            .holds
+            .insert(hidden, (Hold::after(proof, stamp, &self.policy, self.now), Moment::ZERO));
         self.look_at_hold(hidden, None)?;
         Ok((if is_judged { Removal::Done } else { Removal::Changed }, Some(hidden)))
     }
@@ -104,12 +117,19 @@ impl Sim {
 
     pub fn look_at_hold(&mut self, hidden: Name, locks: Option<Locks>) -> Result<(), Crash> {
         let Some(Hiding { kind, slot, original, .. }) = self.hiding(hidden) else { return Ok(()) };
+        let principal = if original == Name::SocketCompanion(slot) {
+            Name::Socket(slot)
+        } else {
+            Name::Record(slot)
+        };
         let is_wanted_back = kind == FileKind::Companion
-            && self.kernel.at(Name::Record(slot)).is_some()
+            && self.kernel.at(principal).is_some()
             && self.kernel.at(original).is_none();
         let seen = match self.kernel.at(hidden) {
             _ if self.fails() => HiddenFile::Failed(FAULT),
             None => HiddenFile::Missing,
+            Some(_) if self.is_husk(hidden) => HiddenFile::Husk,
+            Some(file) if self.kernel.files[file].is_bare_directory => HiddenFile::Other,
             Some(file) if kind != FileKind::Socket => {
                 HiddenFile::File { stamp: self.kernel.files[file].stamp, is_wanted_back }
             }
@@ -127,6 +147,11 @@ impl Sim {
             trace!(self, "  {hidden:?}: {action:?}");
             self.may_crash()?;
             let input = match action {
+                HoldAction::Unlink(proof) if proof.target() == Target::Directory => {
+                    self.judge_rmdir(hidden);
+                    self.kernel.unlink(hidden);
+                    HoldInput::Unlinked(proof, Removal::Done)
+                }
                 HoldAction::Unlink(proof) => {
                     let file = self.kernel.at(hidden).unwrap();
                     let removal = self.objection(&proof, hidden, file).unwrap_or_else(|| {
@@ -137,6 +162,14 @@ impl Sim {
                     HoldInput::Unlinked(proof, removal)
                 }
                 HoldAction::PutBack(_) if self.fails() => HoldInput::Stranded(FAULT),
+                HoldAction::PutBack(_) if self.is_displaced_directory(hidden) => {
+                    let action = hold.step(HoldInput::Observed(HiddenFile::Husk, None), self.now);
+                    // With no pause, in which the name could come free again.
+                    let HoldAction::Unlink(_) = action else { panic!("a husk stays: {action:?}") };
+                    self.judge_rmdir(hidden);
+                    self.kernel.unlink(hidden);
+                    return Ok(());
+                }
                 HoldAction::PutBack(_) => {
                     self.put_back(hidden);
                     return Ok(());
@@ -160,6 +193,7 @@ impl Sim {
         let (Some(file), Some(hiding)) = (self.kernel.at(hidden), self.hiding(hidden)) else {
             return;
         };
+        assert!(!self.is_husk(hidden), "a dead lock comes back with no pid in it");
         self.lives[self.kernel.files[file].author].is_disturbed = true;
         self.truth.tally.put_back += 1;
         let now_at =

@@ -1,7 +1,8 @@
 //! What a look at the model shows: only what the real calls would, with their failures.
 
 use presenced_core::{
-    Content, Descriptor, Doubt, Fault, Liveness, Probe, Process, Reading, Senses, SocketId, Stamp,
+    Content, Descriptor, Doubt, Fault, Liveness, Part, Probe, Process, Reading, Senses, SocketId,
+    Stamp,
 };
 
 use crate::{
@@ -19,6 +20,7 @@ pub struct Pins {
     pub record: Option<(usize, usize)>,
     pub socket: Option<usize>,
     pub companion: Option<usize>,
+    pub socket_companion: Option<usize>,
 }
 
 pub struct Look<'a> {
@@ -43,8 +45,8 @@ impl Look<'_> {
 impl Senses for Look<'_> {
     fn record(&mut self, parsed: Option<Stamp>) -> Reading {
         let index = match self.pin(self.path) {
-            Ok(Some(index)) => index,
-            Ok(None) => return Reading::Missing,
+            Ok(Some(index)) if !self.sim.kernel.files[index].is_bare_directory => index,
+            Ok(_) => return Reading::Missing,
             Err(fault) => return Reading::Failed(fault),
         };
         let file = &self.sim.kernel.files[index];
@@ -103,14 +105,20 @@ impl Senses for Look<'_> {
         (is_held && !self.sim.fails()).then_some(descriptor.fd)
     }
 
-    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>> {
-        let pinned = self.pin(Name::Companion(self.slot));
-        self.pins.companion = pinned.unwrap_or(None);
+    fn companions(&mut self, of: Part) -> Vec<Result<Option<Stamp>, Fault>> {
+        let is_records = of == Part::Record;
+        let pinned =
+            self.pin(if is_records { Name::Companion } else { Name::SocketCompanion }(self.slot));
+        let pin =
+            if is_records { &mut self.pins.companion } else { &mut self.pins.socket_companion };
+        *pin = pinned.unwrap_or(None);
         vec![pinned.map(|file| file.map(|file| self.sim.kernel.files[file].stamp))]
     }
 
-    fn is_remote(&self) -> bool {
-        self.sim.setting.remote
+    fn is_remote(&self, file: Part) -> bool {
+        let is_shared =
+            file == Part::Record && self.sim.setting.shares_records && self.pins.record.is_some();
+        self.sim.setting.remote || is_shared
     }
 
     fn is_guarded(&self) -> bool {

@@ -99,7 +99,8 @@ impl Sim {
                 is_host_init: process == INIT,
             };
         let tasks = self.kernel.present().map(|(_, task)| task);
-        let tasks = tasks.filter(|task| [task.process.pid, task.number].contains(&pid));
+        let tasks =
+            tasks.filter(|task| !task.is_abroad && [task.process.pid, task.number].contains(&pid));
         let init = (pid == 1).then(|| candidate(INIT, Moment::ZERO, false));
         tasks.map(|task| candidate(task.process, task.started, task.is_ours)).chain(init).collect()
     }

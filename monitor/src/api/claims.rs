@@ -14,8 +14,8 @@ use crate::{
     config::{LOCAL, Period},
     monitor::Monitor,
     registry::{
+        content::{ID_LIMIT, as_pid, is_endpoint, number},
         meta::Meta,
-        record::{ID_LIMIT, as_pid, is_endpoint, number},
     },
     worker::{ClaimRequest, Claimed, Handle},
 };

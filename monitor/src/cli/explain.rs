@@ -82,8 +82,10 @@ async fn ask(client: &Client, args: &Args, path: &std::path::Path) -> Result<Val
         let route = Route::new("/v1/explain").param("path", Some(path.as_os_str().as_bytes()));
         return Ok(client.get(&route).await?.success()?.json);
     }
-    let monitor =
-        sweep::start_once(&ConfigArgs { config: args.config.clone(), dirs: Vec::new() }, true)?;
+    let monitor = sweep::start_once(
+        &ConfigArgs { config: args.config.clone(), ..ConfigArgs::default() },
+        true,
+    )?;
     monitor.scanned(None).await;
     let explained = monitor.explain(path.into(), None, Semaphore::new(1).into()).await;
     monitor.stop().await;

@@ -2,14 +2,17 @@
 
 mod claim;
 mod client;
+mod discover;
 mod doctor;
 mod events;
 mod explain;
 mod logbook;
 mod narrate;
+mod presets;
 mod query;
 mod run;
 mod sweep;
+mod trial;
 mod wait;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
@@ -43,6 +46,10 @@ enum Command {
     Run(run::Args),
     /// Make one pass with no monitor, and report
     Sweep(sweep::Args),
+    /// Print a configuration for what there is to watch on this host. It changes nothing
+    Discover(discover::Args),
+    /// List the presets, or print one
+    Presets(presets::Args),
     /// List sessions
     List(query::List),
     /// Check one session: exit 0 if it is alive, 1 if it is gone, 3 if that cannot be told
@@ -115,6 +122,8 @@ impl Cli {
         match self.command {
             Command::Run(args) => run::run(args, self.socket),
             Command::Sweep(args) => block_on(sweep::run(args)),
+            Command::Discover(args) => discover::run(args),
+            Command::Presets(args) => presets::run(args),
             Command::List(args) => block_on(query::list(&client, args)),
             Command::Check(args) => block_on(query::check(&client, args)),
             Command::Wait(args) => block_on(wait::run(&client, args)),

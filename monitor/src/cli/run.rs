@@ -18,7 +18,7 @@ use crate::{
     monitor::Monitor,
     sources::{Source, Sources},
     sys::{identity, priority, raw},
-    worker::{Services, is_making_progress},
+    worker::{Handle, Services, is_making_progress},
 };
 
 /// How much longer systemd is asked to wait, each second that a scan gets on.
@@ -162,6 +162,12 @@ async fn report_start(monitor: Arc<Monitor>, socket: PathBuf) {
         sources.join(", "),
         socket.display()
     );
+    let has_sessions = monitor.services.journal.lock().table.rows(None).next().is_some();
+    if !has_sessions && !monitor.registries().iter().any(Handle::has_directory) {
+        log::info!(
+            "nothing that is watched exists yet: `presenced discover` finds what there is on this host"
+        );
+    }
     priority::enable();
     notify(&[NotifyState::Ready]);
 }

@@ -1,12 +1,17 @@
 //! The configuration file, the presets, and `DIR` arguments.
 
+mod checks;
+pub mod homes;
+mod naming;
 pub mod paths;
 pub mod pattern;
 mod period;
+mod presets;
 mod registry;
+mod template;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -15,6 +20,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use period::Period;
+pub use presets::{PRESETS, Preset};
 pub use registry::{Format, Registry, Role};
 use serde::Deserialize;
 
@@ -33,6 +39,10 @@ pub struct ConfigArgs {
     /// Watch DIR as a registry named after it, with DIR/*.json as records and DIR/*.sock as sockets
     #[arg(value_name = "DIR")]
     pub dirs: Vec<PathBuf>,
+
+    /// Watch a well-known program's files. `presenced presets` lists them. It can be repeated
+    #[arg(long = "preset", value_name = "NAME")]
+    pub presets: Vec<String>,
 
     /// The configuration file [default: /etc/presenced/config.toml, or its XDG equivalent]
     #[arg(long, value_name = "FILE")]
@@ -89,11 +99,12 @@ struct TopLevel {
 
 impl Config {
     pub fn load(args: &ConfigArgs) -> Result<Self> {
-        let default = || paths::config_file().filter(|path| args.dirs.is_empty() && path.exists());
+        let is_bare = args.dirs.is_empty() && args.presets.is_empty();
+        let default = || paths::config_file().filter(|path| is_bare && path.exists());
         let path = args.config.clone().or_else(default);
         let text = match &path {
             Some(path) => read(path).with_context(|| format!("cannot read {}", path.display()))?,
-            None if args.dirs.is_empty() => "[[registry]]\npreset = 'gentle-pi'".to_owned(),
+            None if is_bare => "[[registry]]\npreset = 'gentle-pi'".to_owned(),
             None => String::new(),
         };
         let mut config = match &path {
@@ -101,6 +112,12 @@ impl Config {
             None => Self::parse(&text)?,
         };
         config.file = path;
+        for name in BTreeSet::from_iter(&args.presets) {
+            let keys = toml::Table::from_iter([("preset".to_owned(), name.as_str().into())]);
+            let registry =
+                Registry::from_table(keys).with_context(|| format!("--preset {name}"))?;
+            config.registries.push(Arc::new(registry));
+        }
         for dir in &args.dirs {
             let registry =
                 Registry::for_directory(dir).with_context(|| dir.display().to_string())?;

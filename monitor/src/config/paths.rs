@@ -17,6 +17,10 @@ fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
     Some(base?.join("presenced"))
 }
 
+pub fn runtime_dir() -> Option<PathBuf> {
+    variable("XDG_RUNTIME_DIR")
+}
+
 pub fn config_file() -> Option<PathBuf> {
     let dir = if is_root() { "/etc/presenced".into() } else { xdg("XDG_CONFIG_HOME", ".config")? };
     Some(dir.join("config.toml"))
@@ -34,7 +38,7 @@ pub fn socket() -> Result<PathBuf> {
     if is_root() {
         return Ok(SYSTEM_SOCKET.into());
     }
-    let dir = match variable("XDG_RUNTIME_DIR") {
+    let dir = match runtime_dir() {
         Some(runtime) => runtime.join("presenced"),
         None => {
             state_dir().with_context(|| format!("uid {} has no runtime directory", own_uid()))?
@@ -48,14 +52,4 @@ pub fn client_sockets() -> Vec<PathBuf> {
     let mut sockets: Vec<_> = socket().into_iter().chain([SYSTEM_SOCKET.into()]).collect();
     sockets.dedup();
     sockets
-}
-
-/// What `~` stands for in a glob.
-pub fn homes() -> Vec<PathBuf> {
-    let mut homes = if is_root() { crate::sys::raw::all_homes() } else { Vec::new() };
-    homes.extend(env::home_dir());
-    homes.retain(|home| home.is_absolute());
-    homes.sort();
-    homes.dedup();
-    homes
 }

@@ -11,8 +11,11 @@ use anyhow::{Result, bail, ensure};
 use globset::{Glob, GlobSet};
 use serde::Deserialize;
 
+use super::{homes::RUNTIME_DIRS, paths};
+
 /// Four times the longest name. The glob library recurses once for each brace.
 const GLOB_LIMIT: usize = 1024;
+const SPECIAL: [char; 5] = ['*', '?', '[', '{', '\\'];
 
 fn compile(globs: &[impl AsRef<str>]) -> Result<GlobSet> {
     let parse = |text: &str| {
@@ -28,17 +31,15 @@ pub enum Component {
     /// Shared, because a copy would have to warm up a cache of its own.
     Glob {
         glob: Arc<GlobSet>,
-        sees_hidden: bool,
+        text: Arc<str>,
     },
 }
 
 impl Component {
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         ensure!(text != "**", "`**` is not supported: write one `*` for each level");
-        Ok(match text.contains(['*', '?', '[', '{', '\\']) {
-            true => {
-                Self::Glob { glob: compile(&[text])?.into(), sees_hidden: text.starts_with('.') }
-            }
+        Ok(match text.contains(SPECIAL) {
+            true => Self::Glob { glob: compile(&[text])?.into(), text: text.into() },
             false => Self::Literal(text.into()),
         })
     }
@@ -46,20 +47,46 @@ impl Component {
     pub fn matches(&self, name: &OsStr) -> bool {
         match self {
             Self::Literal(literal) => literal == name,
-            Self::Glob { glob, sees_hidden } => {
+            Self::Glob { glob, text } => {
                 let hidden = name.as_encoded_bytes().starts_with(b".");
-                (!hidden || *sees_hidden) && glob.is_match(name)
+                (!hidden || text.starts_with('.')) && glob.is_match(name)
             }
         }
     }
 }
 
-/// An absolute glob, or one that starts at `~`.
+/// The glob that these steps from `/` are, unless a name in it is not text.
+pub fn spell(steps: &[Component]) -> Option<String> {
+    let spell = |step: &Component| match step {
+        Component::Glob { text, .. } => Some(format!("/{text}")),
+        Component::Literal(name) => Some(format!("/{}", escape(name.to_str()?))),
+    };
+    steps.iter().map(spell).collect()
+}
+
+/// The glob that matches only this name.
+pub fn escape(name: &str) -> String {
+    let is_glob = name.contains(SPECIAL);
+    let needs_escape = |c| is_glob && (SPECIAL.contains(&c) || c == '}');
+    name.chars().flat_map(|c| needs_escape(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Anchor {
+    Root,
+    Home,
+    Runtime,
+}
+
+const ANCHORS: [(&str, Anchor); 3] =
+    [("/", Anchor::Root), ("~/", Anchor::Home), ("$XDG_RUNTIME_DIR/", Anchor::Runtime)];
+
+/// An absolute glob, or one that starts at each user's home or runtime directory.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern {
     text: String,
-    in_home: bool,
+    anchor: Anchor,
     steps: Vec<Component>,
 }
 
@@ -67,13 +94,14 @@ impl TryFrom<String> for Pattern {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let Some(rest) = text.strip_prefix("~/").or(text.strip_prefix('/')) else {
-            bail!("`{text}` must start with `/` or `~/`");
+        let anchored = |(prefix, anchor)| Some((text.strip_prefix(prefix)?, anchor));
+        let Some((rest, anchor)) = ANCHORS.into_iter().find_map(anchored) else {
+            bail!("`{text}` must start with `/` or `~/`, or with `$XDG_RUNTIME_DIR/`");
         };
         let steps = rest.split('/').filter(|step| !matches!(*step, "" | ".")).map(Component::parse);
         let steps: Vec<_> = steps.collect::<Result<_>>()?;
         ensure!(!steps.is_empty() && !rest.ends_with('/'), "`{text}` must name files");
-        Ok(Self { in_home: text.starts_with('~'), steps, text })
+        Ok(Self { anchor, steps, text })
     }
 }
 
@@ -87,23 +115,43 @@ impl Pattern {
     /// Takes `dir` literally, whatever characters it has.
     pub fn in_directory(dir: &Path, glob: &str) -> Result<Self> {
         let steps = literal(dir).chain([Component::parse(glob)?]).collect();
-        Ok(Self { text: dir.join(glob).display().to_string(), in_home: false, steps })
+        Ok(Self { text: dir.join(glob).display().to_string(), anchor: Anchor::Root, steps })
     }
 
     pub fn in_home(&self) -> bool {
-        self.in_home
+        self.anchor == Anchor::Home
     }
 
-    /// The steps from `/`, once for each home if it starts at `~`.
+    /// Whether its files are right in `/`, a home or a runtime directory.
+    pub fn is_shallow(&self) -> bool {
+        self.steps.len() == 1
+    }
+
+    pub fn is_one_per_directory(&self) -> bool {
+        matches!(self.steps.last(), Some(Component::Literal(_)))
+    }
+
+    /// The steps from `/`, once for each directory that it can start at.
     pub fn expand(&self, homes: &[PathBuf]) -> Vec<Vec<Component>> {
-        match self.in_home {
-            true => homes.iter().map(|h| literal(h).chain(self.steps.clone()).collect()).collect(),
-            false => vec![self.steps.clone()],
-        }
+        let starts: Vec<Vec<_>> = match self.anchor {
+            Anchor::Root => vec![Vec::new()],
+            Anchor::Home => homes.iter().map(|home| literal(home).collect()).collect(),
+            Anchor::Runtime => {
+                let is_usual = |dir: &PathBuf| dir.parent() == Some(RUNTIME_DIRS.as_ref());
+                let own = paths::runtime_dir().filter(|dir| !is_usual(dir));
+                [runtime_dirs()].into_iter().chain(own.map(|dir| literal(&dir).collect())).collect()
+            }
+        };
+        starts.into_iter().map(|start| [start, self.steps.clone()].concat()).collect()
     }
 }
 
-fn literal(path: &Path) -> impl Iterator<Item = Component> {
+/// The steps to every user's runtime directory.
+pub fn runtime_dirs() -> Vec<Component> {
+    literal(RUNTIME_DIRS.as_ref()).chain(Component::parse("*")).collect()
+}
+
+pub fn literal(path: &Path) -> impl Iterator<Item = Component> {
     let names = path.components().filter(|component| *component != path::Component::RootDir);
     names.map(|name| Component::Literal(name.as_os_str().to_owned()))
 }

@@ -1,9 +1,8 @@
-//! One `[[registry]]` table, checked and compiled.
+//! One `[[registry]]` table.
 
 use std::{
-    collections::BTreeMap,
-    ffi::OsStr,
-    path::{Path, PathBuf},
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -14,17 +13,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    META_LIMIT, Period,
+    Period, Preset,
     pattern::{Names, Pattern},
+    template::{Regex, Template},
 };
-
-const PRESETS: [(&str, &str); 5] = [
-    ("gajae-code", include_str!("../../presets/gajae-code.toml")),
-    ("gentle-pi", include_str!("../../presets/gentle-pi.toml")),
-    ("instar", include_str!("../../presets/instar.toml")),
-    ("jupyter", include_str!("../../presets/jupyter.toml")),
-    ("ssh-agent", include_str!("../../presets/ssh-agent.toml")),
-];
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,6 +24,7 @@ pub enum Format {
     #[default]
     Json,
     Pidfile,
+    Text,
 }
 
 /// What a glob's files are.
@@ -61,10 +54,18 @@ pub struct Registry {
     pub sockets: Vec<Pattern>,
     pub exclude: Names,
     pub format: Format,
+    pub pattern: Option<Regex>,
+    pub path_pattern: Option<Regex>,
+    /// JSON pointers, here and below. One of these two that was given as a template is moved to that.
     pub id: Option<String>,
-    pub pid: String,
     pub endpoint: String,
+    #[serde(skip)]
+    pub id_template: Option<Template>,
+    #[serde(skip)]
+    pub endpoint_template: Option<Template>,
+    pub pid: String,
     pub start_time: Option<String>,
+    pub host: Option<String>,
     pub comm: Option<Names>,
     pub require: Vec<String>,
     pub require_string: Vec<String>,
@@ -74,8 +75,11 @@ pub struct Registry {
     pub starting: Conditions,
     pub owner_env: Option<Arc<str>>,
     pub owner_launchers: Vec<String>,
-    pub companions: Vec<String>,
+    pub companions: Vec<Template>,
+    pub socket_companions: Vec<Template>,
     pub remove_empty_dir: bool,
+    pub keep_dirs: Names,
+    pub lock_directory: bool,
     pub reap: bool,
     pub grace: Period,
     pub close_grace: Period,
@@ -86,6 +90,9 @@ pub struct Registry {
     pub fields: BTreeMap<String, String>,
     pub unresponsive_after: Period,
     pub heartbeat: Period,
+    /// The keys that the user wrote, and that are not a preset's or a default.
+    #[serde(skip)]
+    pub given: BTreeSet<String>,
 }
 
 impl Default for Registry {
@@ -96,7 +103,12 @@ impl Default for Registry {
             sockets: Vec::new(),
             exclude: Names::default(),
             format: Format::Json,
+            pattern: None,
+            path_pattern: None,
             id: None,
+            id_template: None,
+            endpoint_template: None,
+            host: None,
             pid: "/pid".to_owned(),
             endpoint: "/endpoint".to_owned(),
             start_time: None,
@@ -109,7 +121,10 @@ impl Default for Registry {
             owner_env: None,
             owner_launchers: Vec::new(),
             companions: Vec::new(),
+            socket_companions: Vec::new(),
             remove_empty_dir: false,
+            keep_dirs: Names::default(),
+            lock_directory: false,
             reap: true,
             grace: Period::default(),
             close_grace: Period(Duration::from_secs(1)),
@@ -119,6 +134,7 @@ impl Default for Registry {
             fields: BTreeMap::new(),
             unresponsive_after: Period::default(),
             heartbeat: Period::default(),
+            given: BTreeSet::new(),
         }
     }
 }
@@ -148,6 +164,7 @@ impl Registry {
                 .into(),
             records: vec![Pattern::in_directory(&dir, "*.json")?],
             sockets: vec![Pattern::in_directory(&dir, "*.sock")?],
+            given: ["records", "sockets"].map(String::from).into(),
             ..Self::default()
         })
     }
@@ -155,15 +172,23 @@ impl Registry {
     pub fn from_table(mut table: toml::Table) -> Result<Self> {
         let preset = table.remove("preset");
         let mut keys = match &preset {
-            Some(name) => preset_table(name.as_str().context("`preset` must be a string")?)?,
+            Some(name) => {
+                let preset = Preset::named(name.as_str().context("`preset` must be a string")?)?;
+                toml::from_str(preset.keys())?
+            }
             None => toml::Table::new(),
         };
+        let given = table.keys().cloned().collect();
         keys.extend(table);
-        let registry: Self = keys.try_into()?;
+        let mut registry = Self { given, ..keys.try_into()? };
         if registry.records.is_empty() && registry.sockets.is_empty() {
-            ensure!(preset.is_none(), "this preset's paths are per project, so it needs `records`");
+            ensure!(
+                preset.is_none(),
+                "this preset's paths are per project, so it needs `records`: `presenced discover` finds them"
+            );
             bail!("it needs `records` or `sockets`");
         }
+        registry.take_templates();
         registry.check()?;
         Ok(registry)
     }
@@ -173,64 +198,4 @@ impl Registry {
         let records = self.records.iter().map(|pattern| (Role::Record, pattern));
         records.chain(self.sockets.iter().map(|pattern| (Role::Socket, pattern)))
     }
-
-    pub fn companions_of(&self, record: &Path) -> impl Iterator<Item = PathBuf> {
-        let stem = record.file_stem().unwrap_or_default().to_string_lossy();
-        self.companions.iter().map(move |name| record.with_file_name(name.replace("{stem}", &stem)))
-    }
-
-    /// The id of a session whose record gives none.
-    pub fn default_id(role: Role, path: &Path) -> &OsStr {
-        // `agent.4242` and `nvim.77.0` have no extension: the number is what tells them apart.
-        let numbered =
-            path.extension().is_some_and(|e| e.as_encoded_bytes().iter().all(u8::is_ascii_digit));
-        let id = if role == Role::Socket && numbered { path.file_name() } else { path.file_stem() };
-        id.unwrap_or_default()
-    }
-
-    fn check(&self) -> Result<()> {
-        ensure!(!self.name.is_empty(), "it needs a `name` or a `preset`");
-        ensure!(!self.name.contains('/'), "a name cannot contain `/`");
-        let conditions = [&self.matches, &self.supported, &self.starting];
-        let pointers = [&self.pid, &self.endpoint]
-            .into_iter()
-            .filter(|pointer| !pointer.is_empty())
-            .chain(self.id.iter().chain(&self.start_time))
-            .chain(self.require.iter().chain(&self.require_string))
-            .chain(self.fields.values())
-            .chain(conditions.into_iter().flat_map(BTreeMap::keys));
-        for pointer in pointers {
-            ensure!(
-                pointer.starts_with('/'),
-                "`{pointer}` is not a JSON pointer: try `/{pointer}`"
-            );
-        }
-        let bare: serde_json::Map<_, _> =
-            self.fields.keys().map(|name| (name.clone(), Value::Null)).collect();
-        ensure!(
-            Value::from(bare).to_string().len() <= META_LIMIT,
-            "the names in `fields` do not fit the 4 KiB of `meta`"
-        );
-        for companion in &self.companions {
-            ensure!(
-                companion.contains("{stem}") && !companion.contains('/'),
-                "the companion `{companion}` must be a file name that contains {{stem}}"
-            );
-        }
-        ensure!(
-            !self.comm.as_ref().is_some_and(Names::is_empty),
-            "`comm` must list at least one name"
-        );
-        if let Some(name) = &self.owner_env {
-            ensure!(!name.is_empty() && !name.contains('='), "`owner_env` must name a variable");
-        }
-        Ok(())
-    }
-}
-
-fn preset_table(name: &str) -> Result<toml::Table> {
-    let Some((_, text)) = PRESETS.iter().find(|(preset, _)| *preset == name) else {
-        bail!("unknown preset `{name}`: there are {}", PRESETS.map(|(name, _)| name).join(", "));
-    };
-    Ok(toml::from_str(text)?)
 }

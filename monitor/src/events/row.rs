@@ -82,6 +82,8 @@ pub struct Memory {
     /// A version whose pid several processes had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contested: Option<NonZeroU64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub other_host: bool,
     /// The record's inode, if it was seen locked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lock_file: Option<NonZeroU64>,

@@ -41,6 +41,7 @@ impl Words for Doubt {
             Self::NetworkFilesystem => {
                 "the files may be shared, so the owner may be on another host"
             }
+            Self::OtherHost => "the record names another host",
             Self::OverlayUpper => "live sockets probe as dead in an overlay's upper directory",
             Self::OldKernel => "before Linux 5.14, a socket in the middle of `bind` probes as dead",
             Self::RegistryStalled => "the registry's filesystem is not answering",
@@ -64,6 +65,10 @@ impl Words for Keep {
             Self::Grace => "it has not yet been dead for the registry's `grace`",
             Self::LockFile => {
                 "it is locked, was seen locked, or is open for writing, and removing a lock file gives the lock two holders"
+            }
+            Self::OwnerRuns => "it is a pidfile, and its process still runs",
+            Self::SharedDirectory => {
+                "its lock directory is shared, or holds more than its user's plain and unused files"
             }
             Self::Successor => "another session has taken the file over",
             Self::Detached => {

@@ -34,6 +34,11 @@ pub fn is_at_least(major: u8, minor: u8) -> bool {
     release.is_ok_and(|version| (version.major, version.minor) >= (major, minor))
 }
 
+pub fn is_wsl() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    release.to_lowercase().contains("microsoft")
+}
+
 impl Host {
     /// Whether some of the host's processes are out of sight.
     pub fn in_container(&self) -> bool {

@@ -5,12 +5,14 @@
 //! proof names.
 
 mod hidden;
+mod lock_directory;
 #[cfg(test)]
 mod races;
 
 use std::{ffi::OsStr, path::Path};
 
 pub use hidden::{Hidden, Pinned};
+pub use lock_directory::retract_with_directory;
 use presenced_core::{Proof, Removal, Target};
 use rustix::{
     fs::{self, AtFlags, Stat},
@@ -40,7 +42,9 @@ pub fn retract(proof: &Proof, uid: u32, path: &Path, file: &RecordFile) -> Attem
 }
 
 fn objection(proof: &Proof, path: &Path, file: &RecordFile) -> Result<Option<Removal>> {
-    let (Target::Record(stamp) | Target::Companion(_, stamp)) = proof.target() else {
+    let (Target::Record(stamp) | Target::Companion(_, stamp) | Target::SocketCompanion(_, stamp)) =
+        proof.target()
+    else {
         return Ok(Some(Removal::Changed));
     };
     if stamp != file.stamp || !is_current(&file.dir, path, &file.stat)? {
@@ -92,13 +96,18 @@ fn move_socket(
 
 /// Removes `dir`, which is at `path`, if it is empty.
 pub fn remove_directory(proof: &Proof, uid: u32, dir: &Dir, path: &Path) -> Attempt {
-    act(uid, || {
-        let (parent, name) = Dir::containing(path)?;
-        if proof.target() != Target::Directory || !same_file(&parent.stat_of(name)?, &dir.stat()?) {
-            return Ok((Removal::Changed, None));
-        }
-        fs::unlinkat(&parent, name, AtFlags::REMOVEDIR).map(|()| (Removal::Done, None))
+    act(uid, || match proof.target() {
+        Target::Directory => Ok((rmdir(dir, path)?, None)),
+        _ => Ok((Removal::Changed, None)),
     })
+}
+
+fn rmdir(dir: &Dir, path: &Path) -> Result<Removal> {
+    let (parent, name) = Dir::containing(path)?;
+    if !same_file(&parent.stat_of(name)?, &dir.stat()?) {
+        return Ok(Removal::Changed);
+    }
+    fs::unlinkat(&parent, name, AtFlags::REMOVEDIR).map(|()| Removal::Done)
 }
 
 fn act(uid: u32, removal: impl FnOnce() -> Result<Attempt>) -> Attempt {

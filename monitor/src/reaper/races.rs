@@ -61,6 +61,18 @@ impl Scene {
         (path, dir, file, proof)
     }
 
+    fn judged_lock(&self) -> (PathBuf, RecordFile, Proof) {
+        fs::create_dir(self.0.path().join("lock")).unwrap();
+        self.judged_record("lock/pid")
+    }
+
+    /// Moves whatever has the lock's name, as if it had come just after the last check.
+    fn move_lock(&self, path: &Path, file: &RecordFile, proof: &Proof) -> (Removal, Hidden) {
+        let parent = Dir::open(self.0.path()).unwrap();
+        let moved = lock_directory::move_directory(proof, own_uid(), &parent, path, file).unwrap();
+        (moved.0, moved.1.unwrap())
+    }
+
     fn entries(&self) -> usize {
         fs::read_dir(self.0.path()).unwrap().count()
     }
@@ -149,7 +161,7 @@ fn a_name_of_any_length_goes_or_comes_back_after_a_crash() {
     let scene = Scene::new();
     for name in [1, 213, 214, 250].map(|length| format!("{}.json", "n".repeat(length))) {
         let (path, hidden) = scene.retracted(&name);
-        let found = Hidden::find(hidden.path.clone()).unwrap();
+        let found = Hidden::find(hidden.path.clone(), |_| false).unwrap();
         assert_eq!(found, hidden);
         found.put_back().unwrap();
         found.forget();
@@ -160,4 +172,55 @@ fn a_name_of_any_length_goes_or_comes_back_after_a_crash() {
         assert_eq!(hidden.unlink(&proof(action), &pinned), Removal::Done);
         assert_eq!(scene.entries(), 0);
     }
+}
+
+#[test]
+fn a_lock_directory_made_after_the_verdict_stays_even_with_no_pid_yet() {
+    let scene = Scene::new();
+    let (path, file, proof) = scene.judged_lock();
+    let lock = path.parent().unwrap();
+    fs::remove_dir_all(lock).and_then(|()| fs::create_dir(lock)).unwrap();
+    assert_eq!(retract_with_directory(&proof, own_uid(), &path, &file, |_| false).1, None);
+    let (removal, hidden) = scene.move_lock(&path, &file, &proof);
+    assert_eq!(removal, Removal::Changed);
+    assert_eq!(conclude(&hidden).0, HoldAction::PutBack(Keep::Successor));
+    hidden.put_back().unwrap();
+    assert_eq!((lock.is_dir(), scene.entries()), (true, 1));
+}
+
+#[test]
+fn a_lock_directory_taken_over_after_the_verdict_stays() {
+    let scene = Scene::new();
+    let (path, file, proof) = scene.judged_lock();
+    fs::write(&path, "live").unwrap();
+    let attempt = retract_with_directory(&proof, own_uid(), &path, &file, |_| false);
+    assert_eq!(attempt, (Removal::Changed, None));
+    let (removal, hidden) = scene.move_lock(&path, &file, &proof);
+    assert_eq!(removal, Removal::Changed);
+    assert_eq!(conclude(&hidden).0, HoldAction::PutBack(Keep::Successor));
+}
+
+#[test]
+fn a_lock_directory_is_never_put_back_over_an_empty_one() {
+    let scene = Scene::new();
+    let (path, file, proof) = scene.judged_lock();
+    let (removal, hidden) = scene.move_lock(&path, &file, &proof);
+    fs::create_dir(path.parent().unwrap()).unwrap();
+    assert_eq!((removal, hidden.put_back()), (Removal::Done, Err(Errno::EXIST)));
+    assert_eq!(Hidden::find(hidden.path.clone(), |record| record == path), Some(hidden));
+}
+
+#[test]
+fn a_lock_directory_that_holds_another_record_or_gains_a_directory_stays_whole() {
+    let scene = Scene::new();
+    let (path, file, first) = scene.judged_lock();
+    fs::write(path.with_file_name("other"), "").unwrap();
+    let attempt = retract_with_directory(&first, own_uid(), &path, &file, |_| true);
+    assert_eq!(attempt, (Removal::Shared, None));
+    let hidden = scene.move_lock(&path, &file, &first).1;
+    drop(file);
+    fs::create_dir(hidden.path.join("data")).unwrap();
+    let (action, pinned) = conclude(&hidden);
+    assert_eq!(hidden.unlink(&proof(action), &pinned), Removal::Shared);
+    assert_eq!(fs::read_dir(&hidden.path).unwrap().count(), 3);
 }

@@ -1,12 +1,15 @@
 //! The name that a file has in mid-removal. It says all that a later start needs to finish or undo.
 
 use std::{
+    borrow::Cow,
     ffi::{OsStr, OsString},
     os::unix::ffi::{OsStrExt, OsStringExt},
+    path::Path,
 };
 
 use presenced_core::{FileKind, Origin, Stamp};
 
+use super::plan::Goal;
 use crate::config::Role;
 
 const MARK: &str = ".presenced-";
@@ -26,6 +29,9 @@ pub struct HiddenName<'a> {
     pub origin: Origin,
     /// The version that was judged dead.
     pub stamp: Stamp,
+    /// For a record that was moved inside its lock directory: the low half of the inode number of the
+    /// directory that was judged, in the nonce's place.
+    pub directory: Option<u32>,
 }
 
 impl<'a> HiddenName<'a> {
@@ -34,14 +40,18 @@ impl<'a> HiddenName<'a> {
         let (original, suffix) = name.split_at(name.len().checked_sub(SUFFIX)?);
         let suffix = str::from_utf8(suffix).ok()?.strip_prefix(MARK)?;
         let (kind, origin) = match suffix.get(..1)? {
-            "r" => (FileKind::Record, Origin::Autonomous),
-            "o" => (FileKind::Record, Origin::Operator),
+            "r" | "d" => (FileKind::Record, Origin::Autonomous),
+            "o" | "e" => (FileKind::Record, Origin::Operator),
             "s" => (FileKind::Socket, Origin::Autonomous),
             "c" => (FileKind::Companion, Origin::Autonomous),
             _ => return None,
         };
         let stamp = Stamp::from_str_radix(suffix.get(1..17)?, 16).ok()?;
-        Some(Self { original: OsStr::from_bytes(original), kind, origin, stamp })
+        let directory = match suffix.starts_with(['d', 'e']) {
+            true => Some(u32::from_str_radix(suffix.get(17..)?, 16).ok()?),
+            false => None,
+        };
+        Some(Self { original: OsStr::from_bytes(original), kind, origin, stamp, directory })
     }
 
     pub fn needs_label(&self) -> bool {
@@ -50,28 +60,49 @@ impl<'a> HiddenName<'a> {
 
     pub fn unique(&self) -> OsString {
         let original = if self.needs_label() { b"" } else { self.original.as_bytes() };
-        let letter = match (self.kind, self.origin) {
-            (FileKind::Record, Origin::Operator) => "o",
-            (kind, _) => &<&str>::from(kind)[..1],
+        let letter = match (self.kind, self.origin, self.directory) {
+            (_, Origin::Autonomous, Some(_)) => "d",
+            (_, Origin::Operator, Some(_)) => "e",
+            (FileKind::Record, Origin::Operator, None) => "o",
+            (kind, ..) => &<&str>::from(kind)[..1],
         };
-        let suffix = format!("{MARK}{letter}{:016x}{:08x}", self.stamp, fastrand::u32(..));
+        let nonce = self.directory.unwrap_or_else(|| fastrand::u32(..));
+        let suffix = format!("{MARK}{letter}{:016x}{nonce:08x}", self.stamp);
         OsString::from_vec([b".", original, suffix.as_bytes()].concat())
     }
 
-    /// Whether it is the business of a glob that `covers` files in this `role`.
-    pub fn belongs_to(&self, role: Role, covers: impl Fn(&OsStr) -> bool) -> bool {
+    /// Whether it is the business of a glob that has this `goal`, and `covers` these names.
+    pub fn belongs_to(&self, goal: Goal, covers: impl Fn(&OsStr) -> bool) -> bool {
         // A detached file is hidden a second time when its own turn comes.
         if let Some(inner) = Self::parse(self.original) {
-            return inner.belongs_to(role, covers);
+            return inner.belongs_to(goal, covers);
         }
-        match (self.kind, role) {
-            (FileKind::Companion, Role::Record) => true,
-            (FileKind::Record, Role::Record) | (FileKind::Socket, Role::Socket) => {
-                self.original.is_empty() || covers(self.original)
-            }
-            _ => false,
-        }
+        let is_sought = match (self.kind, self.directory) {
+            (FileKind::Companion, _) => return matches!(goal, Goal::Files(_)),
+            (_, Some(_)) => Goal::HiddenLocks,
+            (FileKind::Socket, None) => Goal::Files(Role::Socket),
+            (_, None) => Goal::Files(Role::Record),
+        } == goal;
+        is_sought && (self.original.is_empty() || covers(self.original))
     }
+}
+
+/// Where a file was before it, or its directory, was hidden. Any other path comes back as it is.
+pub fn original_of(path: &Path) -> Cow<'_, Path> {
+    let original = |path: &Path| {
+        let hidden = HiddenName::parse(path.file_name()?)?;
+        Some(if hidden.original.is_empty() {
+            path.to_owned()
+        } else {
+            path.with_file_name(hidden.original)
+        })
+    };
+    let by_directory = || Some(original(path.parent()?)?.join(path.file_name()?));
+    original(path).or_else(by_directory).map_or(path.into(), Cow::Owned)
+}
+
+pub fn is_hidden(path: &Path) -> bool {
+    matches!(original_of(path), Cow::Owned(_))
 }
 
 pub fn label_of(hidden: &OsStr) -> OsString {
@@ -99,15 +130,22 @@ mod tests {
             let original = OsStr::from_bytes(&name[..name.len().min(NAME_MAX)]);
             if let Some(hidden) = HiddenName::parse(unlabelled(original)) {
                 assert!(
-                    !hidden.belongs_to(Role::Record, |_| true)
-                        || !hidden.belongs_to(Role::Socket, |_| true)
+                    !hidden.belongs_to(Goal::Files(Role::Record), |_| true)
+                        || !hidden.belongs_to(Goal::HiddenLocks, |_| true)
                 );
             }
-            let plan =
-                HiddenName { original, kind: FileKind::Record, origin: Origin::Operator, stamp: 7 };
+            let directory = Some(name.len() as u32).filter(|length| length % 2 == 0);
+            let plan = HiddenName {
+                original,
+                kind: FileKind::Record,
+                origin: Origin::Operator,
+                stamp: 7,
+                directory,
+            };
             let name = plan.unique();
             let read = HiddenName::parse(&name).filter(|_| name.len() <= NAME_MAX).unwrap();
             assert_eq!((read.kind, read.origin, read.stamp), (plan.kind, plan.origin, plan.stamp));
+            assert_eq!(read.directory, directory);
             assert_eq!(read.original, if plan.needs_label() { "".as_ref() } else { original });
         });
     }

@@ -1,6 +1,8 @@
 //! A registry's files: which ones it covers, and what each one says.
 
+pub mod content;
 pub mod hidden;
+pub mod inventory;
 pub mod meta;
 pub mod plan;
 pub mod record;

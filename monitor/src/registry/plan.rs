@@ -6,23 +6,44 @@ use std::{
     sync::Arc,
 };
 
+use super::hidden::HiddenName;
 use crate::{
     config::{
-        Registry, Role, paths,
-        pattern::{Component, leads_to},
+        Registry, Role, homes,
+        pattern::{Component, leads_to, literal, runtime_dirs},
     },
     sys::identity,
 };
 
 const ACCOUNTS: &str = "/etc/passwd";
 
+/// What is at the end of a trail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    Files(Role),
+    /// Lock directories that a removal has moved aside.
+    HiddenLocks,
+    /// A list of accounts, where new homes show up.
+    Accounts,
+}
+
 /// The steps from `/` to the files of one glob, for one home.
 pub struct Trail {
-    /// `None` leads to the list of accounts, where new homes show up.
-    pub role: Option<Role>,
+    pub goal: Goal,
     /// Its index among the registry's globs.
     pub pattern: usize,
     pub steps: Vec<Component>,
+}
+
+impl Trail {
+    pub fn role(&self) -> Option<Role> {
+        if let Goal::Files(role) = self.goal { Some(role) } else { None }
+    }
+
+    /// Whether it goes on through this name, in a directory at this depth.
+    pub fn passes(&self, depth: usize, name: &OsStr) -> bool {
+        self.steps[depth].matches(name) && HiddenName::parse(name).is_none()
+    }
 }
 
 pub struct Plan {
@@ -31,42 +52,60 @@ pub struct Plan {
     homes: Vec<PathBuf>,
 }
 
-fn homes_for(registry: &Registry) -> Vec<PathBuf> {
-    match registry.patterns().any(|(_, pattern)| pattern.in_home()) {
-        true => paths::homes(),
-        false => Vec::new(),
+fn needs_homes(registry: &Registry) -> bool {
+    registry.patterns().any(|(_, pattern)| pattern.in_home())
+}
+
+/// `users` have files in the registry.
+fn homes_for(registry: &Registry, users: impl IntoIterator<Item = u32>) -> Vec<PathBuf> {
+    if !needs_homes(registry) {
+        return Vec::new();
     }
+    users.into_iter().for_each(|uid| drop(homes::meet(uid)));
+    homes::all()
 }
 
 impl Plan {
     /// It asks the name service for the homes, which can take long.
-    pub fn new(registry: Arc<Registry>) -> Arc<Self> {
-        let homes = homes_for(&registry);
+    pub fn new(registry: Arc<Registry>, users: impl IntoIterator<Item = u32>) -> Arc<Self> {
+        let homes = homes_for(&registry, users);
         Self::with_homes(registry, homes)
     }
 
     pub fn with_homes(registry: Arc<Registry>, homes: Vec<PathBuf>) -> Arc<Self> {
         let mut trails = Vec::new();
         for (pattern, (role, glob)) in registry.patterns().enumerate() {
-            let expanded = glob.expand(&homes).into_iter();
-            trails.extend(expanded.map(|steps| Trail { role: Some(role), pattern, steps }));
+            for steps in glob.expand(&homes) {
+                if role == Role::Record && registry.lock_directory {
+                    let steps = steps[..steps.len() - 1].to_vec();
+                    trails.push(Trail { goal: Goal::HiddenLocks, pattern, steps });
+                }
+                trails.push(Trail { goal: Goal::Files(role), pattern, steps });
+            }
         }
         if !homes.is_empty() && identity::is_root() {
-            let steps = Path::new(ACCOUNTS).iter().skip(1).map(|s| Component::Literal(s.into()));
-            trails.push(Trail { role: None, pattern: 0, steps: steps.collect() });
+            let lists = [literal(ACCOUNTS.as_ref()).collect(), runtime_dirs()];
+            trails.extend(lists.map(|steps| Trail { goal: Goal::Accounts, pattern: 0, steps }));
         }
         Arc::new(Self { registry, trails, homes })
     }
 
     /// A new plan, if the homes have changed.
-    pub fn renewed(&self) -> Option<Arc<Self>> {
-        let homes = homes_for(&self.registry);
+    pub fn renewed(&self, users: impl IntoIterator<Item = u32>) -> Option<Arc<Self>> {
+        let homes = homes_for(&self.registry, users);
         (homes != self.homes).then(|| Self::with_homes(self.registry.clone(), homes))
+    }
+
+    /// Whether this user has a home that it should cover, and does not.
+    pub fn lacks_home_of(&self, uid: u32) -> bool {
+        let is_missing =
+            |home: Arc<Path>| self.homes.binary_search_by(|known| (**known).cmp(&home)).is_err();
+        needs_homes(&self.registry) && homes::meet(uid).is_some_and(is_missing)
     }
 
     pub fn role_of(&self, path: &Path) -> Option<Role> {
         let excluded = self.excludes(path.file_name()?);
-        self.trails.iter().filter(|t| !excluded && leads_to(&t.steps, path)).find_map(|t| t.role)
+        self.trails.iter().filter(|t| !excluded && leads_to(&t.steps, path)).find_map(Trail::role)
     }
 
     pub fn excludes(&self, name: &OsStr) -> bool {
@@ -75,6 +114,7 @@ impl Plan {
 
     /// Whether the registry's glob with this index matches `path`.
     pub fn pattern_matches(&self, index: usize, path: &Path) -> bool {
-        self.trails.iter().any(|trail| trail.pattern == index && leads_to(&trail.steps, path))
+        let mut trails = self.trails.iter().filter(|trail| trail.role().is_some());
+        trails.any(|trail| trail.pattern == index && leads_to(&trail.steps, path))
     }
 }

@@ -114,6 +114,12 @@ impl Dir {
         Ok((Self::open(parent)?, name))
     }
 
+    /// The directory that `name` itself is, and not one that it links to.
+    pub fn child(&self, name: &OsStr) -> Result<Self> {
+        let fd = fs::openat(self, name, PIN | OFlags::DIRECTORY, Mode::empty())?;
+        Ok(Self { fd, link_owner: self.link_owner })
+    }
+
     /// The status of the file at `path` itself, never of what it links to.
     pub fn stat_at(path: &Path) -> Result<Stat> {
         Self::containing(path).and_then(|(dir, name)| dir.stat_of(name))

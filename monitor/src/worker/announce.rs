@@ -2,7 +2,9 @@
 
 use std::{borrow::Cow, num::NonZeroU64, path::Path, sync::Arc};
 
-use presenced_core::{Death, Doubt, Ending, FileKind, Keep, Kind, Origin, Part, Symptom};
+use presenced_core::{
+    Death, Doubt, Ending, FileKind, Keep, Kind, NamedHost, Origin, Part, Symptom,
+};
 use rustix::time::ClockId;
 
 use super::{
@@ -66,6 +68,7 @@ impl Worker {
             stamp: remembered.stamp,
             began: tracked.began,
             stuck: remembered.stuck,
+            other_host: session.statement().host == NamedHost::Other,
             contested: remembered.contested.and_then(NonZeroU64::new),
             lock_file: remembered.lock_file.and_then(NonZeroU64::new),
             terms: (terms != ClaimTerms::default()).then(|| terms.into()),

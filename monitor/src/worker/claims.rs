@@ -136,8 +136,8 @@ impl Worker {
         if !can_store {
             return Err(Refusal::NotStored);
         }
-        let policy = self.sessions.share(self.policy(&id));
         let statement = Statement { id, pid: Some(owner.pid), endpoint, ..Statement::default() };
+        let policy = self.sessions.share(self.policy(&statement, Path::new("")));
         let mut tracked =
             Tracked::new(Session::claim(statement, owner, sys::now()), uid, Path::new("").into());
         let profile = tracked.profile_mut();

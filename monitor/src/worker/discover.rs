@@ -10,12 +10,9 @@ use rustix::{
 
 use super::{Worker, crew::Delivery, flaws::Quota, link::Message, tracked::Tracked};
 use crate::{
-    config::{Registry, Role},
+    config::Role,
     evidence::socket,
-    registry::{
-        hidden::HiddenName,
-        record::{Flaw, RecordFile},
-    },
+    registry::{content::Flaw, hidden::is_hidden, record::RecordFile},
     sources::Key,
     sys::{
         self,
@@ -101,7 +98,7 @@ impl Worker {
                 return None;
             }
         };
-        let policy = self.sessions.share(self.policy(&statement.id));
+        let policy = self.sessions.share(self.policy(&statement, &path));
         // A copy, since the scout's lies among short-lived ones, whose pages it would keep resident.
         let path = Arc::from(&*path);
         let key = self.sessions.add(Tracked::new(
@@ -115,12 +112,14 @@ impl Worker {
     }
 
     fn identify(&mut self, path: &Arc<Path>, role: Role) -> Result<Found, (u32, Flaw)> {
-        let kind = match (path.file_name().and_then(HiddenName::parse), role) {
-            (Some(_), Role::Record) => Kind::Detached,
-            (Some(_), Role::Socket) => Kind::Stray,
+        let kind = match (is_hidden(path), role) {
+            (true, Role::Record) => Kind::Detached,
+            (true, Role::Socket) => Kind::Stray,
             // A reload may have come since it was queued.
-            (None, _) if self.orders.plan.role_of(path) != Some(role) => return Ok(Found::Nothing),
-            (None, _) => self.kind_for(role),
+            (false, _) if self.orders.plan.role_of(path) != Some(role) => {
+                return Ok(Found::Nothing);
+            }
+            (false, _) => self.kind_for(role),
         };
         if kind == Kind::Stray && self.is_spoken_for(path) {
             return Ok(Found::Nothing);
@@ -151,7 +150,7 @@ impl Worker {
         let statement = match role {
             Role::Socket if file_type(&stat) != FileType::Socket => Err(Flaw::NotSocket),
             Role::Socket => Ok(Some(Statement {
-                id: Registry::default_id(role, path).to_string_lossy().into(),
+                id: self.registry().id_at(path),
                 endpoint: Some(path.as_os_str().as_bytes().into()),
                 ..Statement::default()
             })),

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     config::Role,
     events::About,
-    registry::{record::Flaw, tree::Relist},
+    registry::{content::Flaw, tree::Relist},
     sources::Key,
 };
 

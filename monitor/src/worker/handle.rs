@@ -66,6 +66,10 @@ impl Handle {
         *self.crew.scout.last_scan.lock()
     }
 
+    pub fn has_directory(&self) -> bool {
+        self.crew.scout.has_directory.load(Relaxed)
+    }
+
     /// For one user, or for any.
     pub fn is_stalled(&self, user: Option<u32>) -> bool {
         let workers = user.map_or_else(

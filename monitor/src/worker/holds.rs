@@ -2,15 +2,21 @@
 
 use std::{collections::HashSet, ffi::OsString, path::Path, sync::Arc, time::Duration};
 
-use presenced_core::{FileKind, HOLD, Hold, HoldAction, HoldInput, Input, Keep, Locks};
+use presenced_core::{
+    FileKind, HOLD, HiddenFile, Hold, HoldAction, HoldInput, Input, Keep, Locks, Origin, Part,
+    Proof, Removal, Statement, Target,
+};
 use rustix::io::Errno;
 
 use super::{Worker, agenda::Timer, surveys::LockWatcher, tracked::Tracked};
 use crate::{
     config::Role,
-    events::About,
+    events::{About, What},
     reaper::{Hidden, Pinned},
-    registry::hidden::{HiddenName, unlabelled},
+    registry::{
+        hidden::{HiddenName, is_hidden, unlabelled},
+        plan::Goal,
+    },
     survey::locks::LockTable,
     sys::{
         self,
@@ -18,15 +24,15 @@ use crate::{
         fault,
         identity::as_user,
     },
-    text::as_path,
+    text::{ShownPath, as_path},
 };
 
 pub struct Held {
     machine: Hold,
     file: Hidden,
     pub about: About,
-    /// The path of a companion's record.
-    record: Option<Arc<Path>>,
+    /// The path of the record or the socket that a companion went with.
+    principal: Option<Arc<Path>>,
 }
 
 fn is_owned_by(path: &Path, uid: u32) -> bool {
@@ -35,11 +41,21 @@ fn is_owned_by(path: &Path, uid: u32) -> bool {
 
 impl Worker {
     /// A file that was not `meant` to be moved is looked at at once, to be put back.
-    pub(super) fn begin_hold(&mut self, file: Hidden, tracked: &Tracked, meant: bool) {
+    pub(super) fn begin_hold(
+        &mut self,
+        proof: &Proof,
+        file: Hidden,
+        tracked: &Tracked,
+        meant: bool,
+    ) {
         let path = file.path.clone();
         let held = Held {
-            machine: Hold::begin(file.kind, file.stamp, sys::now()),
-            record: (file.kind == FileKind::Companion).then(|| tracked.path.clone()),
+            machine: Hold::after(proof, file.stamp, tracked.session.policy(), sys::now()),
+            principal: match proof.target().part() {
+                Part::Companion(_) => Some(tracked.path.clone()),
+                Part::SocketCompanion(_) => self.path_of(tracked, Part::Socket),
+                _ => None,
+            },
             about: self.about(tracked),
             file,
         };
@@ -50,7 +66,7 @@ impl Worker {
     pub(super) fn look_at_hold(&mut self, path: &Arc<Path>, locks: Option<Locks>) {
         let Some(held) = self.holds.get_mut(path) else { return };
         let (seen, pinned) =
-            held.file.observe(held.record.as_deref(), self.orders.plan.registry.assume_local);
+            held.file.observe(held.principal.as_deref(), self.orders.plan.registry.assume_local);
         let action = held.machine.step(HoldInput::Observed(seen, locks), sys::now());
         self.act_on_hold(path, action, pinned);
     }
@@ -67,11 +83,19 @@ impl Worker {
             let input = match (action, &pinned) {
                 (HoldAction::Unlink(proof), Some(pinned)) => {
                     let removal = held.file.unlink(&proof, pinned);
+                    if (proof.target(), removal) == (Target::Directory, Removal::Done) {
+                        self.log_emptied(&held);
+                    }
                     HoldInput::Unlinked(proof, removal)
                 }
-                (HoldAction::PutBack(why), _) => match self.put_back(&held, why) {
-                    Ok(()) => return self.end_hold(held),
-                    Err(error) => HoldInput::Stranded(fault(error)),
+                (HoldAction::PutBack(why), _) => match (held.file.put_back(), &pinned) {
+                    (Err(Errno::EXIST), Some(Pinned::Directory(_))) => {
+                        HoldInput::Observed(HiddenFile::Husk, None)
+                    }
+                    (moved, _) => match self.after_put_back(&held, why, moved) {
+                        Ok(()) => return self.end_hold(held),
+                        Err(error) => HoldInput::Stranded(fault(error)),
+                    },
                 },
                 (HoldAction::Finish, _) => return self.end_hold(held),
                 (HoldAction::AskLocks, Some(Pinned::File(file))) => {
@@ -103,22 +127,38 @@ impl Worker {
         self.holds.insert(path.clone(), held);
     }
 
-    fn put_back(&mut self, held: &Held, why: Keep) -> Result<(), Errno> {
+    /// A lock directory was logged as removed when it was moved aside, and a socket's is not.
+    fn log_emptied(&mut self, held: &Held) {
+        let directory = held.principal.as_deref().and_then(Path::parent);
+        if let Some((path, mut journal)) = directory.zip(self.crew.journal()) {
+            let (path, kind) = (ShownPath(path.into()), FileKind::Directory);
+            let what = What::Removed { path, kind, origin: Origin::Autonomous, by: None };
+            journal.note(Some(&held.about), &what);
+        }
+    }
+
+    fn after_put_back(
+        &mut self,
+        held: &Held,
+        why: Keep,
+        moved: Result<(), Errno>,
+    ) -> Result<(), Errno> {
         let Hidden { kind, path, original, .. } = &held.file;
-        let (now_at, why) = match held.file.put_back() {
+        let (now_at, why) = match moved {
             Ok(()) => (original.as_ref().unwrap_or(path), why),
             Err(Errno::EXIST) => (path, Keep::Detached),
             Err(error) if is_absent(error) => return Ok(()),
             Err(error) => return Err(error),
         };
+        let now_at = &held.file.file_at(now_at);
         self.log_kept(&held.about, now_at, *kind, why, None);
         for (path, _) in
-            self.holds.iter().filter(|(_, other)| other.record.as_ref() == Some(now_at))
+            self.holds.iter().filter(|(_, other)| other.principal.as_ref() == Some(now_at))
         {
             self.agenda.set_timer(Timer::Hold(path.clone()), sys::now());
         }
         // No glob finds a file under a hidden name, where it is watched until it is proven dead.
-        match now_at.file_name().and_then(HiddenName::parse).map(|_| kind) {
+        match is_hidden(now_at).then_some(kind) {
             Some(FileKind::Record) => self.agenda.queue_file(now_at.clone(), Role::Record),
             Some(FileKind::Socket) => self.agenda.queue_file(now_at.clone(), Role::Socket),
             _ => {}
@@ -148,16 +188,17 @@ impl Worker {
 
     /// Takes over a removal that a crash cut short.
     fn resume(&mut self, path: Arc<Path>) {
-        let Some(file) = Hidden::find(path.clone()) else { return };
-        let Some(machine) = Hold::resume(file.kind, file.stamp, &self.policy(""), sys::now())
-        else {
+        let Some(file) = Hidden::find(path.clone(), |path| self.is_record(path)) else { return };
+        let policy = self.policy(&Statement::default(), &path);
+        let Some(machine) = Hold::resume(file.kind, file.stamp, &policy, sys::now()) else {
             return;
         };
         let Hidden { uid, kind, stamp, origin, .. } = file;
-        let original = file.original.clone().filter(|_| kind == FileKind::Record);
+        let original = file.original.as_ref().filter(|_| kind == FileKind::Record);
+        let (original, hidden) = (original.map(|path| file.file_at(path)), file.file_at(&path));
         self.holds.insert(
             path.clone(),
-            Held { machine, file, about: self.about_user(uid), record: None },
+            Held { machine, file, about: self.about_user(uid), principal: None },
         );
         self.look_at_hold(&path, None);
         let Some(original) = original.filter(|_| self.holds.contains_key(&path)) else { return };
@@ -166,16 +207,16 @@ impl Worker {
             Some(key) => self.tell_in_turn(key, Input::FoundRetracted(stamp, origin)),
             // As after an interrupted `sweep`: only the record can say where its socket was.
             None => {
-                let statement = self.read_statement(&path, uid).ok().flatten();
+                let statement = self.read_statement(&hidden, uid).ok().flatten();
                 let endpoint = statement.and_then(|statement| statement.endpoint);
                 let endpoints = endpoint.iter().map(|path| (uid, as_path(path).into()));
-                self.resume_beside(endpoints.collect(), Role::Socket);
+                self.resume_beside(endpoints.collect(), Goal::Files(Role::Socket));
             }
         }
     }
 
     /// Looks for these users' files under their hidden names, in directories that no glob need cover.
-    pub(super) fn resume_beside(&mut self, files: HashSet<(u32, Arc<Path>)>, role: Role) {
+    pub(super) fn resume_beside(&mut self, files: HashSet<(u32, Arc<Path>)>, goal: Goal) {
         let dirs: HashSet<_> =
             files.iter().filter_map(|(uid, path)| Some((*uid, path.parent()?))).collect();
         for (uid, dir) in dirs {
@@ -188,9 +229,10 @@ impl Worker {
             for name in names.unwrap_or_default() {
                 let name = unlabelled(&name);
                 let is_named = |original: &_| files.contains(&(uid, dir.join(original).into()));
-                if HiddenName::parse(name).is_some_and(|hidden| hidden.belongs_to(role, is_named))
-                    && (role == Role::Socket || is_owned_by(&dir.join(name), uid))
-                {
+                if HiddenName::parse(name).is_some_and(|hidden| {
+                    hidden.belongs_to(goal, is_named)
+                        && (hidden.kind == FileKind::Socket || is_owned_by(&dir.join(name), uid))
+                }) {
                     self.hidden_file_seen(dir.join(name).into(), true);
                 }
             }

@@ -43,7 +43,7 @@ pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
 pub use link::is_making_progress;
 pub use lookout::Lookout;
-use presenced_core::{Input, Keep, Policy, Process, Stamp, Withdrawal};
+use presenced_core::{Input, Keep, Policy, Process, Stamp, Statement, Withdrawal};
 pub use requests::Refusal;
 
 use self::{
@@ -59,12 +59,13 @@ use self::{
     vigils::Vigils,
 };
 use crate::{
-    config::{Registry, Role},
+    config::{Format, Registry, Role},
     events::Journal,
     evidence::HOST,
     registry::{meta::Meta, record::RecordFile, tree::Tree},
     sources::{Key, Sources, watcher::Watcher},
     sys::{self, priority},
+    text::as_path,
 };
 
 /// How many reports, or timers, are served before anything else gets a turn.
@@ -284,8 +285,8 @@ impl Worker {
         self.sessions.keys().into_iter().for_each(|key| self.agenda.queue_look(key));
     }
 
-    /// What the configuration says of the session with this id.
-    fn policy(&self, id: &str) -> Policy {
+    /// What the configuration says of this session.
+    fn policy(&self, statement: &Statement, path: &Path) -> Policy {
         let registry = self.registry();
         let bans = [
             (!registry.reap, Keep::ObserveOnly),
@@ -295,13 +296,18 @@ impl Worker {
         Policy {
             ban: bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban)),
             old_kernel: HOST.is_too_old,
-            protected: registry.protected.contains(id),
+            protected: registry.protects(&statement.id, path),
             grace: registry.grace.0,
             close_grace: registry.close_grace.0,
             stuck_after: self.orders.settings.stuck_after,
             owner_env: registry.owner_env.is_some(),
             reap_missing: registry.reap_missing,
-            remove_empty_dir: registry.remove_empty_dir,
+            remove_empty_dir: statement
+                .endpoint
+                .as_deref()
+                .is_some_and(|socket| registry.removes_directory_of(as_path(socket))),
+            is_pidfile: registry.format != Format::Json || registry.lock_directory,
+            lock_directory: registry.lock_directory,
         }
     }
 }

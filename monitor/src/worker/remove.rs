@@ -6,7 +6,7 @@ use presenced_core::{Part, Proof, Removal, Target};
 use rustix::time::ClockId;
 
 use super::{Worker, senses::Pins, tracked::Tracked};
-use crate::{reaper, sys::clock};
+use crate::{config::Role, reaper, registry::hidden::original_of, sys::clock};
 
 impl Worker {
     pub(super) fn path_of(&self, tracked: &Tracked, part: Part) -> Option<Arc<Path>> {
@@ -15,9 +15,17 @@ impl Worker {
             Part::Companion(index) => {
                 self.registry().companions_of(&tracked.path).nth(index).map(Arc::from)
             }
+            Part::LockDirectory => tracked.path.parent().map(Arc::from),
+            Part::SocketCompanion(index) => {
+                self.registry().socket_companions_of(tracked.endpoint()?).nth(index).map(Arc::from)
+            }
             Part::Socket => tracked.endpoint().map(Arc::from),
             Part::Directory => tracked.endpoint()?.parent().map(Arc::from),
         }
+    }
+
+    pub(super) fn is_record(&self, path: &Path) -> bool {
+        self.orders.plan.role_of(&original_of(path)) == Some(Role::Record)
     }
 
     /// `pins` are from the look that the proof was made from.
@@ -27,9 +35,22 @@ impl Worker {
         let attempt = path.and_then(|path| {
             let socket = pins.socket.as_ref();
             Some(match proof.target() {
+                Target::Record(_) if proof.is_with_directory() => {
+                    let is_record = |path: &Path| self.is_record(path);
+                    reaper::retract_with_directory(
+                        proof,
+                        uid,
+                        &path,
+                        pins.record.as_ref()?,
+                        is_record,
+                    )
+                }
                 Target::Record(_) => reaper::retract(proof, uid, &path, pins.record.as_ref()?),
                 Target::Companion(index, _) => {
                     reaper::retract(proof, uid, &path, pins.companions.get(index)?.as_ref()?)
+                }
+                Target::SocketCompanion(index, _) => {
+                    reaper::retract(proof, uid, &path, pins.socket_companions.get(index)?.as_ref()?)
                 }
                 Target::Socket(_) => {
                     reaper::unlink_socket(proof, uid, &socket?.0, &path, &socket?.1)
@@ -44,7 +65,7 @@ impl Worker {
             dying.delay = dying.woken.map(|(_, at)| clock(ClockId::Monotonic).saturating_sub(at));
         }
         if let Some(hidden) = hidden {
-            self.begin_hold(hidden, tracked, removal == Removal::Done);
+            self.begin_hold(proof, hidden, tracked, removal == Removal::Done);
         }
         removal
     }

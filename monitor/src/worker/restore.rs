@@ -1,9 +1,10 @@
 //! Taking up the sessions of an earlier run, and a new configuration.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, collections::HashSet, sync::Arc};
 
 use presenced_core::{
-    Doubt, Input, Kind, Remembered, Session, Standing, Statement, StoredOwner, Withdrawal,
+    Doubt, Input, Kind, NamedHost, Remembered, Session, Standing, Statement, StoredOwner,
+    Withdrawal,
 };
 
 use super::{
@@ -14,6 +15,7 @@ use crate::{
     config::Role,
     events::{KnownOwner, Row, State, Words},
     evidence::HOST,
+    registry::plan::Goal,
     sources::Key,
     sys,
 };
@@ -29,13 +31,17 @@ impl Worker {
         rows.sort_by_key(|row| Reverse(row.session.generation));
         let endpoint =
             |row: &Arc<Row>| Some((uid, row.memory.endpoint.as_ref()?.0.as_ref().into()));
-        self.resume_beside(rows.iter().filter_map(endpoint).collect(), Role::Socket);
+        self.resume_beside(rows.iter().filter_map(endpoint).collect(), Goal::Files(Role::Socket));
         let records = rows.iter().filter(|row| row.memory.kind == Kind::Record);
-        let records = records.map(|row| (uid, row.memory.path.0.clone())).collect();
+        let records: HashSet<_> = records.map(|row| (uid, row.memory.path.0.clone())).collect();
         let keys: Vec<_> = rows.into_iter().map(|row| self.sessions.add(restored(row))).collect();
         keys.into_iter().for_each(|key| self.apply_orders(key));
         // Before the first look, which would take a record that we retracted for a withdrawn one.
-        self.resume_beside(records, Role::Record);
+        if self.registry().lock_directory {
+            let locks = records.iter().filter_map(|(_, path)| Some((uid, path.parent()?.into())));
+            self.resume_beside(locks.collect(), Goal::HiddenLocks);
+        }
+        self.resume_beside(records, Goal::Files(Role::Record));
     }
 
     pub(super) fn take_orders(&mut self) {
@@ -62,7 +68,11 @@ impl Worker {
         if tracked.session.holds_path() && kind != Some(tracked.session.kind()) {
             return self.tell(key, Input::Withdraw(Withdrawal::Unwatched));
         }
-        let policy = self.policy(tracked.id());
+        // A record is read again, but a socket says nothing. The scan finds it under its new id.
+        if kind == Some(Kind::Socket) && *tracked.id() != self.registry().id_at(&tracked.path) {
+            return self.tell(key, Input::Withdraw(Withdrawal::Replaced));
+        }
+        let policy = self.policy(tracked.session.statement(), &tracked.path);
         let policy = self.sessions.share(policy);
         if let Some(tracked) = self.sessions.get_mut(key) {
             tracked.is_unlisted = tracked.session.holds_path();
@@ -79,6 +89,7 @@ fn restored(row: Arc<Row>) -> Tracked {
         start_time: memory.named_start,
         endpoint: memory.endpoint.as_ref().map(|path| path.0.0.clone()),
         starting: false,
+        host: if memory.other_host { NamedHost::Other } else { NamedHost::Unnamed },
     };
     let reason = view.reason.as_deref();
     let standing = match view.state {

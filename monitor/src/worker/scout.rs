@@ -6,7 +6,10 @@ use std::{
     collections::{BTreeSet, VecDeque},
     fs::File,
     path::Path,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -66,12 +69,14 @@ pub struct ScoutLink {
     pub pulse: Pulse,
     pub health: Mutex<Health>,
     pub last_scan: Mutex<Option<Time>>,
+    /// The first scan found a directory that could hold one of the registry's files.
+    pub has_directory: AtomicBool,
 }
 
 impl ScoutLink {
     pub fn new() -> std::io::Result<Self> {
-        let (notes, pulse, health, last_scan) = Default::default();
-        Ok(Self { bell: Bell::new()?, notes, pulse, health, last_scan })
+        let (notes, pulse, health, last_scan, has_directory) = Default::default();
+        Ok(Self { bell: Bell::new()?, notes, pulse, health, last_scan, has_directory })
     }
 
     pub fn tell(&self, note: impl FnOnce(&mut Notes)) {
@@ -136,7 +141,7 @@ impl Scout {
                 return crew.scout.pulse.rest();
             }
             if let Some((registry, settings)) = notes.configuration {
-                self.follow(Orders { plan: Plan::new(registry), settings });
+                self.follow(Orders { plan: Plan::new(registry, self.stored_users()), settings });
             }
             let began = Instant::now();
             if has_events || !notes.waiters.is_empty() {
@@ -145,7 +150,7 @@ impl Scout {
                 crew.hub.pump(reads, &crew.scout.bell);
             }
             self.read_events();
-            crew.deliver(self.tree.take_changes());
+            self.deliver();
             let spent = began.elapsed();
             if has_new_mounts || notes.relist != Relist::Nobodys {
                 self.tree.scan(notes.relist, true);
@@ -168,12 +173,22 @@ impl Scout {
         }
     }
 
+    /// A new user's home comes first, or else their socket would seem to have no record.
+    fn deliver(&mut self) {
+        let (changes, plan) = (self.tree.take_changes(), self.crew.orders().plan);
+        let users: BTreeSet<_> = changes.iter().map(|(uid, _)| *uid).collect();
+        if users.into_iter().filter(|uid| plan.lacks_home_of(*uid)).count() > 0 {
+            self.renew_plan();
+        }
+        self.crew.deliver(changes);
+    }
+
     /// At least one step. They get as much time as the events took, so that a flood cannot starve them.
     fn read_directories(&mut self, time: Duration) {
         let began = Instant::now();
         loop {
             self.tree.step();
-            self.crew.deliver(self.tree.take_changes());
+            self.deliver();
             if !self.tree.is_busy() || began.elapsed() >= time {
                 return;
             }
@@ -221,11 +236,12 @@ impl Scout {
         self.first_scan = Some(ticket);
         // The work that they were waiting for went with the old plan.
         self.waiters.iter_mut().for_each(|(awaited, _)| *awaited = ticket);
-        let stored: BTreeSet<_> = {
-            let journal = self.crew.services.journal.lock();
-            journal.table.unfinished(&self.crew.name, None).map(|row| row.session.uid).collect()
-        };
-        stored.into_iter().for_each(|uid| _ = self.crew.serve(uid));
+        self.stored_users().into_iter().for_each(|uid| _ = self.crew.serve(uid));
+    }
+
+    fn stored_users(&self) -> BTreeSet<u32> {
+        let journal = self.crew.services.journal.lock();
+        journal.table.unfinished(&self.crew.name, None).map(|row| row.session.uid).collect()
     }
 
     fn read_events(&mut self) {
@@ -245,7 +261,7 @@ impl Scout {
     /// Returns whether the homes have changed.
     fn renew_plan(&mut self) -> bool {
         let Orders { plan, settings } = self.crew.orders();
-        plan.renewed().map(|plan| self.follow(Orders { plan, settings })).is_some()
+        plan.renewed(self.crew.users()).map(|plan| self.follow(Orders { plan, settings })).is_some()
     }
 
     fn resolve(&self, Alias { uid, path, place, legacy }: Alias) {
@@ -278,6 +294,7 @@ impl Scout {
             (self.shown, *link.health.lock()) = (shown, Health::of(&self.tree));
         }
         if self.first_scan.take_if(|ticket| self.tree.has_reached(*ticket)).is_some() {
+            link.has_directory.store(self.tree.reached().next().is_some(), Relaxed);
             self.crew.is_starting.store(false, Relaxed);
             self.crew.broadcast(|| Message::Watched);
         }

@@ -3,8 +3,8 @@
 use std::{collections::hash_map::Entry, path::Path, time::Duration};
 
 use presenced_core::{
-    Content, Descriptor, Fault, Liveness, Observation, Probe, Process, Reading, Senses, SocketId,
-    Stamp,
+    Content, Descriptor, Fault, Liveness, Observation, Part, Probe, Process, Reading, Senses,
+    SocketId, Stamp,
 };
 use rustix::{io::Errno, time::ClockId};
 
@@ -13,15 +13,16 @@ use super::{
     tracked::{Tenancy, Tracked},
 };
 use crate::{
-    config::Role,
+    config::{Format, Role},
     events::State,
     evidence::{
         process::{self, Stat},
         socket::{self, SocketFile},
     },
     registry::{
+        content::{Flaw, Parsed},
         meta::Meta,
-        record::{Flaw, Parsed, RecordFile},
+        record::RecordFile,
     },
     sys::{
         clock,
@@ -38,13 +39,14 @@ pub struct Pins {
     pub record: Option<RecordFile>,
     pub socket: Option<(Dir, SocketFile)>,
     pub companions: Vec<Option<RecordFile>>,
+    pub socket_companions: Vec<Option<RecordFile>>,
 }
 
 struct Look<'a> {
     worker: &'a Worker,
     tracked: &'a Tracked,
     pins: Pins,
-    remote: bool,
+    is_socket_remote: bool,
     /// What was seen on the way, and is no business of the machine's.
     parsed: Option<Result<(), Flaw>>,
     fields: Option<(Stamp, Option<Meta>)>,
@@ -60,7 +62,7 @@ impl Worker {
             worker: self,
             tracked,
             pins,
-            remote: false,
+            is_socket_remote: false,
             parsed: None,
             fields: None,
             tenancy: None,
@@ -163,13 +165,14 @@ impl Senses for Look<'_> {
         let Tracked { uid, path, .. } = self.tracked;
         let open = || as_user(*uid, || RecordFile::open(path));
         let file = match self.pins.record.take().map_or_else(open, Ok) {
-            Ok(file) if file.stat.st_uid == *uid && file.is_regular() => file,
+            Ok(file) if file.stat.st_uid == *uid && file.suits(self.worker.registry().format) => {
+                file
+            }
             Ok(_) => return Reading::Foreign,
             Err(error) if is_absent(error) => return Reading::Missing,
             Err(_) if self.is_another_users(path) => return Reading::Foreign,
             Err(error) => return Reading::Failed(fault(error)),
         };
-        self.remote |= !file.filesystem.is_local;
         let statement =
             (parsed != Some(file.stamp)).then(|| file.parse(self.worker.registry(), path));
         self.parsed = Some(Ok(()));
@@ -205,7 +208,7 @@ impl Senses for Look<'_> {
             let (dir, name) = Dir::containing(path)?;
             let id = DirId::of(&dir.stat()?);
             self.take_up(&dir, id, id.place(name));
-            self.remote |= dir.is_remote()?;
+            self.is_socket_remote |= dir.is_remote()?;
             socket::probe(&dir, name, settled).map(|file| (dir, file))
         });
         let is_the_session = self.tracked.session.kind().is_socket();
@@ -234,25 +237,44 @@ impl Senses for Look<'_> {
         process::socket_at(descriptor.thread, descriptor.fd)
     }
 
-    fn companions(&mut self) -> Vec<Result<Option<Stamp>, Fault>> {
-        let Tracked { uid, path, .. } = self.tracked;
+    fn companions(&mut self, of: Part) -> Vec<Result<Option<Stamp>, Fault>> {
+        let (Tracked { uid, path, .. }, registry) = (self.tracked, self.worker.registry());
+        let (paths, format, pins): (Vec<_>, _, _) =
+            match self.tracked.endpoint().filter(|_| of == Part::Socket) {
+                Some(socket) => (
+                    registry.socket_companions_of(socket).collect(),
+                    Format::Text,
+                    &mut self.pins.socket_companions,
+                ),
+                None => (
+                    registry.companions_of(path).collect(),
+                    registry.format,
+                    &mut self.pins.companions,
+                ),
+            };
         let open = |path: std::path::PathBuf| match as_user(*uid, || RecordFile::open(&path)) {
-            Ok(file) => Ok(Some(file).filter(|file| file.is_regular() && file.stat.st_uid == *uid)),
+            Ok(file) => {
+                Ok(Some(file).filter(|file| file.suits(format) && file.stat.st_uid == *uid))
+            }
             Err(error) if is_absent(error) => Ok(None),
             Err(error) => Err(fault(error)),
         };
-        let files: Vec<_> = self.worker.registry().companions_of(path).map(open).collect();
+        let files: Vec<_> = paths.into_iter().map(open).collect();
         let stamp = |file: &Result<Option<RecordFile>, Fault>| match file {
             Ok(file) => Ok(file.as_ref().map(|file| file.stamp)),
             Err(fault) => Err(*fault),
         };
         let stamps = files.iter().map(stamp).collect();
-        self.pins.companions = files.into_iter().map(|file| file.ok().flatten()).collect();
+        *pins = files.into_iter().map(|file| file.ok().flatten()).collect();
         stamps
     }
 
-    fn is_remote(&self) -> bool {
-        self.remote && !self.worker.registry().assume_local
+    fn is_remote(&self, file: Part) -> bool {
+        let is_remote = match file {
+            Part::Record => self.pins.record.iter().any(|record| !record.filesystem.is_local),
+            _ => self.is_socket_remote,
+        };
+        is_remote && !self.worker.registry().assume_local
     }
 
     fn is_guarded(&self) -> bool {

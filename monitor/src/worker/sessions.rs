@@ -22,7 +22,7 @@ pub struct Sessions {
     /// For the next session at each path.
     legacies: HashMap<Arc<Path>, Legacy>,
     /// The latest for protected ids and for the others, so that sessions need no copy of their own.
-    policies: [Arc<Policy>; 2],
+    policies: [Arc<Policy>; 4],
 }
 
 fn id_digest(id: &str) -> u64 {
@@ -47,7 +47,8 @@ impl Sessions {
     }
 
     pub fn share(&mut self, policy: Policy) -> Arc<Policy> {
-        let shared = &mut self.policies[usize::from(policy.protected)];
+        let shared = &mut self.policies
+            [usize::from(policy.protected) + 2 * usize::from(policy.remove_empty_dir)];
         if **shared != policy {
             *shared = policy.into();
         }

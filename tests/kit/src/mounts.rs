@@ -1,13 +1,25 @@
-//! Mounts that only this thread, and all that it starts, can see.
+//! Mounts and a host name that only this thread, and all that it starts, can see.
 
 use std::{ffi::CString, fs, io, os::fd::AsRawFd, path::Path};
 
-use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::{
+    mount::{self, MountFlags, MountPropagationFlags, UnmountFlags},
+    thread::UnshareFlags,
+};
 
-pub fn unshare() -> io::Result<()> {
+fn leave(namespace: UnshareFlags) -> io::Result<()> {
     #[expect(unsafe_code, reason = "unshare is unsafe only for the descriptor table")]
     // SAFETY: the descriptor table stays shared.
-    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?;
+    unsafe { rustix::thread::unshare_unsafe(namespace) }.map_err(Into::into)
+}
+
+pub fn rename_host(name: &str) -> io::Result<()> {
+    leave(UnshareFlags::NEWUTS)?;
+    Ok(rustix::system::sethostname(name.as_bytes())?)
+}
+
+pub fn unshare() -> io::Result<()> {
+    leave(UnshareFlags::NEWNS)?;
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 

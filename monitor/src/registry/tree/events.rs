@@ -10,7 +10,10 @@ use super::{
     walk::{depth_of, is_covered},
 };
 use crate::{
-    registry::hidden::{HiddenName, unlabelled},
+    registry::{
+        hidden::{HiddenName, unlabelled},
+        plan::Goal,
+    },
     sys::{
         dir::{Dir, Reached},
         notify::Notification,
@@ -67,8 +70,8 @@ impl Tree {
         for index in node.trails.clone() {
             let trail = &plan.trails[index];
             if depth + 1 < trail.steps.len() {
-                onward.extend(trail.steps[depth].matches(name).then_some(index));
-            } else if trail.role.is_none() {
+                onward.extend(trail.passes(depth, name).then_some(index));
+            } else if trail.goal == Goal::Accounts {
                 self.has_new_accounts |= trail.steps[depth].matches(name);
             } else if is_covered(self, trail, name) {
                 let dir = (!is_removal).then(|| open(self));

@@ -21,7 +21,7 @@ use self::{
     nodes::{Nodes, Status},
     visits::{Cause, Reason, Visit, Visits},
 };
-use super::plan::Plan;
+use super::plan::{Plan, Trail};
 use crate::{
     config::Role,
     sys::{dir::Place, notify::Feed},
@@ -289,14 +289,13 @@ impl Tree {
         self.nodes.polled_version
     }
 
-    /// Whether a directory exists that could hold the files of the glob with this index.
-    pub fn reaches(&self, pattern: usize) -> bool {
-        self.nodes.open().any(|(path, node, _)| {
-            let mut trails = node.trails.iter().map(|trail| &self.plan.trails[*trail]);
-            trails.any(|trail| {
-                trail.role.is_some()
-                    && (trail.pattern, trail.steps.len()) == (pattern, path.iter().count())
-            })
+    /// The index of a glob, for each directory that exists and could hold its files.
+    pub fn reached(&self) -> impl Iterator<Item = usize> {
+        self.nodes.open().flat_map(|(path, node, _)| {
+            let trails = node.trails.iter().map(|trail| &self.plan.trails[*trail]);
+            let ends_here =
+                |trail: &&Trail| trail.role().is_some() && trail.steps.len() == path.iter().count();
+            trails.filter(ends_here).map(|trail| trail.pattern)
         })
     }
 

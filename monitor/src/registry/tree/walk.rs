@@ -13,7 +13,7 @@ use crate::{
     config::{Role, pattern::Component},
     registry::{
         hidden::{HiddenName, unlabelled},
-        plan::Trail,
+        plan::{Goal, Trail},
     },
     sys::{
         dir::{Dir, DirId, Entries, Reached, is_absent},
@@ -39,10 +39,11 @@ pub(super) fn depth_of(path: &Path) -> usize {
 
 /// Whether a name in a trail's last directory is one of its files, hidden or not.
 pub(super) fn is_covered(tree: &Tree, trail: &Trail, name: &OsStr) -> bool {
-    let (Some(role), Some(step)) = (trail.role, trail.steps.last()) else { return false };
+    let Some(step) = trail.steps.last() else { return false };
     let covers = |name: &OsStr| step.matches(name) && !tree.plan.excludes(name);
     let name = unlabelled(name);
-    HiddenName::parse(name).map_or_else(|| covers(name), |hidden| hidden.belongs_to(role, covers))
+    let is_file = || trail.role().is_some() && covers(name);
+    HiddenName::parse(name).map_or_else(is_file, |hidden| hidden.belongs_to(trail.goal, covers))
 }
 
 impl Tree {
@@ -142,14 +143,14 @@ impl Tree {
         let Some((_, watch, is_blind)) = open(self) else { return Ok(None) };
 
         let plan = self.plan.clone();
-        let Trail { role, steps, .. } = &plan.trails[trail];
+        let Trail { goal, steps, .. } = &plan.trails[trail];
         let is_last = depth_of(path) + 1 == steps.len();
-        if is_new && is_last && *role == Some(Role::Record) && watch.is_ok() {
+        if is_new && is_last && *goal == Goal::Files(Role::Record) && watch.is_ok() {
             self.nodes.watch_contents(&dir);
         }
         let of = if is_new || is_blind || !is_last { Relist::All } else { cause.relist };
         match &steps[depth_of(path)] {
-            _ if is_last && (role.is_none() || of == Relist::Nobodys) => Ok(None),
+            _ if is_last && (*goal == Goal::Accounts || of == Relist::Nobodys) => Ok(None),
             Component::Literal(name) if !is_last => {
                 self.descend(&dir, path, name, trail, cause);
                 Ok(None)
@@ -171,7 +172,7 @@ impl Tree {
         for _ in 0..STRIDE {
             let Some(name) = listing.names.next().transpose()? else { return Ok(false) };
             if depth + 1 < trail.steps.len() {
-                if trail.steps[depth].matches(&name) {
+                if trail.passes(depth, &name) {
                     self.descend(&listing.dir, &visit.path, &name, visit.trail, visit.cause);
                 }
             } else if is_covered(self, trail, &name) {
@@ -224,17 +225,15 @@ impl Tree {
         owner: Option<u32>,
         notice: Notice,
     ) {
-        let Some(role) = trail.role else { return };
         let earlier = self.nodes.set_owner(dir, name, owner).filter(|uid| Some(*uid) != owner);
         let name = unlabelled(name);
         let (path, is_hidden) =
             (Arc::<Path>::from(dir.join(name)), HiddenName::parse(name).is_some());
         for (uid, notice) in [(earlier, Notice::Removed), (owner, notice)] {
             let path = path.clone();
-            let change = if is_hidden {
-                Change::Hidden { path, notice }
-            } else {
-                Change::File { path, role, notice }
+            let change = match trail.role().filter(|_| !is_hidden) {
+                Some(role) => Change::File { path, role, notice },
+                None => Change::Hidden { path, notice },
             };
             self.changes.extend(uid.map(|uid| (uid, change)));
         }

@@ -1,0 +1,101 @@
+//! Pidfiles with sockets, records that name a host, lock directories and sockets' companions.
+
+use crate::scene::*;
+
+fn pidfile() -> Scene {
+    Scene::named().with(|scene| scene.policy.is_pidfile = true).alive()
+}
+
+#[test]
+fn a_pidfile_outlasts_its_socket_and_goes_with_its_process() {
+    assert_eq!(pidfile().with(Scene::kill).look(), BOTH_GO);
+    let mut scene = pidfile().with(Scene::close);
+    assert_eq!(scene.look(), "Dead(SocketClosed)");
+    assert_eq!(scene.after(1000), "kept Record OwnerRuns, try Socket, removed Socket");
+    assert_eq!(scene.watched, (Some(OWNER), None));
+    assert!(scene.session.needs_polling(true, true));
+    scene.probe = Probe::Missing;
+    assert_eq!(scene.reap(), "Refuse(Kept(OwnerRuns))");
+    scene.kill();
+    assert_eq!(scene.look(), "try Record, removed Record, finish");
+}
+
+#[test]
+fn only_an_operator_removes_a_pidfile_whose_process_cannot_be_checked() {
+    let mut scene = pidfile().with(Scene::close);
+    scene.look();
+    scene.after(1000);
+    (scene.probe, scene.owner) = (Probe::Missing, Liveness::Unknown(FAILED));
+    assert_eq!(scene.look(), "");
+    assert_eq!(scene.reap(), "try Record, reaped Record, finish");
+}
+
+fn of_host(host: NamedHost) -> Scene {
+    let mut scene = Scene::pid_only().with(Scene::kill);
+    scene.statement.host = host;
+    scene.session =
+        Session::new(Kind::Record, scene.statement.clone(), Legacy::default(), scene.now);
+    scene
+}
+
+#[test]
+fn another_hosts_record_is_in_doubt_until_its_file_changes() {
+    let mut scene = of_host(NamedHost::Other);
+    assert_eq!((&*scene.start(), scene.wake), ("OtherHost", Some(ms(600_000))));
+    scene.statement.host = NamedHost::This;
+    scene.rewrite();
+    assert_eq!(scene.look(), "Withdrawn(Replaced), successor, leave, finish");
+}
+
+#[test]
+fn a_host_vouches_for_a_shared_record_and_never_for_a_shared_socket() {
+    let shared = |host| of_host(host).with(|scene| scene.remote = true);
+    assert_eq!(shared(NamedHost::This).start(), FOUND_DEAD);
+    assert_eq!(shared(NamedHost::Unnamed).start(), "NetworkFilesystem");
+    let mut scene = Scene::named().with(Scene::kill).with(|scene| scene.remote = true);
+    scene.statement.host = NamedHost::This;
+    assert_eq!(scene.start(), "NetworkFilesystem");
+}
+
+fn lock() -> Scene {
+    Scene::pid_only().with(|scene| scene.policy.lock_directory = true).alive().with(Scene::kill)
+}
+
+#[test]
+fn a_lock_directory_goes_with_its_record_and_a_successors_files_are_no_companions() {
+    let said = lock().with(|scene| scene.companions = vec![Ok(Some(1))]).look();
+    assert_eq!(
+        said,
+        "try Record, Dead(ProcessExit), removed Record, removed LockDirectory, finish"
+    );
+}
+
+#[test]
+fn a_shared_lock_directory_keeps_its_record_and_is_tried_again() {
+    let mut scene = lock().with(|scene| scene.removals = [Removal::Shared].into());
+    assert_eq!(scene.look(), "try Record, Dead(ProcessExit), kept Record SharedDirectory");
+    assert!(scene.session.needs_polling(true, true) && scene.wake == Some(ms(50)));
+    assert_eq!(scene.after(50), "try Record, removed Record, removed LockDirectory, finish");
+}
+
+#[test]
+fn a_hidden_lock_goes_at_once_without_its_record_and_comes_back_if_shared() {
+    let (hold, now) = (&mut Hold::begin(FileKind::Record, 5, Moment::ZERO), Moment::ZERO);
+    let HoldAction::Unlink(proof) = hold.step(HoldInput::Observed(HiddenFile::Husk, None), now)
+    else {
+        panic!("no proof")
+    };
+    assert_eq!(proof.target(), Target::Directory);
+    let action = hold.step(HoldInput::Unlinked(proof, Removal::Shared), now);
+    assert_eq!(action, HoldAction::PutBack(Keep::SharedDirectory));
+}
+
+#[test]
+fn a_sockets_companions_go_just_before_it() {
+    let mut scene = Scene::new(Kind::Socket, false, true);
+    scene.socket_companions = vec![Ok(None), Ok(Some(1)), Err(FAULT)];
+    let mut scene = scene.alive().with(Scene::kill);
+    let said = "Dead(ProcessExit), try SocketCompanion(1), try Socket, removed SocketCompanion(1), \
+        removed Socket, finish";
+    assert_eq!(scene.look(), said);
+}

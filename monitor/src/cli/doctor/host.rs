@@ -1,0 +1,116 @@
+//! What this host allows: its kernel, its sources and its limits.
+
+use std::path::Path;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{Diagnoses, Level};
+use crate::{
+    config::Limits,
+    evidence::{HOST, Host, is_wsl},
+    sources::{Source, Sources},
+    sys::{diag::Diag, dir::Dir, raw},
+};
+
+/// A descriptor and a watch for each of 10,000 sessions, with room to spare.
+const AMPLE: u64 = 16_384;
+
+pub fn check_host(findings: &mut Diagnoses) {
+    if let Err(error) = Host::check_proc() {
+        findings.problem(Level::Fail, "/proc", error, "run with a /proc of the same pid namespace");
+    }
+    if let Err(error) = Dir::open(Path::new("/")) {
+        findings.problem(
+            Level::Fail,
+            "kernel",
+            format!("openat2: {error}"),
+            "use Linux 5.14 or later, and let seccomp allow the call",
+        );
+    }
+    if HOST.is_too_old {
+        let finding = "it is too old for a safe removal, so the monitor only observes";
+        findings.problem(Level::Fail, "kernel", finding, "use Linux 5.14 or later");
+    }
+    if HOST.in_container() && is_wsl() {
+        findings.warn(
+            "WSL2",
+            "each distribution has a pid namespace of its own, so a pid alone proves nothing",
+            "set `assume_local = true` in each registry, unless a container or another distribution writes to it",
+        );
+    } else if HOST.in_container() {
+        let remedy = "share the host's pid namespace, or set `assume_local` if every writer is in this container";
+        findings.warn(
+            "container",
+            "the host's processes are out of sight, so a pid alone proves nothing",
+            remedy,
+        );
+    }
+    match Diag::open().and_then(|diag| diag.query(None, drop)) {
+        Ok(()) => findings.ok("sock_diag", "works"),
+        Err(error) => findings.warn(
+            "sock_diag",
+            format!("{error}; a socket's record is retracted only after the unbind"),
+            "modprobe unix_diag",
+        ),
+    }
+    match raw::set_realtime(true) && raw::set_realtime(false) {
+        true => findings.ok("real-time priority", "permitted"),
+        false => findings.warn(
+            "real-time priority",
+            "not permitted, which costs a few milliseconds",
+            "run as root, or raise RLIMIT_RTPRIO to 1",
+        ),
+    }
+}
+
+pub fn check_sources(findings: &mut Diagnoses) -> anyhow::Result<()> {
+    for (source, availability) in Sources::start(None, Limits::default().ring_bytes)?.status {
+        let detail = availability.detail;
+        let remedy = match source {
+            _ if availability.active && detail.is_empty() => {
+                findings.ok(source, "works");
+                continue;
+            }
+            Source::EbpfExit | Source::EbpfClose if detail.contains("CAP_BPF") => {
+                "run the system service; until then pidfd and inotify stand in"
+            }
+            Source::EbpfExit if HOST.in_container() => {
+                "share the host's pid namespace; until then pidfd stands in"
+            }
+            Source::EbpfExit => {
+                "use Linux 6.1 or later with BTF and tracing allowed; until then pidfd stands in"
+            }
+            Source::EbpfClose => {
+                "none is needed while inotify works; the probe needs a kernel that allows fexit programs"
+            }
+            Source::Pidfd => "let seccomp allow pidfd_open: without it, no exit can be proven",
+            _ => "raise the sysctl fs.inotify.max_user_instances",
+        };
+        findings.warn(source, detail, remedy);
+    }
+    Ok(())
+}
+
+pub fn check_limits(findings: &mut Diagnoses) {
+    let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
+        .ok()
+        .and_then(|n| n.trim().parse().ok());
+    for (subject, limit, remedy) in [
+        (
+            "open files",
+            getrlimit(Resource::Nofile).maximum,
+            "raise the hard limit (LimitNOFILE=); sessions past it are polled",
+        ),
+        (
+            "inotify watches",
+            watches,
+            "raise the sysctl fs.inotify.max_user_watches; sessions past it are polled",
+        ),
+    ] {
+        match limit {
+            Some(limit) if limit < AMPLE => findings.warn(subject, format!("only {limit}"), remedy),
+            Some(limit) => findings.ok(subject, limit),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! What the configuration makes of the files that are there.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use presenced_core::NamedHost;
+
+use super::{Diagnoses, Level};
+use crate::{
+    cli::trial::{Trial, patiently},
+    config::{Registry, Role},
+    registry::inventory::Inventory,
+    sys::dir::Dir,
+    text::{Inert, shown},
+};
+
+/// How many files or ids one finding names.
+const EXAMPLES: usize = 5;
+
+struct Examination<'a> {
+    registry: &'a Registry,
+    subject: String,
+    inventory: &'a Inventory,
+    trials: Vec<(&'a Path, u32, Trial)>,
+    findings: Diagnoses,
+}
+
+pub fn check(registries: &[Arc<Registry>], findings: &mut Diagnoses) {
+    let mut has_any_directory = false;
+    for registry in registries {
+        let (subject, examined) = (format!("registry {}", registry.name), registry.clone());
+        for (key, why) in registry.idle_keys() {
+            findings.warn(&subject, format!("`{key}` has no effect: {why}"), "remove the key");
+        }
+        let (finding, remedy) = match patiently(|pulse| examine(examined, pulse))() {
+            Some(Ok((found, has_directory))) => {
+                has_any_directory |= has_directory;
+                findings.0.extend(found.0);
+                continue;
+            }
+            Some(Err(error)) => {
+                (format!("inotify: {error}"), "raise the sysctl fs.inotify.max_user_instances")
+            }
+            None => {
+                ("its filesystem is not answering".to_owned(), "repair or unmount that filesystem")
+            }
+        };
+        has_any_directory = true;
+        findings.problem(Level::Fail, subject, finding, remedy);
+    }
+    if !has_any_directory {
+        let remedy =
+            "run `presenced discover`, which prints a configuration for what there is on this host";
+        findings.warn("configuration", "nothing that it watches exists", remedy);
+    }
+}
+
+/// Also returns whether any of its globs has a directory.
+fn examine(registry: Arc<Registry>, pulse: &dyn Fn()) -> rustix::io::Result<(Diagnoses, bool)> {
+    let inventory = Inventory::take(registry.clone(), pulse)?;
+    let trials = inventory.files.iter().map(|(path, &(uid, role))| {
+        pulse();
+        (&**path, uid, Trial::of(&registry, path, uid, role))
+    });
+    let mut examination = Examination {
+        registry: &registry,
+        subject: format!("registry {}", registry.name),
+        inventory: &inventory,
+        trials: trials.collect(),
+        findings: Diagnoses::default(),
+    };
+    examination.check_globs();
+    examination.check_flaws();
+    examination.check_ids();
+    examination.check_pointers();
+    examination.check_directories();
+    Ok((examination.findings, !inventory.reached.is_empty()))
+}
+
+/// One to a line.
+fn listing(items: Vec<String>) -> String {
+    let more = (items.len() > EXAMPLES).then(|| format!("and {} more", items.len() - EXAMPLES));
+    items.into_iter().take(EXAMPLES).chain(more).map(|item| format!("\n{item}")).collect()
+}
+
+impl Examination<'_> {
+    fn check_globs(&mut self) {
+        let Self { registry, subject, inventory, trials, findings } = self;
+        for (index, (role, glob)) in registry.patterns().enumerate() {
+            let files =
+                trials.iter().filter(|(path, ..)| inventory.plan.pattern_matches(index, path));
+            let (count, sessions) =
+                (files.clone().count(), files.filter(|it| it.2.is_session()).count());
+            // A preset lists every place that its program may use.
+            let is_given =
+                registry.given.contains(if role == Role::Record { "records" } else { "sockets" });
+            match (count, sessions) {
+                (0, _) if !is_given => {}
+                (0, _) if inventory.reached.contains(&index) => findings.warn(
+                    &subject,
+                    format!("{glob} matches nothing, though its directory exists"),
+                    "check the glob, unless no session is running",
+                ),
+                (0, _) => findings.warn(
+                    &subject,
+                    format!("{glob} matches nothing: there is no such directory"),
+                    "check the path, unless the tool has not run yet",
+                ),
+                (_, 0) => findings.warn(
+                    &subject,
+                    format!("{glob} matches {count}, but none can be read as a session"),
+                    "check `format`, the pointers, `require` and `match`, unless no session is running",
+                ),
+                _ if sessions == count => findings.ok(&subject, format!("{glob} matches {count}")),
+                _ => findings.ok(&subject, format!("{glob} matches {count}, of which {sessions} can be read as sessions")),
+            }
+        }
+        if trials.is_empty()
+            && !["records", "sockets"].iter().any(|key| registry.given.contains(*key))
+        {
+            findings.ok(subject, "its program has no files here now");
+        }
+    }
+
+    fn check_flaws(&mut self) {
+        let flawed = self.trials.iter().filter_map(|(path, _, trial)| match trial {
+            Trial::Flawed(flaw) => Some(format!("{}: {flaw}", shown(path))),
+            _ => None,
+        });
+        if let flawed @ [_, ..] = &flawed.collect::<Vec<_>>()[..] {
+            let finding = format!(
+                "{} unreadable, and so left alone:{}",
+                flawed.len(),
+                listing(flawed.into())
+            );
+            self.findings.warn(
+                &self.subject,
+                finding,
+                "correct `format` or the pointers, or `exclude` files that are no sessions",
+            );
+        }
+    }
+
+    fn check_ids(&mut self) {
+        let mut paths = BTreeMap::<_, Vec<_>>::new();
+        for (path, uid, trial) in &self.trials {
+            let id = match trial {
+                Trial::Record(statement, _) => &statement.id,
+                Trial::Socket { id, .. } if self.registry.records.is_empty() => id,
+                _ => continue,
+            };
+            paths.entry((id, uid)).or_default().push(shown(path));
+        }
+        let shared = paths.into_iter().filter(|(_, paths)| paths.len() > 1);
+        for ((id, _), paths) in shared.take(EXAMPLES) {
+            let finding = format!(
+                "the id `{}` is shared by {} paths:{}",
+                Inert(id),
+                paths.len(),
+                listing(paths)
+            );
+            let remedy =
+                "unless they are one session, set `id`, for example to \"{name}\" or \"{dir}\"";
+            self.findings.warn(&self.subject, finding, remedy);
+        }
+    }
+
+    /// A misspelt pointer is no error, since a record may leave any of these out.
+    fn check_pointers(&mut self) {
+        let Registry {
+            id, pid, endpoint, start_time, host, fields, given, matches, supported, ..
+        } = self.registry;
+        let optional = [("id", id), ("start_time", start_time), ("host", host)];
+        let pointers =
+            (optional.into_iter().filter_map(|(key, pointer)| Some((key, pointer.as_ref()?))))
+                .chain([("pid", pid), ("endpoint", endpoint)])
+                .chain(fields.values().map(|pointer| ("fields", pointer)))
+                .chain(matches.keys().map(|pointer| ("match", pointer)))
+                .chain(supported.keys().map(|pointer| ("supported", pointer)));
+        let records = self.trials.iter().filter_map(|(.., trial)| match trial {
+            Trial::Record(_, content) => Some(content),
+            _ => None,
+        });
+        let (records, idle): (Vec<_>, _) = (records.collect(), self.registry.idle_keys());
+        for (key, pointer) in
+            pointers.filter(|(key, _)| given.contains(*key) && !idle.contains_key(key))
+        {
+            if !records.is_empty() && records.iter().all(|record| record.pointer(pointer).is_none())
+            {
+                let finding = format!("`{key}` has no effect: no record has `{pointer}`");
+                self.findings.warn(&self.subject, finding, "check the pointer against a record");
+            }
+        }
+    }
+
+    fn check_directories(&mut self) {
+        for (path, error) in &self.inventory.obstacles {
+            let finding = format!("{}: {error}", shown(path));
+            self.findings.warn(
+                &self.subject,
+                finding,
+                "let the monitor read it, or narrow the glob",
+            );
+        }
+        let is_remote =
+            |path| Dir::containing(path).is_ok_and(|(dir, _)| dir.is_remote() == Ok(true));
+        let names_host = |trial: &Trial| matches!(trial, Trial::Record(statement, _) if statement.host != NamedHost::Unnamed);
+        let remote =
+            self.trials.iter().find(|(path, _, trial)| !names_host(trial) && is_remote(path));
+        if let Some((path, ..)) = remote.filter(|_| !self.registry.assume_local) {
+            let finding = format!(
+                "{} is on a filesystem that may be shared, so it stays indeterminate",
+                shown(path)
+            );
+            let remedy = "set `host` if its records name one, or `assume_local` if only this host writes there";
+            self.findings.warn(&self.subject, finding, remedy);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! `mkdir` locks, which go with their pidfiles in one step.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::{PermissionsExt, chown, symlink},
+    path::PathBuf,
+};
+
+use presenced_testkit::{Actor, LockKind, actor::Process, as_user, sandbox::names_in, wait_for};
+use serde_json::json;
+
+use crate::{Suite, hidden::crash_while_hidden, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.each_source(EXIT, a_script_that_waits_for_a_killed_one_gets_the_lock);
+    suite.once(scripts_that_die_holding_the_lock_never_share_it);
+    suite.once(a_successors_directory_survives_before_it_has_a_pid);
+    suite.once(a_successors_directory_survives_the_hold);
+    suite.once(a_lock_that_is_taken_over_during_the_hold_comes_back);
+    suite.once(a_directory_that_is_more_than_a_lock_stays_whole);
+    suite.once(another_users_directory_or_file_stays);
+    suite.once(a_removal_of_a_lock_cut_short_is_finished);
+    suite.once(a_lock_that_was_half_emptied_in_a_crash_never_comes_back);
+    suite.once(a_lock_taken_over_across_a_crash_comes_back);
+}
+
+const LOCKS: &str = "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*/pid']\nformat = 'pidfile'
+id = '{dir}'\nlock_directory = true\n";
+
+/// It never breaks a lock itself, and leaves a mark if it finds a living holder inside.
+const SCRIPT: &str = r#"
+until mkdir reg/a 2>/dev/null; do sleep 0.01; done
+echo $$ >reg/a/pid
+exec 9>>inside
+flock -n 9 || : >shared
+exec "$@""#;
+
+fn pidfile(world: &World) -> PathBuf {
+    world.path("reg/a/pid")
+}
+
+fn hold(world: &World, name: &str) -> Actor {
+    let (mut holder, dir) = (world.actor(), world.path("reg").join(name));
+    fs::create_dir(&dir).unwrap();
+    holder.publish(&dir.join("pid"), holder.pid);
+    holder
+}
+
+fn script(world: &World, command: &[&str]) -> Process {
+    need_program("flock");
+    Process::spawn(world.program("sh").args(["-c", SCRIPT, "sh"]).args(command))
+}
+
+fn a_script_that_waits_for_a_killed_one_gets_the_lock(world: World) {
+    let (_monitor, first) = (world.start(LOCKS), script(&world, &["sleep", "120"]));
+    world.expect(json!({ "type": "alive", "id": "a", "pid": first.pid }));
+    fs::write(world.path("reg/a/started"), "today").unwrap();
+    let second = script(&world, &["sleep", "120"]);
+    first.kill();
+    world.expect(json!({ "type": "removed", "kind": "directory", "path": world.path("reg/a") }));
+    world.expect(json!({ "type": "alive", "id": "a", "pid": second.pid }));
+    world.expect_only("reg", &["a"]);
+    world.expect_only("reg/a", &["pid"]);
+}
+
+fn scripts_that_die_holding_the_lock_never_share_it(world: World) {
+    let _monitor = world.start(LOCKS);
+    let endings = ["sleep 0.02; exec 9>&-; kill -9 $$", "sleep 0.02; exec 9>&-; rm -r reg/a"];
+    let scripts: Vec<_> = (0..20).map(|n| script(&world, &["sh", "-c", endings[n % 2]])).collect();
+    scripts.iter().for_each(Process::await_end);
+    world.expect_only("reg", &[]);
+    assert!(!world.path("shared").exists());
+}
+
+fn a_successors_directory_survives_before_it_has_a_pid(world: World) {
+    let (monitor, first) = (world.start(LOCKS), hold(&world, "a"));
+    world.expect_alive("a", &first);
+    monitor.process.freeze();
+    first.kill();
+    fs::remove_dir_all(world.path("reg/a")).unwrap();
+    fs::create_dir(world.path("reg/a")).unwrap();
+    monitor.process.thaw();
+    world.expect(json!({ "type": "dead", "id": "a" }));
+    monitor.stop();
+    world.expect_only("reg", &["a"]);
+    assert_eq!(world.count(json!({ "type": "removed" })), 0);
+}
+
+/// Kills a holder, and returns its hidden pidfile, open as a successor would have it.
+fn retract(world: &World) -> File {
+    let holder = hold(world, "a");
+    world.expect_alive("a", &holder);
+    let record = File::options().write(true).open(pidfile(world)).unwrap();
+    holder.kill();
+    world.expect_gone(&[world.path("reg/a")]);
+    record
+}
+
+fn a_successors_directory_survives_the_hold(world: World) {
+    let _monitor = world.start(LOCKS);
+    drop(retract(&world));
+    fs::create_dir(world.path("reg/a")).unwrap();
+    world.expect_only("reg", &["a"]);
+    assert_eq!(world.count(json!({ "type": "removed", "kind": "directory" })), 1);
+}
+
+fn take_over(world: &World, mut record: File) -> Actor {
+    let successor = world.actor();
+    record.set_len(0).and_then(|()| write!(record, "{}", successor.pid)).unwrap();
+    successor
+}
+
+fn expect_back(world: &World, successor: &Actor) {
+    world.expect_only("reg", &["a"]);
+    world.expect_alive("a", successor);
+    successor.kill();
+    world.expect_only("reg", &[]);
+}
+
+fn a_lock_that_is_taken_over_during_the_hold_comes_back(world: World) {
+    let _monitor = world.start(LOCKS);
+    expect_back(&world, &take_over(&world, retract(&world)));
+}
+
+fn a_directory_that_is_more_than_a_lock_stays_whole(world: World) {
+    let names = ["crowded", "linked", "locked", "nested", "serving"];
+    names.into_iter().for_each(|name| hold(&world, name).kill());
+    let path = |name: &str| world.path("reg").join(name);
+    (0..33).for_each(|n| fs::write(path(&format!("crowded/{n}")), "").unwrap());
+    fs::rename(path("linked"), world.path("data")).unwrap();
+    symlink(world.path("data"), path("linked")).unwrap();
+    let mut locker = world.actor();
+    assert!(locker.open_and_lock(&path("locked/db"), LockKind::Flock));
+    fs::create_dir(path("nested/data")).unwrap();
+    let _server = listener(&path("serving/socket"));
+    let monitor = world.start(LOCKS);
+    for id in names {
+        world.expect(json!({ "type": "kept", "id": id, "reason": "shared-directory" }));
+        world.cli(&["reap", &format!("reg/{id}")]).says(1, &["lock directory is shared"]);
+        assert!(path(id).join("pid").exists());
+    }
+    locker.kill();
+    monitor.get("/v1/sessions/reg/locked");
+    world.expect_only("reg", &["crowded", "linked", "nested", "serving"]);
+}
+
+fn another_users_directory_or_file_stays(world: World) {
+    need_root();
+    let path = |name: &str| world.path("reg").join(name);
+    fs::set_permissions(path(""), fs::Permissions::from_mode(0o777)).unwrap();
+    for (name, owner) in [("alices", ALICE), ("bobs", BOB), ("mixed", BOB)] {
+        fs::create_dir(path(name)).unwrap();
+        chown(path(name), Some(owner), None).unwrap();
+        fs::set_permissions(path(name), fs::Permissions::from_mode(0o777)).unwrap();
+        let pid = world.dead_pid().to_string();
+        as_user(BOB, || fs::write(path(name).join("pid"), pid).unwrap());
+    }
+    as_user(ALICE, || fs::write(path("mixed/notes"), "hers").unwrap());
+    let _monitor = world.start(LOCKS);
+    for id in ["alices", "mixed"] {
+        world.expect(json!({ "type": "kept", "id": id, "reason": "shared-directory" }));
+    }
+    world.expect_only("reg", &["alices", "mixed"]);
+    world.expect_only("reg/mixed", &["notes", "pid"]);
+}
+
+/// Returns the hidden directory.
+fn crash(world: &World) -> PathBuf {
+    crash_while_hidden(world, LOCKS, &pidfile(world), || {
+        let holder = hold(world, "a");
+        fs::write(world.path("reg/a/started"), "today").unwrap();
+        holder
+    });
+    world.path("reg").join(wait_for("a hidden name", || names_in(&world.path("reg")).pop()))
+}
+
+fn a_removal_of_a_lock_cut_short_is_finished(world: World) {
+    crash(&world);
+    let successor = hold(&world, "a");
+    let monitor = world.start(LOCKS);
+    world.expect_only("reg", &["a"]);
+    assert_eq!(world.expect_unharmed(&monitor, "a", None)["pid"], successor.pid);
+    assert_eq!(world.count(json!({ "type": "withdrawn" })), 0);
+}
+
+fn a_lock_that_was_half_emptied_in_a_crash_never_comes_back(world: World) {
+    let hidden = crash(&world);
+    ["started", "pid"].into_iter().for_each(|name| fs::remove_file(hidden.join(name)).unwrap());
+    world.cli(&["sweep", "--config", "config.toml"]).says(0, &[]);
+    assert_eq!(names_in(&world.path("reg")), [""; 0]);
+}
+
+fn a_lock_taken_over_across_a_crash_comes_back(world: World) {
+    let record = File::options().write(true).open(crash(&world).join("pid")).unwrap();
+    let successor = take_over(&world, record);
+    let _monitor = world.start(LOCKS);
+    expect_back(&world, &successor);
+}
