@@ -22,7 +22,6 @@ pub fn register(suite: &mut Suite) {
     suite.once(following_rides_out_a_restart);
     suite.once(a_closed_pipe_is_no_error);
     suite.once(explain_says_why_a_file_is_there);
-    suite.once(doctor_gives_a_remedy_for_each_finding);
     suite.once(the_service_manager_is_told);
 }
 
@@ -223,32 +222,6 @@ fn explain_says_why_a_file_is_there(world: World) {
         .says(0, &["as a record", "a socket is bound to it"]);
     world.cli(&["explain", "reg/broken.json"]).says(0, &["left alone: empty [unreadable]"]);
     world.cli(&["explain", "config.toml"]).says(1, &["no registry covers"]);
-}
-
-fn doctor_gives_a_remedy_for_each_finding(world: World) {
-    world.corpse("a");
-    world.configure(&format!("{REG}[[registry]]\nname = 'typo'\nrecords = ['@/rge/*.json']"));
-    let arguments = ["doctor", "--config", "config.toml"];
-    world.cli(&arguments).says(
-        0,
-        &[
-            "ok    pidfd: works",
-            "*.json matches 1",
-            "rge/*.json matches nothing",
-            "cannot reach the monitor",
-        ],
-    );
-    let findings = world.cli(&[&arguments[..], &["--json"]].concat()).lines().remove(0);
-    assert!(
-        findings
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|finding| (finding["level"] == "ok") != finding["remedy"].is_string())
-    );
-    world.expect_only("reg", &["a.json", "a.sock"]);
-    world.configure("nonsense = 1");
-    world.cli(&arguments).says(2, &["fail  configuration", "nonsense"]);
 }
 
 fn the_service_manager_is_told(world: World) {

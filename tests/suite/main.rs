@@ -9,12 +9,16 @@ mod claims;
 mod closing;
 mod commands;
 mod containers;
+mod discover;
+mod doctor;
 mod early;
 mod faults;
 mod fields;
 mod filesystems;
 mod hidden;
+mod homes;
 mod hooks;
+mod host;
 mod isolation;
 mod jobs;
 mod limits;
@@ -26,6 +30,7 @@ mod observers;
 mod outcomes;
 mod owners;
 mod policy;
+mod presets;
 mod proof;
 mod reclaim;
 mod records;
@@ -149,7 +154,11 @@ fn main() {
         policy::register,
         refusals::register,
         commands::register,
+        doctor::register,
+        discover::register,
+        homes::register,
         tools::register,
+        presets::register,
     ] {
         register(&mut suite);
     }

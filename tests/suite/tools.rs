@@ -1,4 +1,4 @@
-//! The presets against their tools, and the examples.
+//! The agent tools' presets against their tools, and the examples.
 
 use std::{
     fs,
@@ -18,7 +18,6 @@ pub fn register(suite: &mut Suite) {
     suite.each_source(CLOSE, a_node_agent_closes_its_socket_and_keeps_running);
     suite.only(Mode::EbpfExit, with_no_arguments_every_users_gentle_pi_is_watched);
     suite.once(one_monitor_watches_every_kind_at_once);
-    suite.once(ssh_agent_is_found_where_it_puts_its_socket);
     suite.once(instar_never_adopts_a_descendant);
     suite.once(the_node_example_works);
     suite.once(the_python_example_works);
@@ -152,20 +151,6 @@ fn ssh_agent(world: &World, arguments: &[&str]) -> Process {
     Process::adopt(
         said.split_once("SSH_AGENT_PID=").unwrap().1.split(';').next().unwrap().parse().unwrap(),
     )
-}
-
-fn ssh_agent_is_found_where_it_puts_its_socket(mut world: World) {
-    // The build directory may be under /tmp too.
-    let presenced = world.program(world.public_binary());
-    world.isolate_default_paths();
-    let before = names_in(Path::new("/tmp"));
-    let _monitor = world.start_with(presenced, "[[registry]]\npreset = 'ssh-agent'", &[]);
-    let agent = ssh_agent(&world, &[]);
-    let alive = world.expect(json!({ "type": "alive", "pid": agent.pid }));
-    agent.kill();
-    world.expect(json!({ "type": "dead", "pid": agent.pid, "reason": "process-exit" }));
-    world.expect_gone(&[alive["endpoint"].as_str().unwrap().into()]);
-    wait_until("its directory to go", || names_in(Path::new("/tmp")) == before);
 }
 
 fn one_monitor_watches_every_kind_at_once(world: World) {

@@ -4,10 +4,7 @@ use std::{
     cell::Cell,
     ffi::CStr,
     fmt, fs,
-    os::{
-        fd::AsRawFd,
-        unix::{fs::MetadataExt, net::UnixListener, process::CommandExt},
-    },
+    os::unix::{fs::MetadataExt, net::UnixListener, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Output},
     sync::LazyLock,
@@ -119,9 +116,13 @@ pub fn need_program(name: &str) -> PathBuf {
 }
 
 pub fn need_program_for(feature: &str, name: &str) -> PathBuf {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
+    let found = programs_named(name).into_iter().next();
     found.unwrap_or_else(|| skip(feature, format!("{name} is not on PATH")))
+}
+
+pub fn programs_named(name: &str) -> Vec<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).map(|dir| dir.join(name)).filter(|file| file.is_file()).collect()
 }
 
 /// What `status` says of the sources on this host.
@@ -331,22 +332,6 @@ impl World {
             skip(filesystem, format!("cannot mount it: {error}"));
         }
         self.mounted(point);
-    }
-
-    /// Gives this thread an empty /tmp but for the sandbox, and accounts with no home outside it.
-    /// A preset's default paths then lead to nothing real.
-    pub fn isolate_default_paths(&mut self) {
-        self.unshare_mounts();
-        let (root, passwd) = (self.path(""), self.path("passwd"));
-        let home = self.path("home");
-        fs::write(&passwd, format!("root:x:0:0::{}:/bin/sh\n", home.display())).unwrap();
-        mount::mount_bind(&passwd, "/etc/passwd").unwrap();
-        self.mounted(Path::new("/etc/passwd"));
-        let sandbox = fs::File::open(&root).unwrap();
-        self.mount("tmpfs", "tmpfs", Path::new("/tmp"), c"mode=1777");
-        fs::create_dir_all(&root).unwrap();
-        mount::mount_bind(format!("/proc/self/fd/{}", sandbox.as_raw_fd()), &root).unwrap();
-        self.mounted(&root);
     }
 
     pub fn mounted(&mut self, point: &Path) {

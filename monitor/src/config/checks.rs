@@ -67,11 +67,13 @@ impl Registry {
         for template in templates.chain(&self.companions).chain(&self.socket_companions) {
             template.check(self.path_pattern.as_ref())?;
         }
-        for (companions, globs) in
-            [(&self.companions, &self.records), (&self.socket_companions, &self.sockets)]
-        {
+        let alone = |globs: &[Pattern]| globs.iter().all(Pattern::is_one_per_directory);
+        let has_any_socket_name = self.sockets.is_empty() && self.has_endpoints();
+        for (companions, is_alone) in [
+            (&self.companions, alone(&self.records)),
+            (&self.socket_companions, alone(&self.sockets) && !has_any_socket_name),
+        ] {
             // Otherwise the first session to die would take it from all the others.
-            let is_alone = !globs.is_empty() && globs.iter().all(Pattern::is_one_per_directory);
             for companion in companions {
                 let is_own = is_alone || companion.placeholders().any(|part| part != "dir");
                 ensure!(

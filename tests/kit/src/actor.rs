@@ -41,11 +41,12 @@ impl Process {
 
     /// For a process that one of ours has started.
     pub fn adopt(pid: u32) -> Self {
-        Self {
-            pid,
-            pidfd: pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty()).unwrap(),
-            child: None,
-        }
+        Self::try_adopt(pid).unwrap()
+    }
+
+    pub fn try_adopt(pid: u32) -> rustix::io::Result<Self> {
+        let pidfd = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty())?;
+        Ok(Self { pid, pidfd, child: None })
     }
 
     pub fn signal(&self, signal: Signal) {

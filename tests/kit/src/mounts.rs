@@ -1,4 +1,4 @@
-//! Mounts and a host name that only this thread, and all that it starts, can see.
+//! Mounts, a network and a host name that only this thread, and all that it starts, can see.
 
 use std::{ffi::CString, fs, io, os::fd::AsRawFd, path::Path};
 
@@ -11,6 +11,10 @@ fn leave(namespace: UnshareFlags) -> io::Result<()> {
     #[expect(unsafe_code, reason = "unshare is unsafe only for the descriptor table")]
     // SAFETY: the descriptor table stays shared.
     unsafe { rustix::thread::unshare_unsafe(namespace) }.map_err(Into::into)
+}
+
+pub fn leave_network() -> io::Result<()> {
+    leave(UnshareFlags::NEWNET)
 }
 
 pub fn rename_host(name: &str) -> io::Result<()> {

@@ -1,0 +1,103 @@
+//! A host of a test's own, on which every default path leads to nothing real.
+
+use std::{
+    fs::{self, File},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, symlink},
+    },
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use presenced_testkit::{actor::Process, mounts};
+use rustix::mount::mount_bind_recursive;
+
+use crate::world::*;
+
+/// For Chromium. With no port to debug on, it would exit at once.
+pub const HEADLESS: [&str; 4] =
+    ["--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-port=0"];
+
+/// Where programs and `discover` go by default.
+const EMPTIED: [&str; 4] = ["/tmp", "/run", "/var", "/dev/shm"];
+
+/// Moves this thread to it. It has no network but loopback, and its homes are in the sandbox: `home`
+/// for root, and `alice`.
+pub fn private_host(mut world: World) -> World {
+    let ip = need_program("ip");
+    world.unshare_mounts();
+    mounts::leave_network().unwrap_or_else(|error| skip("namespaces", error));
+    Ran::of(world.program(ip).args(["link", "set", "lo", "up"])).says(0, &[]);
+    let passwd = format!(
+        "root:*:0:0::{}:/bin/sh\nalice:*:{ALICE}:{ALICE}::{}:/bin/sh\nsshd:*:99:99::/nonexistent:\n",
+        world.path("home").display(),
+        world.shared_dir("alice").display()
+    );
+    for (file, text) in [("passwd", &*passwd), ("shadow", ""), ("nsswitch.conf", "passwd: files")] {
+        overwrite(&mut world, &Path::new("/etc").join(file), text);
+    }
+    // The build directory may be under one of them too.
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap().to_owned();
+    let kept = [world.path(""), built].map(|dir| (File::open(&dir), dir));
+    for dir in EMPTIED.map(Path::new).into_iter().filter(|dir| dir.exists()) {
+        world.mount("tmpfs", "tmpfs", dir, c"mode=1777");
+    }
+    for (pin, dir) in kept {
+        if let Some(pin) = pin.ok().filter(|_| !dir.exists()) {
+            fs::create_dir_all(&dir).unwrap();
+            mount_bind_recursive(format!("/proc/self/fd/{}", pin.as_raw_fd()), &dir).unwrap();
+            world.mounted(&dir);
+        }
+    }
+    symlink("/run", "/var/run").and_then(|()| fs::create_dir("/run/user")).unwrap();
+    fs::DirBuilder::new().mode(0o700).create("/run/user/0").unwrap();
+    world
+}
+
+/// Gives a file other content, in this thread's mount namespace.
+fn overwrite(world: &mut World, file: &Path, text: &str) {
+    if file.exists() {
+        let copy = world.shared_dir("overwritten").join(file.file_name().unwrap());
+        fs::write(&copy, text).unwrap();
+        mount_bind_recursive(&copy, file).unwrap();
+        world.mounted(file);
+    }
+}
+
+/// A program as root would run it after logging in.
+pub fn logged_in(world: &World, program: &Path) -> Command {
+    let mut command = world.program(program);
+    let variables = std::env::vars_os().filter(|(name, _)| name == "PATH");
+    command.env_clear().envs(variables).env("HOME", world.path("home"));
+    command.env("XDG_RUNTIME_DIR", "/run/user/0").env("SHELL", "/bin/sh");
+    command
+}
+
+/// The files in /tmp, /run and the sandbox that have one of these in their names, hidden or not.
+pub fn files_named(parts: &[&str]) -> Vec<PathBuf> {
+    let (mut dirs, mut found) = (vec![PathBuf::from("/tmp"), "/run".into()], Vec::new());
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    while let Some(dir) = dirs.pop() {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+            found.extend(parts.iter().any(|part| name.contains(part)).then(|| path.clone()));
+            let is_skipped = path == built || matches!(&*name, ".cache" | "state" | "pg");
+            dirs.extend(
+                (entry.file_type().is_ok_and(|it| it.is_dir()) && !is_skipped).then_some(path),
+            );
+        }
+    }
+    found.sort();
+    found
+}
+
+/// They are killed when they are dropped.
+pub fn descendants(process: &Process) -> Vec<Process> {
+    let threads =
+        fs::read_dir(format!("/proc/{}/task", process.pid)).into_iter().flatten().flatten();
+    let pids: String =
+        threads.flat_map(|it| fs::read_to_string(it.path().join("children"))).collect();
+    let children = pids.split_whitespace().flat_map(|pid| Process::try_adopt(pid.parse().unwrap()));
+    children.flat_map(|child| descendants(&child).into_iter().chain([child])).collect()
+}
