@@ -37,6 +37,13 @@ const MUTANTS: &[Mutant] = &[
         test: "--lib a_record_republished_after_the_verdict_stays",
     },
     Mutant {
+        safeguard: "the identity check on a lock directory",
+        file: "monitor/src/reaper/hidden.rs",
+        from: "dir.stat()?.st_ino as u32 == lock.judged",
+        to: "true",
+        test: "--lib a_lock_directory_made_after_the_verdict_stays",
+    },
+    Mutant {
         safeguard: "the worker's check of the filesystem",
         file: "monitor/src/worker/senses.rs",
         from: "is_remote && !self.worker.registry().assume_local",
@@ -69,6 +76,13 @@ const MUTANTS: &[Mutant] = &[
         file: "monitor-core/src/session/judgement.rs",
         from: "let outcome = match self.kind {",
         to: "self.end(Ending::Withdrawn(Withdrawal::Reaped), 0, step); let outcome = match self.kind {",
+        test: "--test simulation",
+    },
+    Mutant {
+        safeguard: "the doubt about another host's record",
+        file: "monitor-core/src/session/observing.rs",
+        from: "NamedHost::Other => Some(Doubt::OtherHost),",
+        to: "NamedHost::Other => None,",
         test: "--test simulation",
     },
     Mutant {

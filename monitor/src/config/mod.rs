@@ -188,3 +188,19 @@ fn read(path: &Path) -> Result<String> {
     ensure!(text.len() as u64 <= FILE_LIMIT, "it is larger than 1 MiB");
     Ok(text)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_recipe_in_the_manual_loads_and_has_no_idle_key() {
+        let blocks = include_str!("../../../docs/registries.md").split("```toml").skip(1);
+        let recipes: String = blocks.flat_map(|block| block.split("```").next()).collect();
+        let registries = Config::parse(&recipes).unwrap().registries;
+        assert!(registries.len() >= 10);
+        for registry in registries {
+            assert_eq!(registry.idle_keys(), [].into(), "in {}", registry.name);
+        }
+    }
+}
