@@ -5,9 +5,9 @@ use super::{
     state::{Lock, Retraction, SocketFate},
 };
 use crate::{
-    Action, Death, Ending, Endpoint, Evidence, Keep, Kind, Legacy, Liveness, Locks, Objection,
-    Observation, Openers, Origin, Part, Probe, Proof, Removal, Target, Verdict, Withdrawal,
-    time::Backoff,
+    Action, Death, Ending, Endpoint, Evidence, Keep, Kind, Legacy, Liveness, Locks, Moment,
+    Objection, Observation, Openers, Origin, Part, Probe, Proof, Removal, Target, Verdict,
+    Withdrawal, time::Backoff,
 };
 
 impl Session {
@@ -141,6 +141,9 @@ impl Session {
                 let is_watched = evidence.endpoint == Endpoint::Doomed;
                 self.look_again(if is_watched { Backoff::DOUBT } else { Backoff::TEARDOWN }, step);
             }
+            Err(Keep::Bound) if self.replacement_met().is_some() => {
+                self.keep_socket(Keep::Successor, step);
+            }
             Err(keep) => self.keep_socket(keep, step),
             // The record stays for now, and must not be left to look like a missing endpoint's.
             Ok(_) if self.record.is_some() && seen.stamp().is_none() => {
@@ -148,6 +151,7 @@ impl Session {
             }
             Ok(_) if is_autonomous && self.owner_may_unlink(seen, step) => {}
             Ok(_) if seen.guarded => self.keep_socket(Keep::Successor, step),
+            Ok(_) if is_autonomous && self.stranger_may_unlink(step) => {}
             Ok(proof) => {
                 // First, since after a crash only the socket leads to them.
                 step.actions.extend(Proof::for_socket_companions(seen, &proof).map(Action::Remove));
@@ -172,6 +176,17 @@ impl Session {
             }
         }
         waits
+    }
+
+    /// When it met the file at its endpoint, if that is not the one that it bound.
+    fn replacement_met(&self) -> Option<Moment> {
+        self.socket.as_ref().filter(|socket| socket.is_replacement).map(|socket| socket.met)
+    }
+
+    /// The end of this session's owner says nothing of whoever bound a later socket.
+    fn stranger_may_unlink(&self, step: &mut Step) -> bool {
+        let until = self.replacement_met().map(|met| met + self.policy.close_grace);
+        until.filter(|until| step.now < *until).map(|until| step.wake_at(until)).is_some()
     }
 
     pub(super) fn after_removal(&mut self, proof: &Proof, removal: Removal, step: &mut Step) {

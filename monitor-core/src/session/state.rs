@@ -150,6 +150,8 @@ pub struct Socket {
     pub was_own: bool,
     /// It came after the session's first file, or after its end, and is not yet known to be its own.
     pub is_replacement: bool,
+    /// When the session first saw the file.
+    pub met: Moment,
 
     pub holder: Option<Holder>,
     /// The holder is the owner that the record names, or a descendant of it.
@@ -173,6 +175,7 @@ impl Socket {
             was_bound: was_own,
             was_own,
             is_replacement: false,
+            met: now,
             holder: None,
             held_by_owner: false,
             misses: 0,

@@ -77,3 +77,23 @@ fn a_dead_sessions_socket_is_waited_for_after_its_close_is_reported() {
     );
     assert_eq!((&*scene.asked, scene.wake), ("", None));
 }
+
+#[test]
+fn a_later_socket_at_a_dead_sessions_endpoint_gets_a_grace_of_its_own() {
+    let mut scene = Scene::named().alive().with(|scene| scene.owner = Liveness::Gone);
+    scene.exit(&[SOCKET]);
+    scene.after(5000);
+    scene.probe = socket(2, false);
+    assert_eq!((&*scene.look(), scene.wake), ("", Some(ms(1000))));
+    assert_eq!(scene.after(1000), "try Socket, removed Socket, finish");
+}
+
+#[test]
+fn a_later_socket_that_is_bound_only_at_the_second_look_is_a_successors() {
+    let mut scene = Scene::named().alive().with(|scene| scene.owner = Liveness::Gone);
+    scene.exit(&[SOCKET]);
+    scene.probe = socket(2, false);
+    scene.look();
+    scene.probe = socket(2, true);
+    assert_eq!(scene.look(), "kept Socket Successor, leave, finish");
+}
