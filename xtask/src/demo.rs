@@ -55,7 +55,6 @@ pub fn play(sh: &Shell) -> Result<()> {
     end("USR2", &agents[0], 2)?;
     show("ls presence")?;
     show("presenced events --type dead")?;
-    show("presenced events --id a3 --type dead --json")?;
     monitor.stop();
     Ok(())
 }
