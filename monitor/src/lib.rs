@@ -19,5 +19,6 @@ mod registry;
 mod sources;
 mod survey;
 mod sys;
-mod text;
 mod worker;
+
+use presenced_api::text;

@@ -67,9 +67,13 @@ impl Monitor {
         self.current.read().settings
     }
 
-    /// Whether this user may read every user's sessions, events and metrics.
-    pub fn shows_all_to(&self, uid: u32) -> bool {
-        uid == 0 || self.current.read().observers.contains(&uid)
+    pub fn observers(&self) -> Vec<u32> {
+        self.current.read().observers.clone()
+    }
+
+    /// Of its registries.
+    pub fn names(&self) -> Vec<Arc<str>> {
+        self.current.read().handles.keys().cloned().collect()
     }
 
     pub fn registry(&self, name: &str) -> Option<Handle> {

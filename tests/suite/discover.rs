@@ -92,6 +92,7 @@ fn other_dead_sockets_are_only_observed(world: World) {
         ["a", "b", "c"].map(|hash| world.shared_dir(&format!("data/rsp/{hash}")).join("rsp.sock")),
     );
     dead.iter().for_each(|socket| dead_socket(socket));
+    dead_socket(&world.shared_dir("data/tmux-0").join("default"));
     let _live = listener(&world.shared_dir("data/well").join("a.sock"));
     let changed = || dead.iter().map(|it| it.metadata().unwrap().ctime_nsec()).collect::<Vec<_>>();
     let before = changed();
@@ -101,6 +102,7 @@ fn other_dead_sockets_are_only_observed(world: World) {
             "Found 1 dead socket",
             "app/worker.[0-9]*\"",
             "Found 3 dead sockets",
+            "default, which tmux deals with",
             "rsp/*/rsp.sock",
             "{dir}",
         ],

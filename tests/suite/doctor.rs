@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use presenced_testkit::as_user;
 use serde_json::json;
 
 use crate::{Suite, world::*};
@@ -11,6 +12,9 @@ pub fn register(suite: &mut Suite) {
     suite.once(files_that_cannot_be_read_are_named);
     suite.once(an_id_that_paths_share_is_named);
     suite.once(a_key_that_can_have_no_effect_is_named);
+    suite.once(a_mistake_that_shows_only_across_the_records_is_named);
+    suite.once(a_key_that_would_remove_too_much_is_refused);
+    suite.once(a_user_is_told_only_of_their_own_files);
     suite.once(wsl2_is_told_from_a_container);
 }
 
@@ -84,6 +88,45 @@ fn a_key_that_can_have_no_effect_is_named(world: World) {
     ] {
         assert_eq!(doctor(&world, &config).says(0, &[finding]).out.matches("no effect").count(), 1);
     }
+}
+
+fn a_mistake_that_shows_only_across_the_records_is_named(world: World) {
+    fs::write(world.shared_dir("reg/a").join("lock"), "elsewhere:42").unwrap();
+    fs::write(world.path("reg/a/data.db"), "").unwrap();
+    let text = |group: &str| {
+        let keys = format!("format = 'text'\npattern = '(?<{group}>.+):(?<pid>.+)'\n");
+        format!("[[registry]]\nname = 'reg'\nrecords = ['@/reg/*/lock']\n{keys}")
+    };
+    for (config, finding) in [
+        (text("hostname"), "the group `hostname` of `pattern` has no effect"),
+        (text("hostname") + "host = '/hostname'", "every record names another host"),
+        (text("id") + "endpoint = '{stem}.sokc'", "no record's `endpoint` exists"),
+        (text("id") + "lock_directory = true", "reg/a/data.db"),
+    ] {
+        doctor(&world, &config).says(0, &[finding]);
+    }
+}
+
+fn a_key_that_would_remove_too_much_is_refused(world: World) {
+    let text = PIDFILES.replace("'pidfile'", "'text'\npattern = '(?<pid>.+)'");
+    for (config, cause) in [
+        (format!("{PIDFILES}endpoint = '~/{{stem}}.sock'"), "must be a plain path"),
+        (format!("{PIDFILES}endpoint = '$XDG_RUNTIME_DIR/a.sock'"), "must be a plain path"),
+        (format!("{PIDFILES}endpoint = 'unix:/run/a.sock'"), "must be a plain path"),
+        (format!("{text}host = '/hostname'"), "`/hostname` names no group"),
+        (format!("{REG}id = 'dir'"), "or the template `{dir}`"),
+    ] {
+        doctor(&world, &config).says(2, &[cause]);
+    }
+}
+
+fn a_user_is_told_only_of_their_own_files(world: World) {
+    need_root();
+    fs::write(world.path("reg/roots.pid"), "").unwrap();
+    as_user(ALICE, || fs::write(world.path("reg/hers.pid"), "").unwrap());
+    world.configure(PIDFILES);
+    let said = Ran::of(world.presenced_as(ALICE).args(["doctor", "--config", "config.toml"]));
+    assert!(!said.says(0, &["hers.pid"]).out.contains("roots.pid"));
 }
 
 fn wsl2_is_told_from_a_container(world: World) {

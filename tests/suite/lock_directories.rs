@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_successors_directory_survives_the_hold);
     suite.once(a_lock_that_is_taken_over_during_the_hold_comes_back);
     suite.once(a_directory_that_is_more_than_a_lock_stays_whole);
+    suite.once(a_directory_with_another_registrys_file_or_an_excluded_one_stays);
     suite.once(another_users_directory_or_file_stays);
     suite.once(a_removal_of_a_lock_cut_short_is_finished);
     suite.once(a_lock_that_was_half_emptied_in_a_crash_never_comes_back);
@@ -143,6 +144,20 @@ fn a_directory_that_is_more_than_a_lock_stays_whole(world: World) {
     locker.kill();
     monitor.get("/v1/sessions/reg/locked");
     world.expect_only("reg", &["crowded", "linked", "nested", "serving"]);
+}
+
+fn a_directory_with_another_registrys_file_or_an_excluded_one_stays(world: World) {
+    ["a", "b", "c"].into_iter().for_each(|name| hold(&world, name).kill());
+    let mut worker = world.actor();
+    worker.publish(&world.path("reg/a/worker.pid"), worker.pid);
+    fs::write(world.path("reg/b/data.db"), "").unwrap();
+    let workers = PIDFILES.replace("'reg'", "'workers'").replace("*.pid", "*/*.pid");
+    world.configure(&format!("{LOCKS}exclude = ['*.db']\n{workers}"));
+    let sweep = ["sweep", "--config", "config.toml", "--dry-run"];
+    world.cli(&sweep).says(0, &["its directory would go too, with every file in it"]);
+    world.cli(&sweep[..3]).says(0, &["kept: 2 files (2 shared-directory)"]);
+    world.expect_only("reg", &["a", "b"]);
+    world.expect_only("reg/a", &["pid", "worker.pid"]);
 }
 
 fn another_users_directory_or_file_stays(world: World) {

@@ -22,6 +22,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_pidfile_cannot_make_us_remove_another_users_socket);
     suite.once(a_pidfiles_removal_cut_short_is_finished);
     suite.each_source(EXIT, one_pattern_reads_text_however_it_is_saved);
+    suite.once(a_companion_that_neighbours_share_stays);
+    suite.once(a_pointer_can_name_any_group);
     suite.each_source(EXIT, a_link_is_read_and_never_followed);
     suite.once(a_links_successor_stays);
     suite.once(a_link_takes_no_other_users_companion);
@@ -214,6 +216,27 @@ fn browser(world: &World) -> Actor {
         fs::rename(world.path("reg/new"), path).unwrap();
     }
     owner
+}
+
+fn a_companion_that_neighbours_share_stays(world: World) {
+    fs::write(world.path("reg/1.pid"), format!("' {} '", world.dead_pid())).unwrap();
+    ["reg/reg.key", "reg/1.key"].map(|name| fs::write(world.path(name), "").unwrap());
+    let keys = r"path_pattern = '(?<app>reg)/(?<n>\d+)'
+        companions = ['{app}.key', '{n}.key']";
+    let _monitor = world.start(&format!("{PIDFILES}{keys}"));
+    world.expect_only("reg", &["reg.key"]);
+}
+
+fn a_pointer_can_name_any_group(world: World) {
+    let (dead, socket) = (world.dead_pid(), world.path("served"));
+    let _server = listener(&socket);
+    fs::write(world.path("reg/a.pid"), format!("{dead} @elsewhere")).unwrap();
+    fs::write(world.path("reg/b.pid"), format!("{dead} {}", socket.display())).unwrap();
+    let keys = "'text'\npattern = '(?<n>.+) (@(?<machine>.+)|(?<sock>.+))'
+        pid = '/n'\nhost = '/machine'\nendpoint = '/sock'";
+    let monitor = world.start(&PIDFILES.replace("'pidfile'", keys));
+    world.expect_unharmed(&monitor, "a", Some("other-host"));
+    world.expect_unharmed(&monitor, "b", Some("socket-outlived-owner"));
 }
 
 fn a_link_is_read_and_never_followed(world: World) {

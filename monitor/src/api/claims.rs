@@ -6,41 +6,22 @@ use axum::{
     http::StatusCode,
     response::IntoResponse,
 };
-use serde::Deserialize;
-use serde_json::Value;
+use presenced_api::{
+    Meta,
+    request::{ClaimBody, Fence, Name},
+};
 
-use super::{Caller, Error, Reply, WithMonitor, json, registry, server::PATIENCE, sessions::Name};
+use super::{Caller, Error, Reply, WithMonitor, json, registry};
 use crate::{
     config::{LOCAL, Period},
     monitor::Monitor,
-    registry::{
-        content::{ID_LIMIT, as_pid, is_endpoint, number},
-        meta::Meta,
-    },
+    registry::content::{ID_LIMIT, as_pid, is_endpoint, number},
     worker::{ClaimRequest, Claimed, Handle},
 };
 
-const BODY_LIMIT: usize = 16 << 10;
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ClaimBody {
-    pid: Option<Value>,
-    endpoint: Option<String>,
-    meta: Option<Value>,
-    heartbeat: Option<Value>,
-    inherit: Option<u32>,
-}
-
 fn local(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
     let handle = registry(monitor, name)?;
-    let refusal = || {
-        Error::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "method-not-allowed",
-            "claims are in the registry `local`",
-        )
-    };
+    let refusal = || Error::not_allowed("claims are in the registry `local`");
     (name == LOCAL).then_some(handle).ok_or_else(refusal)
 }
 
@@ -54,11 +35,18 @@ pub async fn take(
     if id.len() > ID_LIMIT {
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
-    let ClaimBody { pid, endpoint, meta, heartbeat, inherit } = read_body(body).await?;
+    let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy } =
+        ClaimBody::read(body).await?;
+    if proxy.is_some() && !caller.reads_all {
+        return Err(Error::forbidden("only root and observers may give `proxy`"));
+    }
     let pid = pid.map(|pid| {
         number(&pid, "").and_then(as_pid).ok_or(Error::bad_request("`pid` is not a pid"))
     });
     let endpoint = endpoint.filter(|path| !path.is_empty());
+    if proxy.is_some() && endpoint.is_some() {
+        return Err(Error::bad_request("a claim by `proxy` can have no `endpoint`"));
+    }
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
     }
@@ -79,36 +67,12 @@ pub async fn take(
         meta: meta.transpose()?,
         heartbeat: heartbeat.transpose()?.map(|period| period.0),
         inherit,
+        proxy,
     };
     Ok(match claims.claim(request).await?? {
         Claimed::New(view) => json(StatusCode::CREATED, &view),
         Claimed::Already(view) => json(StatusCode::OK, &view),
     })
-}
-
-async fn read_body(body: Body) -> Result<ClaimBody, Error> {
-    let late = |_| {
-        Error::new(
-            StatusCode::REQUEST_TIMEOUT,
-            "timeout",
-            "the body did not arrive within 10 seconds",
-        )
-    };
-    let body = tokio::time::timeout(PATIENCE, axum::body::to_bytes(body, BODY_LIMIT))
-        .await
-        .map_err(late)?;
-    let body = body
-        .map_err(|_| Error::too_large("the body is cut short, or is past the limit of 16 KiB"))?;
-    match body.trim_ascii() {
-        b"" => Ok(ClaimBody::default()),
-        text => serde_json::from_slice(text)
-            .map_err(|error| Error::bad_request(format!("bad body: {error}"))),
-    }
-}
-
-#[derive(Deserialize)]
-pub struct Fence {
-    generation: u64,
 }
 
 pub async fn release(

@@ -52,19 +52,19 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
     for (name, status) in status::registries(monitor, caller) {
         counters.start_at_zero(&name, &monitor.services.sources.active());
         for reason in Symptom::VARIANTS {
-            let count = status.unresponsive.get(reason).copied().unwrap_or(0);
+            let count = status.counts.unresponsive.get(reason).copied().unwrap_or(0);
             unresponsive.with_label_values(&[&*name, reason]).set(count as f64);
         }
         for (state, count) in [
-            ("alive", status.alive),
-            ("indeterminate", status.indeterminate),
-            ("dead", status.dead),
+            ("alive", status.counts.alive),
+            ("indeterminate", status.counts.indeterminate),
+            ("dead", status.counts.dead),
         ] {
             sessions.with_label_values(&[&*name, state]).set(count as f64);
         }
         oldest
             .with_label_values(&[&*name])
-            .set(status.oldest_indeterminate.map_or(0.0, |t| t.age().as_secs_f64()));
+            .set(status.counts.oldest_indeterminate.map_or(0.0, |t| t.age().as_secs_f64()));
         stalled.with_label_values(&[&*name]).set(u8::from(status.stalled).into());
     }
     for (source, availability) in &monitor.services.sources.status {

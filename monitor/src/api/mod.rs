@@ -1,15 +1,11 @@
-//! HTTP/1.1 and JSON on a UNIX socket. A caller sees only what is its own; root and observers see all.
+//! The monitor's routes.
 
-mod account;
-mod caller;
 mod claims;
 mod error;
 mod events;
 mod listing;
 mod metrics;
-pub mod server;
 mod sessions;
-pub mod socket;
 mod status;
 
 use std::sync::Arc;
@@ -17,23 +13,31 @@ use std::sync::Arc;
 use axum::{
     Router,
     extract::{Request, State},
-    http::{StatusCode, header::CONTENT_TYPE},
-    middleware::{Next, from_fn_with_state, map_response},
-    response::{IntoResponse, Response},
+    middleware::{Next, from_fn_with_state},
+    response::Response,
     routing::{get, post},
 };
-use serde::Serialize;
+use presenced_api::server::{Account, Caller, Error, Reply, Service, json};
 
-use self::{
-    caller::{Caller, Peer},
-    error::Error,
-};
-use crate::{monitor::Monitor, text::json_line, worker::Handle};
+use crate::{monitor::Monitor, sys::priority, worker::Handle};
 
 type WithMonitor = State<Arc<Monitor>>;
-type Reply = Result<Response, Error>;
 
-fn router(monitor: Arc<Monitor>) -> Router {
+impl Service for Monitor {
+    fn shows_all_to(&self, uid: u32) -> bool {
+        uid == 0 || self.observers().contains(&uid)
+    }
+
+    fn connections_per_user(&self) -> usize {
+        self.settings().limits.connections_per_user
+    }
+
+    fn charge() {
+        priority::charge();
+    }
+}
+
+pub fn routes(monitor: Arc<Monitor>) -> Router<Arc<Monitor>> {
     Router::new()
         .route("/v1/sessions", get(listing::list))
         .route(
@@ -44,11 +48,10 @@ fn router(monitor: Arc<Monitor>) -> Router {
         .route("/v1/events", get(events::stream))
         .route("/v1/explain", get(status::explain))
         .route("/v1/status", get(status::status))
+        .route("/v1/outline", get(status::outline))
         .route("/metrics", get(metrics::scrape))
-        .layer(from_fn_with_state(monitor.clone(), after_first_scan))
+        .layer(from_fn_with_state(monitor, after_first_scan))
         .route("/v1/progress", get(status::progress))
-        .layer(map_response(error::as_json))
-        .with_state(monitor)
 }
 
 /// No caller waits for the scan of another user's files.
@@ -62,15 +65,6 @@ async fn after_first_scan(
     next.run(request).await
 }
 
-fn json(status: StatusCode, body: &impl Serialize) -> Response {
-    (status, [(CONTENT_TYPE, "application/json")], json_line(body)).into_response()
-}
-
 fn registry(monitor: &Monitor, registry: &str) -> Result<Handle, Error> {
-    monitor.registry(registry).ok_or_else(|| {
-        let names: Vec<_> =
-            monitor.registries().iter().map(|handle| handle.registry.name.clone()).collect();
-        let message = format!("there is no registry `{registry}`: there are {}", names.join(", "));
-        Error::new(StatusCode::NOT_FOUND, "unknown-registry", message)
-    })
+    monitor.registry(registry).ok_or_else(|| Error::unknown_registry(registry, &monitor.names()))
 }

@@ -6,33 +6,17 @@ use axum::{
     extract::{Path, Query, State},
     http::StatusCode,
 };
+use presenced_api::request::{LookUp, Name, Until};
 use presenced_core::{Doubt, EPILOGUE};
-use serde::Deserialize;
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry};
 use crate::{
-    config::{LOCAL, Period},
-    events::{self, View, Words},
+    config::LOCAL,
+    events::{self, Actor, View, Words},
+    evidence::process::Stat,
     monitor::Monitor,
     worker::{Handle, Refusal},
 };
-
-pub type Name = Path<(String, Arc<str>)>;
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Until {
-    Ended,
-    /// And then until it has an outcome, or can no longer get one.
-    Exited,
-}
-
-#[derive(Deserialize)]
-pub struct LookUp {
-    generation: Option<u64>,
-    wait: Option<Until>,
-    timeout: Option<Period>,
-}
 
 pub async fn look_up(
     State(monitor): WithMonitor,
@@ -75,8 +59,13 @@ pub async fn reap(State(monitor): WithMonitor, caller: Caller, Path((name, id)):
         Some(view) => view,
         None => return Err(searched?.err().unwrap_or(Refusal::NotFound).into()),
     };
-    handle.reap(id.clone(), view.uid, caller.actor()).await??;
+    handle.reap(id.clone(), view.uid, actor(caller)).await??;
     Ok(json(StatusCode::OK, &caller.shown(&latest(&monitor, view))))
+}
+
+fn actor(Caller { peer, .. }: Caller) -> Actor {
+    let comm = peer.pid.and_then(|pid| Stat::read(pid).ok()).map(|stat| stat.comm);
+    Actor { pid: peer.pid, uid: peer.uid, comm }
 }
 
 fn latest(monitor: &Monitor, view: View) -> View {
@@ -148,11 +137,7 @@ fn best(
     };
     // Another user's session that is over and done with does not count.
     if rows.iter().any(|row| row.session.uid != best.uid && row.memory.finished.is_none()) {
-        return Err(Error::new(
-            StatusCode::CONFLICT,
-            "ambiguous",
-            "several users have this id: name one's uid",
-        ));
+        return Err(Error::ambiguous());
     }
     Ok(Some(best.clone()))
 }

@@ -10,26 +10,19 @@ use axum::{
     extract::{RawQuery, State},
     http::StatusCode,
 };
+use presenced_api::{Counts, Outline};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Caller, Error, Reply, WithMonitor, account::Account};
+use super::{Account, Caller, Error, Reply, WithMonitor};
 use crate::{
-    events::{self, Time},
-    monitor::Monitor,
-    sys::notify,
-    text::decode_path,
-    worker::is_making_progress,
+    events::Time, monitor::Monitor, sys::notify, text::decode_path, worker::is_making_progress,
 };
 
 #[derive(Default, Serialize)]
 pub struct RegistryStatus {
-    pub alive: u64,
-    pub indeterminate: u64,
-    pub dead: u64,
-    /// By reason.
-    pub unresponsive: BTreeMap<&'static str, u64>,
-    pub oldest_indeterminate: Option<Time>,
+    #[serde(flatten)]
+    pub counts: Counts,
     pub stalled: bool,
     reap: bool,
     last_scan: Option<Time>,
@@ -55,19 +48,7 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
     }
     let journal = monitor.services.journal.lock();
     for view in journal.table.rows(caller.scope).map(|row| &row.session) {
-        let Some(status) = registries.get_mut(&view.registry) else { continue };
-        if let Some(symptom) = view.unresponsive {
-            *status.unresponsive.entry(symptom.into()).or_default() += 1;
-        }
-        match view.state {
-            events::State::Alive => status.alive += 1,
-            events::State::Dead => status.dead += 1,
-            events::State::Indeterminate => {
-                status.indeterminate += 1;
-                let oldest = status.oldest_indeterminate.get_or_insert(view.since);
-                *oldest = view.since.min(*oldest);
-            }
-        }
+        registries.get_mut(&view.registry).into_iter().for_each(|status| status.counts.add(view));
     }
     registries
 }
@@ -95,6 +76,18 @@ pub async fn status(State(monitor): WithMonitor, caller: Caller) -> Reply {
         "registries": registries(&monitor, caller),
     });
     Ok(super::json(StatusCode::OK, &status))
+}
+
+pub async fn outline(State(monitor): WithMonitor, caller: Caller) -> Reply {
+    if !caller.reads_all {
+        let uid = caller.peer.uid;
+        let message =
+            format!("uid {uid} is not among the `observers` of the monitor's configuration");
+        return Err(Error::forbidden(&message));
+    }
+    let edits = monitor.services.journal.lock().edits;
+    let outline = Outline { registries: monitor.names(), observers: monitor.observers(), edits };
+    Ok(super::json(StatusCode::OK, &outline))
 }
 
 /// The one route that does not wait for the first scan.

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use hyper::Method;
+use presenced_api::{FLEET, LOCAL, Period};
 use rustix::{
     io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd},
     process::{Resource, getrlimit},
@@ -25,7 +26,6 @@ use super::{
     Completion, Exit, Failure,
     client::{ApiResponse, Client, RETRY, Route},
 };
-use crate::config::{LOCAL, Period};
 
 /// Above the descriptors that scripts redirect.
 const FIRST_BATON_FD: u64 = 64;
@@ -75,13 +75,17 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     }
     let claim =
         acquire(client, &args, &body.to_string()).await.map_err(|Failure(exit, error)| {
-            Failure(exit, error.context(format!("cannot claim {LOCAL}/{}", args.name)))
+            Failure(exit, error.context(format!("cannot claim {}/{}", registry(client), args.name)))
         })?;
     let generation = claim.json["generation"].to_string();
     let error = command.args(&args.command[1..]).env("PRESENCED_GENERATION", generation).exec();
     let exit =
         if error.kind() == ErrorKind::NotFound { Exit::NoSuchCommand } else { Exit::CannotExecute };
     Err(Failure(exit, anyhow!("cannot run {}: {error}", args.command[0].display())))
+}
+
+fn registry(client: &Client) -> &'static str {
+    if client.is_fleet { FLEET } else { LOCAL }
 }
 
 fn make_baton() -> std::io::Result<OwnedFd> {
@@ -99,7 +103,7 @@ async fn acquire(client: &Client, args: &Args, body: &str) -> Result<ApiResponse
     loop {
         let answer = timeout(left().max(LAST_TRY), ask(client, args, body)).await;
         let obstacle =
-            match answer.map_err(|_| timed_out(anyhow!("the monitor has not answered")))? {
+            match answer.map_err(|_| timed_out(anyhow!("{} has not answered", client.server())))? {
                 Ok(answer) if args.wait && answer.is("held") => {
                     let ended =
                         timeout(left(), client.wait_until("ended", &answer.json["holder"])).await;
@@ -116,7 +120,7 @@ async fn acquire(client: &Client, args: &Args, body: &str) -> Result<ApiResponse
             return Err(timed_out(obstacle));
         }
         if !std::mem::replace(&mut has_warned, true) {
-            log::warn!("waiting for the monitor: {obstacle:#}");
+            log::warn!("waiting for {}: {obstacle:#}", client.server());
         }
         tokio::time::sleep(RETRY.min(left())).await;
     }
@@ -128,7 +132,7 @@ async fn ask(client: &Client, args: &Args, body: &str) -> Result<ApiResponse, Fa
     let own = rustix::thread::name()?;
     let name = Path::new(&args.command[0]).file_name().map_or(&[][..], OsStr::as_bytes);
     rustix::thread::set_name(&CString::new(name)?)?;
-    let route = Route::new("/v1/sessions").segment(LOCAL).segment(&args.name);
+    let route = Route::new("/v1/sessions").segment(registry(client)).segment(&args.name);
     let answer = client.call(Method::PUT, &route, body.to_owned()).await;
     if !answer.as_ref().is_ok_and(|answer| answer.status.is_success()) {
         rustix::thread::set_name(&own)?;

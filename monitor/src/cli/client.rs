@@ -1,20 +1,16 @@
 //! Asking the monitor.
 
 use std::{
+    fmt::Display,
     path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::anyhow;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::{
-    Method, Request, Response, StatusCode,
-    body::Incoming,
-    header::{CONTENT_TYPE, HOST},
-};
-use hyper_util::rt::TokioIo;
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use http_body_util::BodyExt;
+use hyper::{Method, Response, StatusCode, body::Incoming, header::CONTENT_TYPE};
+pub use presenced_api::client::Route;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
@@ -30,38 +26,10 @@ pub const RETRY: Duration = Duration::from_millis(100);
 
 pub struct Client {
     sockets: Vec<PathBuf>,
-}
-
-/// A path and query, built up with everything escaped.
-#[derive(Clone)]
-pub struct Route(String);
-
-impl Route {
-    pub fn new(path: &str) -> Self {
-        Self(path.to_owned())
-    }
-
-    /// To this very session, and not to a successor.
-    pub fn to_session(session: &Value) -> Self {
-        let name = |field: &str| session[field].as_str().unwrap_or_default();
-        let route = Self::new("/v1/sessions").segment(name("registry")).segment(name("id"));
-        let numbered = |route: Self, field| route.param(field, Some(session[field].to_string()));
-        ["uid", "generation"].into_iter().fold(route, numbered)
-    }
-
-    pub fn segment(self, text: &str) -> Self {
-        Self(format!("{}/{}", self.0, percent_encode(text.as_bytes(), NON_ALPHANUMERIC)))
-    }
-
-    pub fn param(self, name: &str, value: Option<impl AsRef<[u8]>>) -> Self {
-        let Some(value) = value else { return self };
-        let separator = if self.0.contains('?') { '&' } else { '?' };
-        Self(format!(
-            "{}{separator}{name}={}",
-            self.0,
-            percent_encode(value.as_ref(), NON_ALPHANUMERIC)
-        ))
-    }
+    /// It asks `presenced-fleet`, in the monitor's place.
+    pub is_fleet: bool,
+    /// Every question is narrowed to it.
+    host: Option<String>,
 }
 
 pub struct ApiResponse {
@@ -75,9 +43,7 @@ impl ApiResponse {
         let status = response.status();
         let kind = response.headers().get(CONTENT_TYPE);
         let is_metrics = kind.is_some_and(|kind| kind == prometheus::TEXT_FORMAT);
-        let text = response.into_body().collect().await.map_err(unreachable)?.to_bytes();
-        let unreadable =
-            |error| Failure(Exit::CannotTell, anyhow!("cannot read the monitor's reply: {error}"));
+        let text = response.into_body().collect().await.map_err(unreadable)?.to_bytes();
         // Some refusals have a status and nothing else.
         let is_bare = text.is_empty() && !status.is_success();
         let json = if is_bare || is_metrics {
@@ -98,7 +64,7 @@ impl ApiResponse {
 
     pub fn failure(&self) -> Failure {
         let exit = match self.status.as_u16() {
-            _ if self.is("unknown-registry") => Exit::Usage,
+            _ if self.is("unknown-registry") || self.is("unknown-host") => Exit::Usage,
             _ if self.is("ambiguous") => Exit::CannotTell,
             400 | 413 => Exit::Usage,
             429 | 500.. => Exit::CannotTell,
@@ -111,13 +77,27 @@ impl ApiResponse {
     }
 }
 
-fn unreachable(cause: impl std::fmt::Display) -> Failure {
-    Failure(Exit::CannotTell, anyhow!("cannot reach the monitor: {cause}"))
+fn unreadable(cause: impl Display) -> Failure {
+    Failure(Exit::CannotTell, anyhow!("cannot read the monitor's reply: {cause}"))
 }
 
 impl Client {
     pub fn new(socket: Option<PathBuf>) -> Self {
-        Self { sockets: socket.map_or_else(paths::client_sockets, |socket| vec![socket]) }
+        let sockets = socket.map_or_else(paths::client_sockets, |socket| vec![socket]);
+        Self { sockets, is_fleet: false, host: None }
+    }
+
+    pub fn of_fleet(socket: Option<PathBuf>, host: Option<String>) -> Self {
+        Self { sockets: vec![socket.unwrap_or_else(paths::fleet_socket)], is_fleet: true, host }
+    }
+
+    /// Whom it asks, for a message.
+    pub fn server(&self) -> &'static str {
+        if self.is_fleet { "the fleet" } else { "the monitor" }
+    }
+
+    fn unreachable(&self, cause: impl Display) -> Failure {
+        Failure(Exit::CannotTell, anyhow!("cannot reach {}: {cause}", self.server()))
     }
 
     async fn connect(&self) -> Result<UnixStream, Failure> {
@@ -128,7 +108,8 @@ impl Client {
                 Err(error) => causes.push(format!("{}: {error}", socket.display())),
             }
         }
-        Err(unreachable(format!("{}. Is `presenced run` running?", causes.join("; "))))
+        let command = if self.is_fleet { "presenced-fleet" } else { "presenced run" };
+        Err(self.unreachable(format!("{}. Is `{command}` running?", causes.join("; "))))
     }
 
     /// Waits for the reply's head for as long as it takes.
@@ -138,12 +119,9 @@ impl Client {
         route: &Route,
         body: String,
     ) -> Result<Response<Incoming>, Failure> {
-        let io = TokioIo::new(self.connect().await?);
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(io).await.map_err(unreachable)?;
-        tokio::spawn(connection);
-        let request = Request::builder().method(method).uri(&route.0).header(HOST, "presenced");
-        sender.send_request(request.body(Full::new(Bytes::from(body)))?).await.map_err(unreachable)
+        let route = route.clone().param("host", self.host.as_ref().filter(|_| !route.has("host")));
+        let sent = presenced_api::client::send(self.connect().await?, method, &route, body);
+        sent.await.map_err(|error| self.unreachable(error))
     }
 
     pub async fn call(
@@ -154,11 +132,12 @@ impl Client {
     ) -> Result<ApiResponse, Failure> {
         tokio::select! {
             reply = self.exchange(method, route, body) => reply,
-            () = self.lose_patience() => Err(unreachable("no answer within 30 seconds")),
+            () = self.lose_patience() => Err(self.unreachable("no answer within 30 seconds")),
         }
     }
 
-    async fn exchange(
+    /// Waits for the whole reply for as long as it takes.
+    pub async fn exchange(
         &self,
         method: Method,
         route: &Route,

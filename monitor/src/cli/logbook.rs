@@ -2,6 +2,7 @@
 
 use std::{os::unix::net::UnixDatagram, sync::Arc, time::Duration};
 
+use presenced_api::server::stream::Events;
 use serde_json::Value;
 use tokio::sync::oneshot;
 

@@ -11,12 +11,14 @@ mod narrate;
 mod presets;
 mod query;
 mod run;
+mod status;
 mod sweep;
 mod trial;
 mod wait;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
+use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use self::client::Client;
@@ -32,6 +34,15 @@ pub struct Cli {
     /// The monitor's socket [default: the user's own, then /run/presenced/presenced.sock]
     #[arg(long, global = true, env = "PRESENCED_SOCKET", value_name = "PATH", display_order = 100)]
     socket: Option<PathBuf>,
+
+    /// Ask about every host, at the socket of presenced-fleet: PRESENCED_FLEET_SOCKET, or else
+    /// /run/presenced-fleet/fleet.sock
+    #[arg(long, global = true, display_order = 101)]
+    fleet: bool,
+
+    /// With --fleet, only this host
+    #[arg(long, global = true, value_name = "NAME", display_order = 102)]
+    host: Option<String>,
 
     #[command(subcommand)]
     command: Command,
@@ -58,14 +69,14 @@ enum Command {
     Wait(wait::Args),
     /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
-    /// Take the exclusive claim local/NAME, then become COMMAND
+    /// Take the exclusive claim local/NAME, or with --fleet fleet/NAME, then become COMMAND
     Claim(claim::Args),
     /// Remove a session that is protected, in its grace or indeterminate
     Reap(query::Named),
     /// Say which registry covers a file, and why it is still there
     Explain(explain::Args),
     /// Show the sources and the registries
-    Status(query::Status),
+    Status(query::Common),
     /// Print the metrics as Prometheus text, for a textfile collector
     Metrics(query::Metrics),
     /// Say what works on this host, and what to do about the rest
@@ -117,8 +128,27 @@ impl Cli {
         ExitCode::from(exit as u8)
     }
 
+    fn client(&self) -> Result<Client, Failure> {
+        use Command::*;
+        let refuse = |message| Err(usage(anyhow!("{message}")));
+        match (&self.command, self.fleet, &self.host) {
+            (_, false, None) => Ok(Client::new(self.socket.clone())),
+            (_, false, Some(_)) => refuse("--host needs --fleet"),
+            (Claim(_), true, Some(_)) => {
+                refuse("a claim is taken on this host, so it has no --host")
+            }
+            (List(_) | Check(_) | Wait(_) | Events(_) | Claim(_) | Status(_) | Metrics(_), ..) => {
+                // That variable names the monitor's socket.
+                let variable = std::env::var_os("PRESENCED_SOCKET").map(PathBuf::from);
+                let socket = self.socket.clone().filter(|socket| Some(socket) != variable.as_ref());
+                Ok(Client::of_fleet(socket, self.host.clone()))
+            }
+            _ => refuse("this command is for one host: run it there, without --fleet"),
+        }
+    }
+
     fn dispatch(self) -> Completion {
-        let client = Client::new(self.socket.clone());
+        let client = self.client()?;
         match self.command {
             Command::Run(args) => run::run(args, self.socket),
             Command::Sweep(args) => block_on(sweep::run(args)),
@@ -131,7 +161,7 @@ impl Cli {
             Command::Claim(args) => block_on(claim::run(&client, args)),
             Command::Reap(args) => block_on(query::reap(&client, args)),
             Command::Explain(args) => block_on(explain::run(&client, args)),
-            Command::Status(args) => block_on(query::status(&client, args)),
+            Command::Status(args) => block_on(status::run(&client, args)),
             Command::Metrics(args) => block_on(query::metrics(&client, args)),
             Command::Doctor(args) => block_on(doctor::run(&client, args)),
         }

@@ -44,6 +44,11 @@ pub fn name(session: &Value) -> String {
     }
 }
 
+/// `on web1`, in a fleet.
+fn host(value: &Value) -> Option<String> {
+    Some(format!("on {}", Inert(value["host"].as_str()?)))
+}
+
 /// `node[4242]`
 fn process(value: &Value) -> Option<String> {
     let comm = value["comm"].as_str().map_or("pid".to_owned(), |comm| Inert(comm).to_string());
@@ -55,7 +60,8 @@ pub fn session(session: &Value) -> String {
     let reason =
         session["reason"].as_str().map_or(String::new(), |reason| format!(" ({})", Inert(reason)));
     let owner = process(session).map_or(String::new(), |owner| format!(": {owner}"));
-    let mut line = format!("{} is {}{reason}", name(session), text(&session["state"]));
+    let host = host(session).map_or(String::new(), |host| format!(" {host}"));
+    let mut line = format!("{}{host} is {}{reason}", name(session), text(&session["state"]));
     line.extend(
         session["unresponsive"].as_str().map(|why| format!(" but unresponsive ({})", Inert(why))),
     );
@@ -91,6 +97,7 @@ fn styled_account(event: &Value, style: Style) -> String {
     let words = [
         Some(format!("{style}{}{style:#}", Inert(kind))),
         event["registry"].is_string().then(|| name(event)),
+        host(event),
         process(event).filter(|_| !matches!(kind, "removed" | "kept")),
         story(kind, event),
         event["by"].is_object().then(|| {

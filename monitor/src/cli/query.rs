@@ -1,4 +1,4 @@
-//! The commands that are one request each: `list`, `status`, `metrics`, `check` and `reap`.
+//! The commands that are one request each: `list`, `metrics`, `check` and `reap`.
 
 use std::io::{Write, stdout};
 
@@ -21,11 +21,11 @@ pub struct List {
     #[arg(long)]
     state: Option<State>,
     #[command(flatten)]
-    common: Status,
+    common: Common,
 }
 
 #[derive(clap::Args)]
-pub struct Status {
+pub struct Common {
     /// As root or an observer, only this user's sessions
     #[arg(long)]
     uid: Option<u32>,
@@ -40,7 +40,7 @@ pub struct Named {
     #[arg(value_name = "REGISTRY/ID", value_parser = split_name)]
     name: (String, String),
     #[command(flatten)]
-    common: Status,
+    common: Common,
 }
 
 #[derive(clap::Args)]
@@ -67,12 +67,12 @@ fn split_name(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("expected REGISTRY/ID, such as gentle-pi/a1")
 }
 
-impl Status {
-    fn narrow(&self, route: Route) -> Route {
+impl Common {
+    pub fn narrow(&self, route: Route) -> Route {
         route.param("uid", self.uid.map(|uid| uid.to_string()))
     }
 
-    fn print(
+    pub fn print(
         &self,
         answer: &ApiResponse,
         for_people: impl FnOnce(&Value) -> std::io::Result<()>,
@@ -120,10 +120,12 @@ pub async fn list(client: &Client, args: List) -> Completion {
                 ["state", "uid", "pid", "comm", "reason"].map(|f| text(&session[f]));
             let usual =
                 [narrate::name(session), state, uid, pid, comm, age(&session["since"]), reason];
-            usual.into_iter().chain(extras.iter().map(|field| text(&session[field])))
+            let host = session["host"].as_str().map(|host| Inert(host).to_string());
+            host.into_iter().chain(usual).chain(extras.iter().map(|field| text(&session[field])))
         });
         let usual = ["SESSION", "STATE", "UID", "PID", "COMMAND", "FOR", "REASON"];
-        table(usual.iter().chain(&extras).map(|title| title.to_uppercase()), rows)
+        let host = (client.is_fleet || is_used(&"host")).then_some(&"HOST");
+        table(host.into_iter().chain(&usual).chain(&extras).map(|title| title.to_uppercase()), rows)
     })
 }
 
@@ -131,44 +133,6 @@ pub async fn metrics(client: &Client, Metrics { uid }: Metrics) -> Completion {
     let route = Route::new("/metrics").param("uid", uid.map(|uid| uid.to_string()));
     stdout().write_all(&client.get(&route).await?.success()?.text)?;
     Ok(Exit::Yes)
-}
-
-pub async fn status(client: &Client, args: Status) -> Completion {
-    args.print(&client.get(&args.narrow(Route::new("/v1/status"))).await?.success()?, |status| {
-        let entries =
-            |field: &str| status[field].as_object().cloned().unwrap_or_default().into_iter();
-        let mode = if status["dry_run"] == true { ", dry run" } else { "" };
-        let (version, up) = (text(&status["version"]), age(&status["started"]));
-        writeln!(stdout(), "presenced {version}, pid {}, up {up}{mode}\n", status["pid"])?;
-        let yes_or_no = |value: &Value| if *value == true { "yes" } else { "no" }.to_owned();
-        let sources =
-            entries("sources").map(|(name, s)| [name, yes_or_no(&s["active"]), text(&s["detail"])]);
-        table(["SOURCE", "ACTIVE", "DETAIL"], sources)?;
-        writeln!(stdout())?;
-        let registries = entries("registries").map(|(name, registry)| {
-            let [alive, doubtful, dead] =
-                ["alive", "indeterminate", "dead"].map(|field| text(&registry[field]));
-            let scan = if registry["stalled"] == true {
-                "stalled".to_owned()
-            } else {
-                age(&registry["last_scan"]) + " ago"
-            };
-            [Inert(&name).to_string(), alive, doubtful, dead, yes_or_no(&registry["reap"]), scan]
-        });
-        table(["REGISTRY", "ALIVE", "INDETERMINATE", "DEAD", "REAPS", "LAST SCAN"], registries)?;
-        for (name, registry) in entries("registries") {
-            for (reason, count) in registry["unresponsive"].as_object().into_iter().flatten() {
-                writeln!(stdout(), "unresponsive in {}: {count} {}", Inert(&name), Inert(reason))?;
-            }
-            let mut errors = registry["errors"].as_array().into_iter().flatten();
-            errors.try_for_each(|error| {
-                writeln!(stdout(), "error in {}: {}", Inert(&name), text(error))
-            })?;
-        }
-        entries("drops")
-            .filter(|(_, count)| *count != 0)
-            .try_for_each(|(queue, n)| writeln!(stdout(), "drops in {queue}: {n}"))
-    })
 }
 
 pub async fn check(client: &Client, Check { session: args, responsive }: Check) -> Completion {

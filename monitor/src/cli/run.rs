@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use presenced_api::server::{self, ApiSocket, Audience};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
@@ -11,7 +12,7 @@ use tokio::{
 
 use super::{Completion, Exit, block_on, logbook::Logbook, usage};
 use crate::{
-    api::{server, socket::ApiSocket},
+    api,
     config::{Config, ConfigArgs, paths},
     events::{Journal, What},
     evidence::{HOST, Host},
@@ -63,7 +64,8 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
         let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let mut hangup = signal(SignalKind::hangup())?;
         let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-        let socket = ApiSocket::bind(&socket_path)?;
+        let audience = if identity::is_root() { Audience::Everyone } else { Audience::OwnUser };
+        let socket = ApiSocket::bind(&socket_path, audience)?;
         let journal = Arc::new(Journal::open(&state_dir, config.settings.limits)?);
         let sources =
             Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
@@ -87,7 +89,8 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
             config,
         )?);
         let (stop, stopping) = watch::channel(());
-        let mut server = tokio::spawn(server::serve(socket, monitor.clone(), stopping));
+        let routes = api::routes(monitor.clone());
+        let mut server = tokio::spawn(server::serve(socket, routes, monitor.clone(), stopping));
         let (reload, reloads) = watch::channel(());
         tokio::spawn(report_start(monitor.clone(), socket_path));
         tokio::spawn(reload_when_told(monitor.clone(), args.watched, reloads));
@@ -154,11 +157,9 @@ async fn report_start(monitor: Arc<Monitor>, socket: PathBuf) {
     raw::release_memory();
     let sources: Vec<&str> =
         monitor.services.sources.active().into_iter().map(Into::into).collect();
-    let registries: Vec<_> =
-        monitor.registries().iter().map(|handle| handle.registry.name.clone()).collect();
     log::info!(
         "watching {} with {}; listening on {}",
-        registries.join(", "),
+        monitor.names().join(", "),
         sources.join(", "),
         socket.display()
     );

@@ -16,7 +16,7 @@ use crate::{
     registry::{content::Flaw, record::RecordFile},
     sys::{
         dir::{Dir, is_absent},
-        identity::as_user,
+        identity::{as_user, is_root, own_uid},
     },
 };
 
@@ -58,6 +58,11 @@ impl Trial {
     pub fn is_session(&self) -> bool {
         matches!(self, Self::Record(..) | Self::Socket { .. })
     }
+}
+
+/// Anyone but root is shown only their own files.
+pub fn may_show(uid: u32) -> bool {
+    is_root() || uid == own_uid()
 }
 
 pub fn is_dead_socket(path: &Path, uid: u32) -> rustix::io::Result<bool> {

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use hyper::Method;
+use serde_json::Value;
 
 use super::{
     Completion, Exit, Failure,
-    client::{ApiResponse, Client},
+    client::{ApiResponse, Client, RETRY, Route},
     narrate,
     query::Named,
 };
@@ -14,6 +16,9 @@ use crate::config::Period;
 
 /// How long `--json` waits for an outcome, as a program that removes its record is often exiting.
 const LINGER: Duration = Duration::from_millis(250);
+
+/// Lets the fleet's own word that a claim is lost come first. It is well within the fleet's margin.
+const LEEWAY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +44,7 @@ pub async fn run(client: &Client, Args { session, exited, timeout }: Args) -> Co
         Failure(Exit::CannotTell, anyhow!("timed out: {}", narrate::session(&answer.json)))
     };
     if answer.json["state"] != "dead" {
-        let ended = tokio::time::timeout(left(), client.wait_until("ended", &answer.json)).await;
+        let ended = tokio::time::timeout(left(), ending(client, &answer.json)).await;
         let Some(ended) = ended.map_err(|_| timed_out(&answer))?? else { return Ok(Exit::Yes) };
         answer = ended;
     }
@@ -53,4 +58,31 @@ pub async fn run(client: &Client, Args { session, exited, timeout }: Args) -> Co
         }
     }
     session.print(&answer)
+}
+
+/// A fleet claim of this host is sure only for `held_for_ms`. If `presenced-fleet` is silent for that
+/// long, it cannot tell the holder, so this does.
+async fn ending(client: &Client, session: &Value) -> Result<Option<ApiResponse>, Failure> {
+    let deadline_of = |session: &Value| {
+        Some(Instant::now() + Duration::from_millis(session["held_for_ms"].as_u64()?) + LEEWAY)
+    };
+    let Some(mut deadline) = deadline_of(session) else {
+        return client.wait_until("ended", session).await;
+    };
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        let timeout = format!("{}ms", (left / 8).as_millis());
+        let route = Route::to_session(session).param("wait", Some("ended"));
+        let route = route.param("timeout", Some(timeout));
+        match tokio::time::timeout(left, client.exchange(Method::GET, &route, String::new())).await
+        {
+            Ok(Ok(answer)) if answer.is("unknown-session") => return Ok(None),
+            Ok(Ok(answer)) if answer.json["state"] == "dead" => return Ok(Some(answer)),
+            Ok(Ok(answer)) if answer.status.is_success() => {
+                deadline = deadline_of(&answer.json).unwrap_or(deadline);
+            }
+            _ => tokio::time::sleep(RETRY.min(left)).await,
+        }
+    }
+    let name = narrate::name(session);
+    Err(Failure(Exit::CannotTell, anyhow!("{name} may be lost: the fleet has stopped answering")))
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::{
-    Format, META_LIMIT, Registry,
+    Format, META_LIMIT, Registry, Role,
     pattern::{Names, Pattern},
+    template::{BUILT_IN, Regex, Template},
 };
 
 impl Registry {
@@ -31,6 +32,12 @@ impl Registry {
         }
         if self.format == Format::Text {
             ensure!(self.pattern.is_some(), "`format = \"text\"` needs a `pattern`");
+            for pointer in self.pointers() {
+                ensure!(
+                    self.groups().any(|group| pointer[1..] == *group),
+                    "`{pointer}` names no group of `pattern`"
+                );
+            }
             ensure!(
                 self.reads("pid") || self.has_endpoints() || self.owner_env.is_some(),
                 "`pattern` needs a group named `pid` or `endpoint`, as in '(?<pid>\\d+)'"
@@ -39,24 +46,34 @@ impl Registry {
         if let Some(glob) =
             self.records.iter().find(|glob| self.lock_directory && glob.is_shallow())
         {
-            anyhow::bail!("with `lock_directory`, `{glob}` must name the lock's own directory too");
+            bail!("with `lock_directory`, `{glob}` must name the lock's own directory too");
         }
         Ok(())
     }
 
-    fn check_pointers(&self) -> Result<()> {
+    fn groups(&self) -> impl Iterator<Item = &str> {
+        self.pattern.iter().flat_map(Regex::groups)
+    }
+
+    fn pointers(&self) -> impl Iterator<Item = &String> {
         let conditions = [&self.matches, &self.supported, &self.starting];
-        let pointers = [&self.pid, &self.endpoint]
+        [&self.pid, &self.endpoint]
             .into_iter()
             .filter(|pointer| !pointer.is_empty())
             .chain(self.id.iter().chain(&self.start_time).chain(&self.host))
             .chain(self.require.iter().chain(&self.require_string))
             .chain(self.fields.values())
-            .chain(conditions.into_iter().flat_map(BTreeMap::keys));
-        for pointer in pointers {
-            ensure!(
-                pointer.starts_with('/'),
-                "`{pointer}` is not a JSON pointer: try `/{pointer}`"
+            .chain(conditions.into_iter().flat_map(BTreeMap::keys))
+    }
+
+    fn check_pointers(&self) -> Result<()> {
+        if let Some(pointer) = self.pointers().find(|pointer| !pointer.starts_with('/')) {
+            let word = pointer.trim_matches(['{', '}']);
+            let may_be_template = Some(pointer) == self.id.as_ref() && BUILT_IN.contains(&word);
+            let template = may_be_template.then(|| format!(", or the template `{{{word}}}`"));
+            bail!(
+                "`{pointer}` is not a JSON pointer: try `/{word}`{}",
+                template.unwrap_or_default()
             );
         }
         Ok(())
@@ -67,11 +84,19 @@ impl Registry {
         for template in templates.chain(&self.companions).chain(&self.socket_companions) {
             template.check(self.path_pattern.as_ref())?;
         }
-        let alone = |globs: &[Pattern]| globs.iter().all(Pattern::is_one_per_directory);
-        let has_any_socket_name = self.sockets.is_empty() && self.has_endpoints();
+        // As a relative path it would name no socket, and a record would go while its socket serves.
+        if let Some(Template(text)) = &self.endpoint_template {
+            let has_scheme = text.split_once(':').is_some_and(|(scheme, rest)| {
+                scheme.eq_ignore_ascii_case("unix") || rest.starts_with("//")
+            });
+            ensure!(
+                !text.starts_with(['~', '$']) && !has_scheme,
+                "the endpoint `{text}` must be a plain path, absolute or relative to the record's directory"
+            );
+        }
         for (companions, is_alone) in [
-            (&self.companions, alone(&self.records)),
-            (&self.socket_companions, alone(&self.sockets) && !has_any_socket_name),
+            (&self.companions, self.is_alone(Role::Record)),
+            (&self.socket_companions, self.is_alone(Role::Socket)),
         ] {
             // Otherwise the first session to die would take it from all the others.
             for companion in companions {
@@ -89,10 +114,25 @@ impl Registry {
     /// Whether a record's content can give this part of its statement.
     fn reads(&self, part: &str) -> bool {
         match self.format {
-            Format::Json => !if part == "pid" { &self.pid } else { &self.endpoint }.is_empty(),
             Format::Pidfile => part == "pid",
-            Format::Text => {
-                self.pattern.iter().any(|regex| regex.groups().any(|name| name == part))
+            _ => !if part == "pid" { &self.pid } else { &self.endpoint }.is_empty(),
+        }
+    }
+
+    /// The groups of `pattern` that nothing points to. One may be meant for the host or the endpoint.
+    pub fn idle_groups(&self) -> Vec<&str> {
+        self.groups()
+            .filter(|group| !self.pointers().any(|pointer| pointer[1..] == **group))
+            .collect()
+    }
+
+    /// Whether a directory can hold only one such file.
+    pub(super) fn is_alone(&self, role: Role) -> bool {
+        let alone = |globs: &[Pattern]| globs.iter().all(Pattern::is_one_per_directory);
+        match role {
+            Role::Record => alone(&self.records),
+            Role::Socket => {
+                alone(&self.sockets) && !(self.sockets.is_empty() && self.has_endpoints())
             }
         }
     }
@@ -103,7 +143,7 @@ impl Registry {
 
     /// The keys that the user gave and that can have no effect, each with the reason.
     pub fn idle_keys(&self) -> BTreeMap<&str, &'static str> {
-        let has_records = !self.records.is_empty();
+        let (has_records, is_pidfile) = (!self.records.is_empty(), self.format == Format::Pidfile);
         let has_sockets = !self.sockets.is_empty() || (has_records && self.has_endpoints());
         let mut templates = self
             .id_template
@@ -123,20 +163,16 @@ impl Registry {
             ),
             (!has_records && self.id.is_some(), "a socket has no JSON to point into", "id"),
             (
-                self.format == Format::Pidfile,
+                is_pidfile,
                 "a pidfile holds a pid and nothing else",
                 "start_time host require require_string match supported starting owner_env owner_launchers \
                 reap_missing fields",
             ),
-            (self.format != Format::Json, "only a JSON record has pointers", "pid start_time host"),
+            (is_pidfile, "a pidfile has nothing to point into", "pid"),
+            (is_pidfile && self.id.is_some(), "a pidfile has nothing to point into", "id"),
             (
-                self.format != Format::Json && self.id.is_some(),
-                "only a JSON record has pointers",
-                "id",
-            ),
-            (
-                self.format != Format::Json && !self.endpoint.is_empty(),
-                "only a JSON record has pointers",
+                is_pidfile && !self.endpoint.is_empty(),
+                "a pidfile has nothing to point into",
                 "endpoint",
             ),
             (self.format != Format::Text, "it needs `format = \"text\"`", "pattern"),

@@ -5,7 +5,6 @@ pub mod homes;
 mod naming;
 pub mod paths;
 pub mod pattern;
-mod period;
 mod presets;
 mod registry;
 mod template;
@@ -19,15 +18,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-pub use period::Period;
+pub use presenced_api::{LOCAL, META_LIMIT, Period};
 pub use presets::{PRESETS, Preset};
 pub use registry::{Format, Registry, Role};
 use serde::Deserialize;
-
-/// The registry that holds claims.
-pub const LOCAL: &str = "local";
-/// For a session's `meta`, as compact JSON.
-pub const META_LIMIT: usize = 4 << 10;
 
 const FILE_LIMIT: u64 = 1 << 20;
 /// Any shorter, and the sweeps would take a core.
@@ -128,7 +122,22 @@ impl Config {
             ensure!(&**name != LOCAL, "the registry name `{LOCAL}` is reserved for claims");
             ensure!(names.insert(name), "two registries are named `{name}`");
         }
+        config.introduce_registries();
         Ok(config)
+    }
+
+    /// A lock directory goes with all that is in it, which must not be another registry's.
+    fn introduce_registries(&mut self) {
+        for index in 0..self.registries.len() {
+            if self.registries[index].lock_directory {
+                let others =
+                    self.registries.iter().enumerate().filter(|(other, _)| *other != index);
+                let globs = others.flat_map(|(_, other)| other.patterns());
+                let globs = globs.map(|(_, glob)| glob.clone()).collect();
+                let registry = Arc::get_mut(&mut self.registries[index]);
+                registry.expect("it is not shared yet").others_globs = globs;
+            }
+        }
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -201,6 +210,7 @@ mod tests {
         assert!(registries.len() >= 10);
         for registry in registries {
             assert_eq!(registry.idle_keys(), [].into(), "in {}", registry.name);
+            assert_eq!(registry.idle_groups(), [""; 0], "in {}", registry.name);
         }
     }
 }

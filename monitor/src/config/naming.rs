@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Format, Registry, template::Template};
+use super::{
+    Format, Registry, Role,
+    template::{Regex, Template},
+};
 
 impl Registry {
     /// Tells the templates in `id` and `endpoint` from pointers.
@@ -22,6 +25,26 @@ impl Registry {
                 None => !endpoint.is_empty(),
             };
         self.endpoint_template = is_template.then(|| Template(std::mem::take(&mut self.endpoint)));
+    }
+
+    /// A text record's pointers default to the groups that are named like their keys.
+    pub(super) fn point_at_groups(&mut self) {
+        if self.format != Format::Text {
+            return;
+        }
+        let groups: Vec<_> = self.pattern.iter().flat_map(Regex::groups).collect();
+        let group = |name| groups.contains(&name).then(|| format!("/{name}"));
+        for (key, pointer) in
+            [("id", &mut self.id), ("start_time", &mut self.start_time), ("host", &mut self.host)]
+        {
+            *pointer = pointer.take().or_else(|| group(key));
+        }
+        if !self.given.contains("pid") {
+            self.pid = group("pid").unwrap_or_default();
+        }
+        if !self.given.contains("endpoint") || self.endpoint_template.is_some() {
+            self.endpoint = group("endpoint").unwrap_or_default();
+        }
     }
 
     /// The id of a session whose record gives none.
@@ -43,15 +66,19 @@ impl Registry {
     }
 
     pub fn companions_of(&self, record: &Path) -> impl Iterator<Item = PathBuf> {
-        self.beside(record, &self.companions)
+        self.beside(record, Role::Record, &self.companions)
     }
 
     pub fn socket_companions_of(&self, socket: &Path) -> impl Iterator<Item = PathBuf> {
-        self.beside(socket, &self.socket_companions)
+        self.beside(socket, Role::Socket, &self.socket_companions)
     }
 
-    fn beside(&self, file: &Path, names: &[Template]) -> impl Iterator<Item = PathBuf> {
-        let names = names.iter().filter_map(|name| name.expand(file, self.path_pattern.as_ref()));
+    fn beside(&self, file: &Path, role: Role, names: &[Template]) -> impl Iterator<Item = PathBuf> {
+        let pattern = self.path_pattern.as_ref();
+        // Otherwise the file's neighbours have the same companion, and may be alive.
+        let is_own =
+            move |name: &&Template| self.is_alone(role) || name.draws_on_name(file, pattern);
+        let names = names.iter().filter(is_own).filter_map(move |name| name.expand(file, pattern));
         // A group of `path_pattern` can span directories.
         let names = names.filter(|name| Path::new(name).file_name() == Some(name));
         names.map(|name| file.with_file_name(name)).filter(move |companion| companion != file)
@@ -63,6 +90,12 @@ impl Registry {
         !self.protected.is_empty()
             && (self.protected.contains(id)
                 || stem().is_some_and(|stem| self.protected.contains(stem)))
+    }
+
+    /// Whether a lock directory that holds this file must stay, whatever this registry's records say.
+    pub fn must_leave(&self, path: &Path) -> bool {
+        path.file_name().is_some_and(|name| self.exclude.contains(name))
+            || self.others_globs.iter().any(|glob| glob.may_match(path))
     }
 
     pub fn removes_directory_of(&self, socket: &Path) -> bool {

@@ -3,10 +3,9 @@
 use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result};
+use presenced_api::SYSTEM_SOCKET;
 
 use crate::sys::identity::{is_root, own_uid};
-
-const SYSTEM_SOCKET: &str = "/run/presenced/presenced.sock";
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute())
@@ -52,4 +51,9 @@ pub fn client_sockets() -> Vec<PathBuf> {
     let mut sockets: Vec<_> = socket().into_iter().chain([SYSTEM_SOCKET.into()]).collect();
     sockets.dedup();
     sockets
+}
+
+pub fn fleet_socket() -> PathBuf {
+    let named = env::var_os("PRESENCED_FLEET_SOCKET").filter(|path| !path.is_empty());
+    named.map_or(presenced_api::FLEET_SOCKET.into(), PathBuf::from)
 }

@@ -82,7 +82,7 @@ const ANCHORS: [(&str, Anchor); 3] =
     [("/", Anchor::Root), ("~/", Anchor::Home), ("$XDG_RUNTIME_DIR/", Anchor::Runtime)];
 
 /// An absolute glob, or one that starts at each user's home or runtime directory.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern {
     text: String,
@@ -129,6 +129,15 @@ impl Pattern {
 
     pub fn is_one_per_directory(&self) -> bool {
         matches!(self.steps.last(), Some(Component::Literal(_)))
+    }
+
+    /// Any directory is taken for a home or a runtime directory.
+    pub fn may_match(&self, path: &Path) -> bool {
+        let mut ends = self.steps.iter().rev().zip(path.iter().rev());
+        match self.anchor {
+            Anchor::Root => leads_to(&self.steps, path),
+            _ => ends.all(|(step, name)| step.matches(name)),
+        }
     }
 
     /// The steps from `/`, once for each directory that it can start at.

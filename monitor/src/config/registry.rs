@@ -93,6 +93,9 @@ pub struct Registry {
     /// The keys that the user wrote, and that are not a preset's or a default.
     #[serde(skip)]
     pub given: BTreeSet<String>,
+    /// With `lock_directory`, the globs of all other registries.
+    #[serde(skip)]
+    pub others_globs: Vec<Pattern>,
 }
 
 impl Default for Registry {
@@ -135,6 +138,7 @@ impl Default for Registry {
             unresponsive_after: Period::default(),
             heartbeat: Period::default(),
             given: BTreeSet::new(),
+            others_globs: Vec::new(),
         }
     }
 }
@@ -189,8 +193,14 @@ impl Registry {
             bail!("it needs `records` or `sockets`");
         }
         registry.take_templates();
+        registry.point_at_groups();
         registry.check()?;
         Ok(registry)
+    }
+
+    /// Whether the user said where its files are. A preset's places, such as `/tmp`, exist anywhere.
+    pub fn has_own_globs(&self) -> bool {
+        ["records", "sockets"].iter().any(|key| self.given.contains(*key))
     }
 
     /// Records first, so that a socket is not taken for a stray while its record waits to be read.

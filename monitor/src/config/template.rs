@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-const BUILT_IN: [&str; 3] = ["name", "stem", "dir"];
+pub const BUILT_IN: [&str; 3] = ["name", "stem", "dir"];
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
@@ -64,6 +64,15 @@ impl Template {
             );
         }
         Ok(())
+    }
+
+    /// Whether some of it comes from the last component of `path`.
+    pub fn draws_on_name(&self, path: &Path, path_pattern: Option<&Regex>) -> bool {
+        let whole = path.as_os_str().as_bytes();
+        let name_start = whole.len() - path.file_name().map_or(0, OsStr::len);
+        let end_of = |group| Some(path_pattern?.0.captures(whole)?.name(group)?.end());
+        self.placeholders()
+            .any(|part| matches!(part, "name" | "stem") || end_of(part) > Some(name_start))
     }
 
     /// `None` if `path` has nothing for one of the placeholders.

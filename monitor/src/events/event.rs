@@ -1,73 +1,18 @@
 //! An event, as the log, the API and `events --json` all carry it.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
-use jiff::Timestamp;
+use presenced_api::{About, Actor, Context, ExitCause, Meta, Outcome, Time};
 use presenced_core::{FileKind, Origin, Symptom, Withdrawal};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::Serialize;
 
-use super::exit::{ExitCause, Outcome};
 use crate::{
-    registry::meta::Meta,
     sources::Source,
     text::{BytePath, ShownPath, json_line},
 };
 
 /// The format of everything in the state directory.
 pub const FORMAT: u32 = 1;
-
-/// Microseconds since the epoch, which is the precision that the log has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(from = "Timestamp")]
-pub struct Time(i64);
-
-impl From<Timestamp> for Time {
-    fn from(time: Timestamp) -> Self {
-        Self(time.as_microsecond())
-    }
-}
-
-impl Time {
-    pub fn now() -> Self {
-        Timestamp::now().into()
-    }
-
-    /// Zero if the clock has since been set back.
-    pub fn age(self) -> std::time::Duration {
-        std::time::Duration::from_micros((Self::now().0 - self.0).try_into().unwrap_or(0))
-    }
-}
-
-impl fmt::Display for Time {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:.6}", Timestamp::from_microsecond(self.0).unwrap_or(Timestamp::MAX))
-    }
-}
-
-impl Serialize for Time {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-/// Whom an event concerns. A file that belongs to no session has only a registry and a uid.
-#[derive(Clone, Default, Serialize)]
-pub struct About {
-    pub registry: Arc<str>,
-    pub id: Option<Arc<str>>,
-    pub generation: Option<u64>,
-    pub uid: u32,
-    pub pid: Option<u32>,
-    pub comm: Option<Arc<str>>,
-}
-
-/// A process that did something: sent a signal, or asked for a removal.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Actor {
-    pub pid: Option<u32>,
-    pub uid: u32,
-    pub comm: Option<String>,
-}
 
 #[derive(Serialize)]
 pub struct Appearance {
@@ -76,14 +21,7 @@ pub struct Appearance {
     pub predecessor: Option<u64>,
     pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath>,
-}
-
-/// What a reader needs in order to act on a session whose files may be gone.
-#[derive(Serialize)]
-pub struct Context {
     pub meta: Option<Meta>,
-    pub record: Option<ShownPath>,
-    pub endpoint: Option<ShownPath<BytePath>>,
 }
 
 #[derive(Serialize, strum::IntoStaticStr, strum::VariantNames)]
@@ -173,4 +111,9 @@ impl What {
             what: self,
         })
     }
+}
+
+#[test]
+fn the_filter_knows_every_type() {
+    assert!(presenced_api::EVENT_TYPES.starts_with(<What as strum::VariantNames>::VARIANTS));
 }

@@ -4,7 +4,6 @@
 mod event;
 pub mod exit;
 mod files;
-mod filter;
 #[cfg(test)]
 mod fuzz;
 pub mod log;
@@ -22,17 +21,17 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-pub use event::{About, Actor, Appearance, Context, Time, What};
-pub use filter::{Filter, Header};
+pub use event::{Appearance, What};
 use parking_lot::{Mutex, MutexGuard};
+use presenced_api::ExitCause;
+pub use presenced_api::{About, Actor, Filter, Header, State, Time, View};
 use presenced_core::Withdrawal;
 pub use reader::Reader;
-pub use row::{ClaimTerms, KnownOwner, Memory, Row, State, View};
+pub use row::{ClaimTerms, KnownOwner, Memory, Row};
 use tokio::sync::{broadcast, watch};
 pub use words::Words;
 
 use self::{
-    exit::ExitCause,
     log::History,
     metrics::Metrics,
     store::{Resumption, Store},
@@ -58,6 +57,8 @@ pub struct OpenJournal {
     pub metrics: Metrics,
     /// Events that could not be stored, since the start.
     pub lost: u64,
+    /// Changes to what a session shows that had no event, since the start.
+    pub edits: u64,
     limits: Limits,
     output: Sink,
     gap: Option<Gap>,
@@ -121,6 +122,7 @@ impl OpenJournal {
             table: Table::default(),
             metrics: Metrics::default(),
             lost: 0,
+            edits: 0,
             limits,
             output,
             gap: None,
@@ -159,6 +161,9 @@ impl OpenJournal {
 
     /// Stores a change that is not worth an event.
     pub fn remember(&mut self, row: Row) -> Arc<Row> {
+        let is_edit = row.session.state != State::Dead
+            && self.table.get(&row.session).is_some_and(|old| old.session != row.session);
+        self.edits += u64::from(is_edit);
         let row = Arc::new(row);
         self.table.put(row.clone());
         if let Sink::Store(store) = &mut self.output {

@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
+use presenced_api::server::stream::Events;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::{Header, Journal, Subscription};
@@ -10,8 +11,7 @@ use super::{Header, Journal, Subscription};
 pub struct Reader {
     journal: Arc<Journal>,
     follow: bool,
-    /// The last event that was read.
-    pub cursor: u64,
+    cursor: u64,
     subscription: Subscription,
 }
 
@@ -24,18 +24,6 @@ impl Reader {
         let subscription = locked.subscribe(cursor)?;
         drop(locked);
         Some(Self { journal, follow, cursor, subscription })
-    }
-
-    /// Gives `each` the next few events with their lines. Returns false once there are no more.
-    pub async fn read(&mut self, mut each: impl FnMut(&Header, &[u8])) -> io::Result<bool> {
-        let Some(batch) = self.next_batch().await? else { return Ok(false) };
-        for line in batch.split_inclusive(|byte| *byte == b'\n') {
-            if let Some(event) = Header::parse(line).filter(|event| event.seq > self.cursor) {
-                self.cursor = event.seq;
-                each(&event, line);
-            }
-        }
-        Ok(true)
     }
 
     async fn next_batch(&mut self) -> io::Result<Option<Bytes>> {
@@ -58,5 +46,22 @@ impl Reader {
                 }
             }
         }
+    }
+}
+
+impl Events for Reader {
+    fn cursor(&self) -> u64 {
+        self.cursor
+    }
+
+    async fn read(&mut self, mut each: impl FnMut(&Header, &[u8]) + Send) -> io::Result<bool> {
+        let Some(batch) = self.next_batch().await? else { return Ok(false) };
+        for line in batch.split_inclusive(|byte| *byte == b'\n') {
+            if let Some(event) = Header::parse(line).filter(|event| event.seq > self.cursor) {
+                self.cursor = event.seq;
+                each(&event, line);
+            }
+        }
+        Ok(true)
     }
 }

@@ -22,19 +22,19 @@ use crate::{
 /// A directory with more is no mere lock.
 const FILE_LIMIT: usize = 32;
 
-/// `is_record` tells which paths the registry's records have.
+/// A file that `must_stay` keeps the whole directory.
 pub fn retract_with_directory(
     proof: &Proof,
     uid: u32,
     path: &Path,
     file: &RecordFile,
-    is_record: impl Fn(&Path) -> bool,
+    must_stay: impl Fn(&Path) -> bool,
 ) -> Attempt {
     act(uid, || {
         let lock = path.parent().ok_or(Errno::BUSY)?;
         let (parent, judged) = (Dir::containing(lock)?.0, file.dir.stat()?);
         let extras = extras_in(&file.dir, name(path), uid)?;
-        if extras.is_none_or(|extras| extras.iter().any(|extra| is_record(&lock.join(extra)))) {
+        if extras.is_none_or(|extras| extras.iter().any(|extra| must_stay(&lock.join(extra)))) {
             return Ok((Removal::Shared, None));
         }
         if let Some(removal) = objection(proof, path, file)? {

@@ -2,13 +2,13 @@
 
 use std::{os::unix::ffi::OsStrExt, path::Path, sync::Arc};
 
+use presenced_api::Meta;
 use presenced_core::{NamedHost, Statement};
 use rustix::io::Errno;
 use serde_json::Value;
 
 use super::{
     hidden,
-    meta::Meta,
     record::{RecordFile, SIZE_LIMIT},
 };
 use crate::config::{Format, Registry};
@@ -75,10 +75,14 @@ fn values(registry: &Registry, content: &[u8]) -> Result<Value, Flaw> {
         (_, "") => Err(Flaw::Empty),
         (Format::Json, json) => serde_json::from_str(json).map_err(|e| Flaw::Syntax(e.to_string())),
         (Format::Pidfile, pid) => {
-            Ok(pid.trim_matches('"').parse().ok().and_then(as_pid).ok_or(Flaw::NotPidfile)?.into())
+            Ok(unquoted(pid).parse().ok().and_then(as_pid).ok_or(Flaw::NotPidfile)?.into())
         }
         (Format::Text, _) => groups(registry, &text.replace("\r\n", "\n")).ok_or(Flaw::NoMatch),
     }
+}
+
+fn unquoted(text: &str) -> &str {
+    text.trim().trim_matches(['"', '\'']).trim()
 }
 
 /// A pattern may or may not spell out the space around the text, and its last newline.
@@ -90,7 +94,7 @@ fn groups(registry: &Registry, text: &str) -> Option<Value> {
         .find_map(|text| pattern.0.captures(text.as_bytes()))?;
     let group = |name| {
         let value = String::from_utf8_lossy(found.name(name)?.as_bytes());
-        let value = value.trim().trim_matches(['"', '\'']);
+        let value = unquoted(&value);
         (!value.is_empty()).then(|| (name, value.to_owned()))
     };
     Some(pattern.groups().filter_map(group).collect())
@@ -135,15 +139,9 @@ fn statement_in(registry: &Registry, record: &Value) -> Result<Option<Statement>
         return Ok(None);
     }
 
-    let [id_at, pid_at, start_at, endpoint_at, host_at] = match registry.format {
-        Format::Text => ["/id", "/pid", "/start_time", "/endpoint", "/host"],
-        _ => {
-            let Registry { id, pid, start_time, endpoint, host, .. } = registry;
-            let [id, start_time, host] =
-                [id, start_time, host].map(|at| at.as_deref().unwrap_or(""));
-            [id, pid, start_time, endpoint, host]
-        }
-    };
+    let (pid_at, endpoint_at) = (&*registry.pid, &*registry.endpoint);
+    let [id_at, start_at, host_at] =
+        [&registry.id, &registry.start_time, &registry.host].map(|at| at.as_deref().unwrap_or(""));
     let id: Arc<str> = match at(id_at) {
         None => Arc::default(),
         Some(Value::Number(id)) => id.to_string().into(),

@@ -3,7 +3,6 @@
 pub mod content;
 pub mod hidden;
 pub mod inventory;
-pub mod meta;
 pub mod plan;
 pub mod record;
 pub mod tree;

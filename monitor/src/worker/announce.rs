@@ -31,7 +31,7 @@ impl Worker {
         let Tracked { session, uid, path, .. } = tracked;
         let earlier = tracked.row().map(|row| &row.session);
         let endpoint = tracked.shared_endpoint();
-        let Profile { owner, comm, meta, heartbeat, failure } = tracked.profile();
+        let Profile { owner, comm, meta, heartbeat, failure, proxy_for } = tracked.profile();
         let view = View {
             registry: self.registry().name.clone(),
             id: tracked.id().clone(),
@@ -55,7 +55,8 @@ impl Worker {
             outcome: earlier.and_then(|view| view.outcome),
         };
         let remembered = session.remembered();
-        let terms = ClaimTerms { heartbeat, inheritance: remembered.inheritance, failure };
+        let terms =
+            ClaimTerms { heartbeat, inheritance: remembered.inheritance, failure, proxy_for };
         let memory = Memory {
             kind: session.kind(),
             path: StoredPath(path.clone()),
@@ -99,6 +100,7 @@ impl Worker {
                     predecessor: view.predecessor.map(u64::from),
                     endpoint: view.endpoint.clone(),
                     record: view.record.clone(),
+                    meta: view.meta.clone(),
                 };
                 if doubt.is_some() {
                     What::Indeterminate(appearance)
@@ -204,7 +206,10 @@ impl Worker {
         why: Keep,
         detail: Option<String>,
     ) {
-        let detail = detail.unwrap_or_else(|| why.explanation());
+        let mut detail = detail.unwrap_or_else(|| why.explanation());
+        if (why, kind) == (Keep::DryRun, FileKind::Record) && self.registry().lock_directory {
+            detail += "; its directory would go too, with every file in it";
+        }
         let kept = What::Kept { path: ShownPath(path.clone()), kind, reason: why.name(), detail };
         self.crew.journal().into_iter().for_each(|mut journal| journal.note(Some(about), &kept));
     }

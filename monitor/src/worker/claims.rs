@@ -2,6 +2,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use presenced_api::{Meta, request::Proxy};
 use presenced_core::{ClaimStatus, Input, Liveness, Process, Session, Statement, Withdrawal};
 use rustix::io::Errno;
 
@@ -12,7 +13,6 @@ use super::{
 use crate::{
     events::{State, View},
     evidence::process::{self, Stat},
-    registry::meta::Meta,
     sources::Key,
     survey, sys,
 };
@@ -31,6 +31,8 @@ pub struct ClaimRequest {
     pub heartbeat: Option<Duration>,
     /// The owner's descriptor of its baton.
     pub inherit: Option<u32>,
+    /// It takes the caller's place in saying who the owner is.
+    pub proxy: Option<Proxy>,
 }
 
 pub enum Claimed {
@@ -94,7 +96,7 @@ impl Worker {
     /// Returns the claim, and whether it is new.
     fn claim(&mut self, request: ClaimRequest) -> Result<(Key, bool), Refusal> {
         let owner = self.claimant(&request)?;
-        let ClaimRequest { id, uid, endpoint, meta, heartbeat, inherit, .. } = request;
+        let ClaimRequest { id, uid, endpoint, meta, heartbeat, inherit, proxy, .. } = request;
         let baton =
             |fd| survey::baton_at(owner.pid, fd).map_err(Refusal::Failed)?.ok_or(Refusal::NoBaton);
         let baton = inherit.map(baton).transpose()?;
@@ -142,6 +144,7 @@ impl Worker {
             Tracked::new(Session::claim(statement, owner, sys::now()), uid, Path::new("").into());
         let profile = tracked.profile_mut();
         (profile.meta, profile.heartbeat) = (meta, heartbeat.unwrap_or_default());
+        profile.proxy_for = proxy.map(|proxy| proxy.uid);
         tracked.set_owner(Some(owner), |owner| process::cgroup(owner.pid));
         let key = self.sessions.add(tracked);
         baton.into_iter().for_each(|baton| self.tell(key, Input::Inherit(baton)));
@@ -163,17 +166,18 @@ impl Worker {
             Errno::SRCH => Refusal::NoSuchProcess,
             other => Refusal::Failed(other),
         };
-        let pid = match request.pid {
-            Some(pid) => survey::translate(pid, request.caller).map_err(failed)?,
-            None => Some(request.caller),
-        };
-        let process = Stat::read(pid.ok_or(Refusal::NoSuchProcess)?).map_err(failed)?.process;
+        let mut pid = request.caller;
+        for named in request.proxy.map(|proxy| proxy.pid).into_iter().chain(request.pid) {
+            pid = survey::translate(named, pid).map_err(failed)?.ok_or(Refusal::NoSuchProcess)?;
+        }
+        let process = Stat::read(pid).map_err(failed)?.process;
         let uid = process::uid_of(process.pid);
         if process::is_over(process.pid).map_err(failed)?
             || process::check(process).0 != Liveness::Runs
         {
             return Err(Refusal::NoSuchProcess);
         }
-        if uid == Some(request.uid) { Ok(process) } else { Err(Refusal::OtherUsersProcess) }
+        let user = request.proxy.map_or(request.uid, |proxy| proxy.uid);
+        if uid == Some(user) { Ok(process) } else { Err(Refusal::OtherUsersProcess) }
     }
 }

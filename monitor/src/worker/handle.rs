@@ -66,8 +66,9 @@ impl Handle {
         *self.crew.scout.last_scan.lock()
     }
 
+    /// One that the user named.
     pub fn has_directory(&self) -> bool {
-        self.crew.scout.has_directory.load(Relaxed)
+        self.registry.has_own_globs() && self.crew.scout.has_directory.load(Relaxed)
     }
 
     /// For one user, or for any.

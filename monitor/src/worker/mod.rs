@@ -43,6 +43,7 @@ pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
 pub use link::is_making_progress;
 pub use lookout::Lookout;
+use presenced_api::Meta;
 use presenced_core::{Input, Keep, Policy, Process, Stamp, Statement, Withdrawal};
 pub use requests::Refusal;
 
@@ -62,7 +63,7 @@ use crate::{
     config::{Format, Registry, Role},
     events::Journal,
     evidence::HOST,
-    registry::{meta::Meta, record::RecordFile, tree::Tree},
+    registry::{record::RecordFile, tree::Tree},
     sources::{Key, Sources, watcher::Watcher},
     sys::{self, priority},
     text::as_path,

@@ -36,13 +36,15 @@ impl Worker {
             let socket = pins.socket.as_ref();
             Some(match proof.target() {
                 Target::Record(_) if proof.is_with_directory() => {
-                    let is_record = |path: &Path| self.is_record(path);
+                    let must_stay = |path: &Path| {
+                        self.is_record(path) || self.registry().must_leave(&original_of(path))
+                    };
                     reaper::retract_with_directory(
                         proof,
                         uid,
                         &path,
                         pins.record.as_ref()?,
-                        is_record,
+                        must_stay,
                     )
                 }
                 Target::Record(_) => reaper::retract(proof, uid, &path, pins.record.as_ref()?),

@@ -2,6 +2,7 @@
 
 use std::{collections::hash_map::Entry, path::Path, time::Duration};
 
+use presenced_api::Meta;
 use presenced_core::{
     Content, Descriptor, Fault, Liveness, Observation, Part, Probe, Process, Reading, Senses,
     SocketId, Stamp,
@@ -21,7 +22,6 @@ use crate::{
     },
     registry::{
         content::{Flaw, Parsed},
-        meta::Meta,
         record::RecordFile,
     },
     sys::{

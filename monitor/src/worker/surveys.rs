@@ -164,7 +164,7 @@ impl Worker {
         let statement = tracked.session.statement();
         let inquiry = Inquiry {
             registry: self.registry().clone(),
-            uid: tracked.uid,
+            uid: tracked.owners_uid(),
             written: written - boot,
             endpoint: tracked.shared_endpoint().unwrap_or_else(|| (&*tracked.path).into()),
             socket_file: socket.map_or((0, 0), |(_, file)| (file.stat.st_dev, file.stat.st_ino)),

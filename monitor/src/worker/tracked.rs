@@ -6,21 +6,19 @@ use std::{
     time::Duration,
 };
 
+use presenced_api::{ExitCause, Meta, Outcome};
 use presenced_core::{Kind, Process, Session};
 use presenced_ebpf::Exited;
 use rustix::time::ClockId;
 
 use super::places::{Places, Tether};
 use crate::{
-    events::{
-        KnownOwner, Row,
-        exit::{self, ExitCause, Outcome},
-    },
+    events::{KnownOwner, Row, exit},
     evidence::{
         HOST,
         process::{self, Stat},
     },
-    registry::{meta::Meta, record::FileId},
+    registry::record::FileId,
     sources::{
         Key, News, Report, Source, ebpf,
         watcher::{Watcher, Watches},
@@ -63,6 +61,8 @@ pub struct Profile {
     pub heartbeat: Duration,
     /// An inherited claim's outcome, whatever its last owner's exit is.
     pub failure: Option<ExitCause>,
+    /// The user whose process owns the claim, if an observer took it.
+    pub proxy_for: Option<u32>,
 }
 
 /// Where its endpoint is.
@@ -110,8 +110,8 @@ impl ExitNotes {
     }
 
     pub fn cause(&self) -> Option<ExitCause> {
-        let reported = self.report.as_deref().map(ExitCause::from_probe);
-        reported.or(self.wait_status.map(ExitCause::from_status))
+        let reported = self.report.as_deref().map(exit::cause_in_report);
+        reported.or(self.wait_status.map(exit::cause_in_status))
     }
 }
 
@@ -161,6 +161,7 @@ impl Tracked {
             meta: session.meta.clone(),
             heartbeat: memory.terms.as_ref().map_or(Duration::ZERO, |terms| terms.heartbeat),
             failure: memory.terms.as_ref().and_then(|terms| terms.failure.clone()),
+            proxy_for: memory.terms.as_ref().and_then(|terms| terms.proxy_for),
         });
         self.unsaid.as_deref().cloned().or(told).unwrap_or_default()
     }
@@ -168,6 +169,11 @@ impl Tracked {
     pub fn profile_mut(&mut self) -> &mut Profile {
         let profile = self.unsaid.take().unwrap_or_else(|| self.profile().into());
         self.unsaid.insert(profile)
+    }
+
+    /// The user among whose processes its owner is.
+    pub fn owners_uid(&self) -> u32 {
+        self.profile().proxy_for.unwrap_or(self.uid)
     }
 
     /// Its owner's, or until one is found, the record's.
@@ -212,7 +218,7 @@ impl Tracked {
         cgroup_of: impl FnOnce(Process) -> Option<Arc<str>>,
     ) {
         let owner = owner.map(|process| {
-            let foreign = !process::is_visible_to(process.pid, self.uid);
+            let foreign = !process::is_visible_to(process.pid, self.owners_uid());
             let cgroup = if foreign { None } else { cgroup_of(process) };
             KnownOwner { process, boot: *BOOT, pid_namespace: HOST.pid_namespace, foreign, cgroup }
         });

@@ -18,11 +18,26 @@ const GLOB_LIMIT: usize = 8;
 /// This many directories side by side, with the same names in each, are one program's.
 const FAMILY: usize = 3;
 
+/// Programs that deal with their own dead sockets, by the start of a socket's or its directory's name.
+const SELF_CLEANING: [(&str, &str); 2] = [(".s.PGSQL.", "PostgreSQL"), ("tmux-", "tmux")];
+
 type Names<'a> = BTreeSet<&'a str>;
 
 pub fn suggest(walk: &mut Walk) -> Vec<Suggestion> {
     let mut by_dir = BTreeMap::<&Path, Names>::new();
     for socket in &walk.dead_sockets {
+        let has_name = |start: &str| {
+            socket
+                .iter()
+                .rev()
+                .take(2)
+                .any(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        if let Some((_, program)) = SELF_CLEANING.iter().find(|(start, _)| has_name(start)) {
+            walk.gaps
+                .push(format!("the dead socket {}, which {program} deals with", socket.display()));
+            continue;
+        }
         let parts = socket.parent().zip(socket.file_name().and_then(|name| name.to_str()));
         match parts.filter(|_| socket.to_str().is_some_and(is_printable)) {
             Some((dir, name)) => _ = by_dir.entry(dir).or_default().insert(name),

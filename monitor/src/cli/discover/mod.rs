@@ -14,10 +14,9 @@ use std::{
 use anyhow::{Context, Result};
 
 use self::walk::Walk;
-use super::{Completion, Exit, usage};
+use super::{Completion, Exit, trial::may_show, usage};
 use crate::{
     evidence::{HOST, is_wsl},
-    sys::identity::{is_root, own_uid},
     text::Inert,
 };
 
@@ -76,10 +75,6 @@ pub fn run(args: Args) -> Completion {
 
 fn directory(path: &Path) -> std::io::Result<PathBuf> {
     path.read_dir().and_then(|_| path.canonicalize())
-}
-
-fn may_show(uid: u32) -> bool {
-    is_root() || uid == own_uid()
 }
 
 /// Tells a file that two paths lead to.

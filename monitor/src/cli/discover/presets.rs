@@ -37,6 +37,8 @@ struct Sessions {
     dead_sockets: usize,
     /// Those files, and the sockets that its records name.
     covered: HashSet<(u64, u64)>,
+    /// There were more directories than were tried.
+    is_partial: bool,
 }
 
 /// Takes the sockets that the suggestions cover out of `walk`.
@@ -55,6 +57,12 @@ pub fn suggest(dirs: &[PathBuf], walk: &mut Walk) -> Vec<Suggestion> {
     for (preset, search) in searches {
         match search().unwrap_or_else(|| Err(anyhow::anyhow!("a filesystem is not answering"))) {
             Ok((globs, sessions)) => {
+                walk.gaps.extend(sessions.is_partial.then(|| {
+                    format!(
+                        "the preset {}'s directories past the first {ELSEWHERE_LIMIT}",
+                        preset.name
+                    )
+                }));
                 walk.dead_sockets
                     .retain(|path| identity(path).is_none_or(|id| !sessions.covered.contains(&id)));
                 suggestions.extend(suggestion(preset, globs, &sessions));
@@ -77,16 +85,15 @@ fn search(
     let (mut added, mut tried) = (BTreeSet::new(), BTreeSet::new());
     for (path, glob) in elsewhere {
         let is_new = identity(&path).is_some_and(|id| !usual.covered.contains(&id));
-        if is_new && tried.len() < ELSEWHERE_LIMIT && tried.insert(glob.clone()) {
+        if is_new && tried.insert(glob.clone()) && tried.len() <= ELSEWHERE_LIMIT {
             let alone = Globs { records: vec![glob.clone()], sockets: Vec::new() };
             added.extend((alone.try_out(preset, pulse)?.records > 0).then_some(glob));
         }
     }
-    if added.is_empty() {
-        return Ok((globs, usual));
-    }
+    let is_usual = added.is_empty();
     globs.records.extend(added);
-    globs.try_out(preset, pulse).map(|sessions| (globs, sessions))
+    let sessions = if is_usual { usual } else { globs.try_out(preset, pulse)? };
+    Ok((globs, Sessions { is_partial: tried.len() > ELSEWHERE_LIMIT, ..sessions }))
 }
 
 fn suggestion(preset: Preset, globs: Globs, sessions: &Sessions) -> Option<Suggestion> {
@@ -97,11 +104,14 @@ fn suggestion(preset: Preset, globs: Globs, sessions: &Sessions) -> Option<Sugge
             .then(|| format!("{} ({} dead)", count(sockets, "socket"), sessions.dead_sockets)),
     ];
     let found = found.into_iter().flatten().collect::<Vec<_>>().join(" and ");
-    let why = vec![
+    let mut why = vec![
         format!("For {}.", preset.about().summary),
         format!("Found {found}, such as {}", example.display()),
     ];
     let (Globs { records, sockets }, own) = (globs, Globs::of(preset));
+    if own.sockets.iter().any(|glob| glob.starts_with("~/")) {
+        why.push("If this host exports its homes, add `reap = false`: others' live sockets look dead here.".to_owned());
+    }
     let mut keys = vec![("preset", preset.name.into())];
     keys.extend((records != own.records).then(|| ("records", records.into())));
     keys.extend((sockets != own.sockets).then(|| ("sockets", sockets.into())));

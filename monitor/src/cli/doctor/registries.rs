@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use presenced_core::NamedHost;
+use presenced_core::{NamedHost, Statement};
 
 use super::{Diagnoses, Level};
 use crate::{
-    cli::trial::{Trial, patiently},
-    config::{Registry, Role},
+    cli::trial::{Trial, may_show, patiently},
+    config::{PRESETS, Registry, Role},
     registry::inventory::Inventory,
     sys::dir::Dir,
-    text::{Inert, shown},
+    text::{Inert, as_path, shown},
 };
 
 /// How many files or ids one finding names.
@@ -25,15 +25,23 @@ struct Examination<'a> {
 }
 
 pub fn check(registries: &[Arc<Registry>], findings: &mut Diagnoses) {
-    let mut has_any_directory = false;
+    let mut has_anything = false;
     for registry in registries {
         let (subject, examined) = (format!("registry {}", registry.name), registry.clone());
         for (key, why) in registry.idle_keys() {
             findings.warn(&subject, format!("`{key}` has no effect: {why}"), "remove the key");
         }
+        for group in registry.idle_groups() {
+            let remedy = "name it `pid`, `start_time`, `endpoint`, `host` or `id` if it is that, or use it in `fields`";
+            findings.warn(
+                &subject,
+                format!("the group `{group}` of `pattern` has no effect"),
+                remedy,
+            );
+        }
         let (finding, remedy) = match patiently(|pulse| examine(examined, pulse))() {
-            Some(Ok((found, has_directory))) => {
-                has_any_directory |= has_directory;
+            Some(Ok((found, has_something))) => {
+                has_anything |= has_something;
                 findings.0.extend(found.0);
                 continue;
             }
@@ -44,20 +52,21 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Diagnoses) {
                 ("its filesystem is not answering".to_owned(), "repair or unmount that filesystem")
             }
         };
-        has_any_directory = true;
+        has_anything = true;
         findings.problem(Level::Fail, subject, finding, remedy);
     }
-    if !has_any_directory {
+    if !has_anything {
         let remedy =
             "run `presenced discover`, which prints a configuration for what there is on this host";
         findings.warn("configuration", "nothing that it watches exists", remedy);
     }
 }
 
-/// Also returns whether any of its globs has a directory.
+/// Also returns whether it has a file, or a directory that the user named.
 fn examine(registry: Arc<Registry>, pulse: &dyn Fn()) -> rustix::io::Result<(Diagnoses, bool)> {
     let inventory = Inventory::take(registry.clone(), pulse)?;
-    let trials = inventory.files.iter().map(|(path, &(uid, role))| {
+    let files = inventory.files.iter().filter(|(_, (uid, _))| may_show(*uid));
+    let trials = files.map(|(path, &(uid, role))| {
         pulse();
         (&**path, uid, Trial::of(&registry, path, uid, role))
     });
@@ -72,8 +81,10 @@ fn examine(registry: Arc<Registry>, pulse: &dyn Fn()) -> rustix::io::Result<(Dia
     examination.check_flaws();
     examination.check_ids();
     examination.check_pointers();
+    examination.check_records();
     examination.check_directories();
-    Ok((examination.findings, !inventory.reached.is_empty()))
+    let has_directory = registry.has_own_globs() && !inventory.reached.is_empty();
+    Ok((examination.findings, has_directory || !examination.trials.is_empty()))
 }
 
 /// One to a line.
@@ -92,7 +103,8 @@ impl Examination<'_> {
                 (files.clone().count(), files.filter(|it| it.2.is_session()).count());
             // A preset lists every place that its program may use.
             let is_given =
-                registry.given.contains(if role == Role::Record { "records" } else { "sockets" });
+                registry.given.contains(if role == Role::Record { "records" } else { "sockets" })
+                    && !PRESETS.iter().any(|preset| preset.keys().contains(&format!("\"{glob}\"")));
             match (count, sessions) {
                 (0, _) if !is_given => {}
                 (0, _) if inventory.reached.contains(&index) => findings.warn(
@@ -114,9 +126,7 @@ impl Examination<'_> {
                 _ => findings.ok(&subject, format!("{glob} matches {count}, of which {sessions} can be read as sessions")),
             }
         }
-        if trials.is_empty()
-            && !["records", "sockets"].iter().any(|key| registry.given.contains(*key))
-        {
+        if trials.is_empty() && !registry.has_own_globs() {
             findings.ok(subject, "its program has no files here now");
         }
     }
@@ -158,8 +168,7 @@ impl Examination<'_> {
                 paths.len(),
                 listing(paths)
             );
-            let remedy =
-                "unless they are one session, set `id`, for example to \"{name}\" or \"{dir}\"";
+            let remedy = "unless they are one session, set `id` to what differs: \"{name}\", \"{dir}\" or a group of `path_pattern`";
             self.findings.warn(&self.subject, finding, remedy);
         }
     }
@@ -189,6 +198,50 @@ impl Examination<'_> {
                 let finding = format!("`{key}` has no effect: no record has `{pointer}`");
                 self.findings.warn(&self.subject, finding, "check the pointer against a record");
             }
+        }
+    }
+
+    /// What only shows across all the records: a mistake that leaves them all, or takes too much.
+    fn check_records(&mut self) {
+        let Self { registry, subject, trials, findings, .. } = self;
+        let records = trials.iter().filter_map(|(path, _, trial)| match trial {
+            Trial::Record(statement, _) => Some((*path, statement)),
+            _ => None,
+        });
+        let Some((first, statement)) = records.clone().next() else { return };
+        let has_socket = |statement: &Statement| {
+            statement.endpoint.as_ref().is_some_and(|path| as_path(path).symlink_metadata().is_ok())
+        };
+        if registry.endpoint_template.is_some() && !records.clone().any(|(_, it)| has_socket(it)) {
+            let path = statement
+                .endpoint
+                .as_ref()
+                .map_or("nothing".to_owned(), |path| shown(as_path(path)));
+            let finding =
+                format!("no record's `endpoint` exists: for {}, it is {path}", shown(first));
+            findings.warn(
+                &subject,
+                finding,
+                "check the template, or a record may go while its socket serves",
+            );
+        }
+        if records.clone().all(|(_, statement)| statement.host == NamedHost::Other) {
+            let finding = "every record names another host, so all stay indeterminate";
+            findings.warn(&subject, finding, "set `assume_local` if only this host writes there");
+        }
+        let locks = records.filter(|_| registry.lock_directory && registry.reap);
+        let beside = locks.flat_map(|(record, _)| {
+            let files = record.parent().into_iter().flat_map(Path::read_dir).flatten().flatten();
+            files.map(|file| file.path()).filter(move |file| file != record)
+        });
+        if let beside @ [_, ..] = &beside.map(|file| shown(&file)).collect::<Vec<_>>()[..] {
+            findings.ok(
+                subject,
+                format!(
+                    "these are in lock directories, and can go with them:{}",
+                    listing(beside.into())
+                ),
+            );
         }
     }
 

@@ -116,7 +116,7 @@ async fn read_stream(client: &Client, consumer: &mut Consumer<'_>) -> Result<(),
             // As a service, it may be started before the monitor.
             Err(Failure(Exit::CannotTell, error)) if args.follow && args.cursor.is_some() => {
                 if !std::mem::replace(&mut has_warned, true) {
-                    log::warn!("waiting for the monitor: {error:#}");
+                    log::warn!("waiting for {}: {error:#}", client.server());
                 }
             }
             Err(failure) => return Err(failure),

@@ -5,21 +5,20 @@ use std::{
     io::Write,
 };
 
+use presenced_api::Outcome;
 use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::{
-    cli::narrate,
-    events::{Header, exit::Outcome},
-    text::json_line,
-};
+use crate::{cli::narrate, events::Header, text::json_line};
 
 const UNKNOWN: &str = "unknown";
 
+type Generation = (Option<String>, Option<u64>);
+
 #[derive(Default)]
 pub struct Summary {
-    /// By registry and id, the outcome of each generation. An `exited` overrides its ending's.
-    sessions: BTreeMap<(String, String), HashMap<Option<u64>, Option<String>>>,
+    /// By registry and id, the outcome of each session. An `exited` overrides its ending's.
+    sessions: BTreeMap<(String, String), HashMap<Generation, Option<String>>>,
 }
 
 impl Summary {
@@ -30,7 +29,7 @@ impl Summary {
             self.sessions
                 .entry(name)
                 .or_default()
-                .insert(event["generation"].as_u64(), header.outcome);
+                .insert((header.host, event["generation"].as_u64()), header.outcome);
         }
     }
 

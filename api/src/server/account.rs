@@ -6,9 +6,9 @@ use std::{
     task::{Context, Poll, Wake, Waker},
 };
 
-use tokio::sync::{Mutex, Notify, Semaphore};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
-use crate::sys::priority;
+use super::Service;
 
 /// Each keeps its sessions as they were, until it has been read.
 const LISTINGS: usize = 2;
@@ -17,7 +17,7 @@ const PATH_WALKS: usize = 4;
 
 pub struct Account {
     turn: Mutex<()>,
-    pub listings: Arc<Semaphore>,
+    listings: Arc<Semaphore>,
     pub path_walks: Arc<Semaphore>,
 }
 
@@ -30,7 +30,7 @@ impl Wake for Alarm {
 }
 
 impl Account {
-    pub fn new() -> Arc<Self> {
+    pub(super) fn new() -> Arc<Self> {
         let (listings, path_walks) = (Semaphore::new(LISTINGS), Semaphore::new(PATH_WALKS));
         Arc::new(Self {
             turn: Mutex::new(()),
@@ -39,19 +39,27 @@ impl Account {
         })
     }
 
+    /// Waits for leave to take a listing.
+    pub async fn listing(&self) -> OwnedSemaphorePermit {
+        self.listings.clone().acquire_owned().await.expect("it is never closed")
+    }
+
     /// Whether nothing would be lost by making a new one.
-    pub fn is_idle(self: &Arc<Self>) -> bool {
+    pub(super) fn is_idle(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) == 1 && self.path_walks.available_permits() == PATH_WALKS
     }
 
     /// Runs `work` a step at a time. However many connections a user has, they get one step between
     /// them for each step of another user's.
-    pub async fn in_turns<T>(&self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
+    pub(super) async fn in_turns<S: Service, T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> T {
         let alarm = Arc::new(Alarm(Notify::new()));
         let waker = Waker::from(alarm.clone());
         loop {
             let turn = self.turn.lock().await;
-            priority::charge();
+            S::charge();
             let step = work.as_mut().poll(&mut Context::from_waker(&waker));
             tokio::task::yield_now().await;
             drop(turn);

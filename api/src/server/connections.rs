@@ -3,7 +3,7 @@
 use std::{collections::HashMap, io::ErrorKind, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use axum::{Router, http::StatusCode};
+use axum::{Router, http::StatusCode, middleware::map_response};
 use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -17,11 +17,9 @@ use tokio::{
 };
 use tokio_io_timeout::TimeoutWriter;
 
-use super::{Error, Peer, account::Account, socket::ApiSocket};
-use crate::{monitor::Monitor, sys::priority, text::json_line};
+use super::{Account, ApiSocket, Error, PATIENCE, Peer, Service, error};
+use crate::text::json_line;
 
-/// For a request to arrive, and for a reader to make room for the next write.
-pub const PATIENCE: Duration = Duration::from_secs(10);
 const HEAD_LIMIT: usize = 32 << 10;
 /// For all users but root together, so that descriptors are left for probes.
 const CONNECTION_LIMIT: usize = 4096;
@@ -32,13 +30,14 @@ const LINGER_LIMIT: usize = 64;
 const INSPECTION: Duration = Duration::from_secs(2);
 
 /// Serves until `stop` closes, and then lets the open replies finish.
-pub async fn serve(
+pub async fn serve<S: Service>(
     mut socket: ApiSocket,
-    monitor: Arc<Monitor>,
+    routes: Router<Arc<S>>,
+    service: Arc<S>,
     mut stop: watch::Receiver<()>,
 ) -> Result<()> {
     let mut listener = UnixListener::from_std(socket.listener.try_clone()?)?;
-    let router = super::router(monitor.clone());
+    let router = routes.layer(map_response(error::as_json)).with_state(service.clone());
     let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     // Each with its number of connections.
     let mut accounts: HashMap<u32, (Arc<Account>, usize)> = HashMap::new();
@@ -60,7 +59,7 @@ pub async fn serve(
             }
             accepted = listener.accept() => accepted,
         };
-        priority::charge();
+        S::charge();
         let (credentials, stream) =
             match accepted.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
                 Ok(accepted) => accepted,
@@ -75,10 +74,10 @@ pub async fn serve(
             pid: credentials.pid().map(|pid| pid as u32).filter(|pid| *pid != 0),
         };
         let (account, count) = accounts.entry(peer.uid).or_insert_with(|| (Account::new(), 0));
-        let limit = monitor.settings().limits.connections_per_user;
+        let limit = service.connections_per_user();
         if *count < limit && (peer.uid == 0 || connections.len() < CONNECTION_LIMIT) {
             *count += 1;
-            connections.spawn(converse(
+            connections.spawn(converse::<S>(
                 stream,
                 peer,
                 account.clone(),
@@ -86,8 +85,9 @@ pub async fn serve(
                 stop.clone(),
             ));
         } else if refuse(&stream, limit) && refusals.len() < LINGER_LIMIT {
-            refusals
-                .spawn(async move { tokio::time::timeout(REFUSAL_LINGER, drain(stream)).await });
+            refusals.spawn(async move {
+                tokio::time::timeout(REFUSAL_LINGER, drain::<S>(stream)).await
+            });
         }
     }
     let _ = tokio::time::timeout(Duration::from_secs(1), connections.join_all()).await;
@@ -110,7 +110,7 @@ fn mend(socket: &mut ApiSocket, listener: &mut UnixListener, complaint: &mut Str
     }
 }
 
-async fn converse(
+async fn converse<S: Service>(
     stream: UnixStream,
     peer: Peer,
     account: Arc<Account>,
@@ -140,7 +140,7 @@ async fn converse(
         connection.as_mut().poll(context)
     });
     // An error here is the client's: it hung up, dawdled or spoke no HTTP.
-    let _ = account.in_turns(std::pin::pin!(conversation)).await;
+    let _ = account.in_turns::<S, _>(std::pin::pin!(conversation)).await;
     peer.uid
 }
 
@@ -154,9 +154,9 @@ fn refuse(stream: &UnixStream, limit: usize) -> bool {
     rustix::net::send(stream, reply.as_bytes(), rustix::net::SendFlags::NOSIGNAL).is_ok()
 }
 
-async fn drain(stream: UnixStream) {
+async fn drain<S: Service>(stream: UnixStream) {
     while stream.readable().await.is_ok() {
-        priority::charge();
+        S::charge();
         match stream.try_read(&mut [0; 4096]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Ok(0) | Err(_) => return,

@@ -3,13 +3,34 @@
 use serde::Deserialize;
 use strum::VariantNames;
 
-use super::{What, exit::Outcome};
+use crate::Outcome;
+
+/// The last three are the fleet's.
+pub const EVENT_TYPES: &[&str] = &[
+    "alive",
+    "indeterminate",
+    "dead",
+    "withdrawn",
+    "exited",
+    "unresponsive",
+    "responsive",
+    "removed",
+    "kept",
+    "stuck",
+    "started",
+    "stopped",
+    "gap",
+    "unreachable",
+    "reachable",
+    "forgotten",
+];
 
 /// The fields of a stored line that say who may see it, and whether they want to.
 #[derive(Deserialize)]
 pub struct Header {
     pub seq: u64,
     pub r#type: String,
+    pub host: Option<String>,
     pub registry: Option<String>,
     pub id: Option<String>,
     pub uid: Option<u32>,
@@ -43,19 +64,22 @@ pub struct Filter {
     /// Only events with one of these outcomes: clean, failed, crashed, killed, oom
     #[arg(long, value_name = "OUTCOMES")]
     pub outcome: Option<String>,
+    #[arg(skip)]
+    pub host: Option<String>,
 }
 
 impl Filter {
     /// An empty value, as a form sends it, filters nothing.
     pub fn without_blanks(self) -> Self {
-        let [registry, id, r#type, outcome] = [self.registry, self.id, self.r#type, self.outcome]
-            .map(|value| value.filter(|text| !text.is_empty()));
-        Self { registry, id, r#type, outcome }
+        let [registry, id, r#type, outcome, host] =
+            [self.registry, self.id, self.r#type, self.outcome, self.host]
+                .map(|value| value.filter(|text| !text.is_empty()));
+        Self { registry, id, r#type, outcome, host }
     }
 
     pub fn check(&self) -> Result<(), String> {
         let lists = [
-            ("event type", &self.r#type, What::VARIANTS),
+            ("event type", &self.r#type, EVENT_TYPES),
             ("outcome", &self.outcome, Outcome::VARIANTS),
         ];
         for (noun, list, known) in lists {
@@ -78,6 +102,7 @@ impl Filter {
             && self.id.as_deref().is_none_or(|name| event.has_name(name));
         // A gap may have swallowed any session's events, so it concerns them all.
         (is_named || event.r#type == "gap")
+            && (self.host.is_none() || event.host.is_none() || self.host == event.host)
             && lists(&self.r#type, Some(&event.r#type))
             && lists(&self.outcome, event.outcome.as_deref())
     }

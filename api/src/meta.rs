@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::config::META_LIMIT;
+/// As compact JSON.
+pub const META_LIMIT: usize = 4 << 10;
 
 /// Kept as text, because a parsed tree takes many times the memory.
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,12 +8,8 @@ use axum::{
 };
 use serde::Deserialize;
 
-use super::Error;
-use crate::{
-    events::{Actor, View},
-    evidence::process::Stat,
-    monitor::Monitor,
-};
+use super::{Error, Service};
+use crate::View;
 
 /// Who is at the other end, as the kernel says.
 #[derive(Clone, Copy)]
@@ -51,20 +47,12 @@ impl Caller {
             (own, _) => Ok(Self { scope: Some(own), ..self }),
         }
     }
-
-    pub fn actor(self) -> Actor {
-        let comm = self.peer.pid.and_then(|pid| Stat::read(pid).ok()).map(|stat| stat.comm);
-        Actor { pid: self.peer.pid, uid: self.peer.uid, comm }
-    }
 }
 
-impl FromRequestParts<Arc<Monitor>> for Caller {
+impl<S: Service> FromRequestParts<Arc<S>> for Caller {
     type Rejection = Error;
 
-    async fn from_request_parts(
-        request: &mut Parts,
-        monitor: &Arc<Monitor>,
-    ) -> Result<Self, Error> {
+    async fn from_request_parts(request: &mut Parts, service: &Arc<S>) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Narrowing {
             uid: Option<u32>,
@@ -72,7 +60,7 @@ impl FromRequestParts<Arc<Monitor>> for Caller {
         let peer: Peer = *request.extensions.get().expect("the server attaches the peer");
         let Query(Narrowing { uid }) =
             Query::try_from_uri(&request.uri).map_err(|e| Error::bad_request(e.body_text()))?;
-        let reads_all = monitor.shows_all_to(peer.uid);
+        let reads_all = service.shows_all_to(peer.uid);
         if !reads_all && uid.is_some_and(|uid| uid != peer.uid) {
             return Err(Error::forbidden("only root and observers may ask about another uid"));
         }

@@ -1,0 +1,27 @@
+//! The socket API that `presenced` serves for one host, and `presenced-fleet` for many.
+
+#![forbid(unsafe_code)]
+
+pub mod client;
+mod exit;
+mod filter;
+mod meta;
+mod period;
+pub mod request;
+pub mod server;
+mod session;
+pub mod text;
+
+pub use exit::{Actor, ExitCause, Outcome};
+pub use filter::{EVENT_TYPES, Filter, Header};
+pub use meta::{META_LIMIT, Meta};
+pub use period::Period;
+pub use session::{About, Context, Counts, Outline, State, Time, View};
+
+/// The registry that holds one host's claims.
+pub const LOCAL: &str = "local";
+/// The registry that holds the claims that are exclusive across hosts.
+pub const FLEET: &str = "fleet";
+
+pub const SYSTEM_SOCKET: &str = "/run/presenced/presenced.sock";
+pub const FLEET_SOCKET: &str = "/run/presenced-fleet/fleet.sock";

@@ -1,0 +1,116 @@
+//! Every error is `{"error": "<code>", "message": "…"}` with a fitting status.
+
+use std::{borrow::Cow, sync::Arc};
+
+use axum::{
+    http::{
+        HeaderValue, StatusCode,
+        header::{ALLOW, CONTENT_TYPE},
+    },
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::View;
+
+#[derive(Serialize)]
+pub struct Error {
+    #[serde(skip)]
+    status: StatusCode,
+    error: Cow<'static, str>,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    holder: Option<Box<RawValue>>,
+}
+
+impl Error {
+    pub fn new(
+        status: StatusCode,
+        error: impl Into<Cow<'static, str>>,
+        message: impl Into<String>,
+    ) -> Self {
+        Self { status, error: error.into(), message: message.into(), holder: None }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad-request", message)
+    }
+
+    pub fn forbidden(message: &str) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message)
+    }
+
+    pub fn not_allowed(message: &str) -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed", message)
+    }
+
+    pub fn unknown_session() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "unknown-session", "there is no such session")
+    }
+
+    pub fn unknown_registry(name: &str, known: &[Arc<str>]) -> Self {
+        let message = format!("there is no registry `{name}`: there are {}", known.join(", "));
+        Self::new(StatusCode::NOT_FOUND, "unknown-registry", message)
+    }
+
+    pub fn ambiguous() -> Self {
+        Self::new(StatusCode::CONFLICT, "ambiguous", "several users have this id: name one's uid")
+    }
+
+    /// `shown` is `holder` as the reply has it.
+    pub fn held(holder: &View, host: Option<&str>, shown: &impl Serialize) -> Self {
+        let pid = holder.pid.map_or(String::new(), |pid| format!(" by pid {pid}"));
+        let host = host.map_or(String::new(), |host| format!(" on {host}"));
+        let message = format!("it is held{pid}{host}, as generation {}", holder.generation);
+        Self {
+            holder: to_raw_value(shown).ok(),
+            ..Self::new(StatusCode::CONFLICT, "held", message)
+        }
+    }
+
+    pub fn too_many_claims(limit: usize) -> Self {
+        let message = format!("a user may hold {limit} claims");
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "too-many-sessions", message)
+    }
+
+    pub fn gone(since: u64) -> Self {
+        let advice = "list the sessions again, and follow from that `seq`";
+        Self::new(
+            StatusCode::GONE,
+            "gone",
+            format!("the events after {since} are not kept: {advice}"),
+        )
+    }
+
+    pub fn too_large(message: &str) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "too-large", message)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        super::json(self.status, &self)
+    }
+}
+
+/// Puts the router's own refusals, which are plain text, into the same form.
+pub(super) async fn as_json(response: Response) -> Response {
+    let status = response.status();
+    if status.is_success()
+        || response.headers().get(CONTENT_TYPE)
+            == Some(&HeaderValue::from_static("application/json"))
+    {
+        return response;
+    }
+    let (parts, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let mut response = match status {
+        StatusCode::NOT_FOUND => Error::new(status, "unknown-route", "there is no such route"),
+        StatusCode::METHOD_NOT_ALLOWED => Error::not_allowed("this route has no such method"),
+        _ => Error::bad_request(String::from_utf8_lossy(&text)),
+    }
+    .into_response();
+    response.headers_mut().extend(parts.headers.get(ALLOW).map(|methods| (ALLOW, methods.clone())));
+    response
+}

@@ -1,0 +1,142 @@
+//! The monitor's routes, for all hosts.
+
+mod claims;
+mod events;
+mod sessions;
+mod status;
+
+use std::{borrow::Cow, sync::Arc};
+
+use axum::{
+    Router,
+    extract::State,
+    http::StatusCode,
+    routing::{get, post},
+};
+use presenced_api::{
+    FLEET, View,
+    server::{Caller, Error, Reply, Service},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    fleet::Fleet,
+    replica::{Replica, Row},
+};
+
+/// As the monitor has by default.
+const CONNECTIONS_PER_USER: usize = 256;
+
+type WithFleet = State<Arc<Fleet>>;
+
+impl Service for Fleet {
+    fn shows_all_to(&self, uid: u32) -> bool {
+        uid == 0 || self.observers.lock().contains(&uid)
+    }
+
+    fn connections_per_user(&self) -> usize {
+        CONNECTIONS_PER_USER
+    }
+}
+
+pub fn routes() -> Router<Arc<Fleet>> {
+    Router::new()
+        .route("/v1/sessions", get(sessions::list))
+        .route(
+            "/v1/sessions/{registry}/{id}",
+            get(sessions::look_up).put(claims::take).delete(claims::release),
+        )
+        .route("/v1/sessions/{registry}/{id}/reap", post(for_one_host))
+        .route("/v1/explain", get(for_one_host))
+        .route("/v1/events", get(events::stream))
+        .route("/v1/status", get(status::status))
+        .route("/v1/progress", get(status::progress))
+        .route("/metrics", get(status::metrics))
+}
+
+async fn for_one_host() -> Reply {
+    Err(Error::not_allowed("only a host's own monitor deals with its files: ask that one"))
+}
+
+/// The API's Session.
+#[derive(Serialize)]
+struct Shown<'a> {
+    host: &'a str,
+    #[serde(flatten)]
+    session: &'a View,
+    /// On a claim of this host: for how much longer no other host can be given it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    held_for_ms: Option<u128>,
+}
+
+#[derive(Deserialize)]
+struct OnHost {
+    host: Option<String>,
+}
+
+impl OnHost {
+    fn name(&self) -> Option<&str> {
+        self.host.as_deref().filter(|name| !name.is_empty())
+    }
+
+    fn admits(&self, row: &Row) -> bool {
+        self.name().is_none_or(|name| *name == *row.host)
+    }
+}
+
+fn unavailable(code: &'static str, message: impl Into<String>) -> Error {
+    Error::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
+}
+
+fn no_etcd(cause: impl std::fmt::Display) -> Error {
+    unavailable("etcd-unreachable", format!("{cause:#}"))
+}
+
+fn registries(replica: &Replica) -> Vec<Arc<str>> {
+    let names = replica.hosts.values().flat_map(|host| &host.value.registries).cloned();
+    names.chain([FLEET.into()]).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+impl Fleet {
+    /// Makes the replica current, and checks the names that a request gives.
+    async fn current(&self, registry: Option<&str>, host: Option<&str>) -> Result<(), Error> {
+        self.catch_up().await.map_err(no_etcd)?;
+        let replica = self.replica.borrow();
+        if let Some(host) = host.filter(|host| !replica.hosts.contains_key(*host)) {
+            let message =
+                format!("there is no host `{host}`: `presenced --fleet status` lists them");
+            return Err(Error::new(StatusCode::NOT_FOUND, "unknown-host", message));
+        }
+        let is_known = |name: &str| {
+            let mut names = replica.hosts.values().flat_map(|host| &host.value.registries);
+            name == FLEET || names.any(|known| **known == *name)
+        };
+        match registry.filter(|name| !is_known(name)) {
+            Some(unknown) => Err(Error::unknown_registry(unknown, &registries(&replica))),
+            None => Ok(()),
+        }
+    }
+
+    /// For how much longer this row is sure, if it is a claim that this host holds.
+    fn held_for_ms(&self, replica: &Replica, row: &Row) -> Option<u128> {
+        let is_held =
+            row.host == self.host && !row.has_ended() && replica.claim_at(&row.key()).is_some();
+        self.lease.held_for().filter(|_| is_held).map(|left| left.as_millis())
+    }
+
+    fn reply(&self, status: StatusCode, row: &Row, caller: Caller) -> Reply {
+        let replica = self.replica.borrow();
+        let view: Cow<View> = replica.view(row);
+        let (session, held_for_ms) = (&*caller.shown(&view), self.held_for_ms(&replica, row));
+        Ok(presenced_api::server::json(status, &Shown { host: &row.host, session, held_for_ms }))
+    }
+
+    /// Returns once the replica can no longer be taken to be following etcd.
+    async fn silence(&self) {
+        let mut is_stopping = self.is_stopping.subscribe();
+        tokio::select! {
+            () = self.lease.contact(false) => {}
+            _ = is_stopping.wait_for(|is_stopping| *is_stopping) => {}
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! How the fleet is doing.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{
+    extract::{Query, State},
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+};
+use presenced_api::{
+    Counts, Time,
+    server::{Caller, Reply, json},
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{OnHost, WithFleet, registries};
+use crate::replica::Replica;
+
+#[derive(Serialize)]
+struct HostStatus {
+    reachable: bool,
+    lost: Option<Time>,
+    #[serde(flatten)]
+    counts: Counts,
+}
+
+type ByName<T> = BTreeMap<Arc<str>, T>;
+
+fn count(replica: &Replica, caller: Caller, on: &OnHost) -> (ByName<HostStatus>, ByName<Counts>) {
+    let hosts =
+        replica.hosts.iter().filter(|(name, _)| on.name().is_none_or(|only| *only == ***name));
+    let blank = |lost: Option<Time>| HostStatus {
+        reachable: lost.is_none(),
+        lost,
+        counts: Counts::default(),
+    };
+    let mut hosts: ByName<_> =
+        hosts.map(|(name, host)| (name.clone(), blank(host.value.lost))).collect();
+    let mut registries: ByName<_> =
+        registries(replica).into_iter().map(|name| (name, Counts::default())).collect();
+    for row in replica.table.rows(caller.scope) {
+        let Some(host) = hosts.get_mut(&row.host) else { continue };
+        let view = replica.view(row);
+        host.counts.add(&view);
+        registries.entry(view.registry.clone()).or_default().add(&view);
+    }
+    (hosts, registries)
+}
+
+pub async fn status(State(fleet): WithFleet, caller: Caller, Query(on): Query<OnHost>) -> Reply {
+    fleet.current(None, on.name()).await?;
+    let replica = fleet.replica.borrow();
+    let (hosts, registries) = count(&replica, caller, &on);
+    let status = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "pid": std::process::id(),
+        "started": fleet.started,
+        "seq": replica.history.seq,
+        "host": fleet.host,
+        "etcd": fleet.etcd.url(&fleet.etcd.member()),
+        "obstacle": fleet.obstacle.latest(),
+        "hosts": hosts,
+        "registries": registries,
+    });
+    Ok(json(StatusCode::OK, &status))
+}
+
+pub async fn progress(State(fleet): WithFleet) -> Reply {
+    let ready = fleet.lease.held_for().is_some() && fleet.obstacle.latest().is_none();
+    Ok(json(StatusCode::OK, &json!({ "ready": ready, "advancing": false })))
+}
+
+/// Each host's monitor has the rest.
+pub async fn metrics(State(fleet): WithFleet, caller: Caller, Query(on): Query<OnHost>) -> Reply {
+    fleet.current(None, on.name()).await?;
+    let (hosts, _) = count(&fleet.replica.borrow(), caller, &on);
+    let name = "presenced_fleet_host_reachable";
+    let mut text =
+        format!("# HELP {name} 0 for a host whose lease has lapsed.\n# TYPE {name} gauge\n");
+    for (host, status) in hosts.iter().filter(|(host, _)| crate::args::host_name(host).is_ok()) {
+        text += &format!("{name}{{host=\"{host}\"}} {}\n", u8::from(status.reachable));
+    }
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response())
+}

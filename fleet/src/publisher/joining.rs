@@ -1,0 +1,84 @@
+//! Taking this host's place in the fleet.
+
+use anyhow::{Result, bail, ensure};
+use etcd_client::{PutOptions, Txn, TxnOp};
+use tokio::time::timeout;
+
+use super::ledger::Ledger;
+use crate::{
+    fleet::{CLIENT_PATIENCE, Fleet},
+    keys::{FORMAT, Host, Key},
+    steward,
+};
+
+/// A time in which this process alone writes the host's keys.
+#[derive(Clone, Copy)]
+pub struct Term {
+    pub lease: i64,
+    /// Of the host's lease key. Every write is conditional on it, so none of an earlier term can land.
+    pub revision: i64,
+}
+
+/// Another host with this name has a lease.
+#[derive(Debug)]
+pub struct Twin(String);
+
+impl std::error::Error for Twin {}
+
+impl std::fmt::Display for Twin {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(
+            f,
+            "another host is in the fleet as `{}`: give this one another name with --host",
+            self.0
+        )
+    }
+}
+
+pub async fn join(fleet: &Fleet) -> Result<(Term, Ledger<'_>)> {
+    let lease = fleet.lease.confirmed().await?;
+    fleet.catch_up().await?;
+    let (txn, host) = entry(fleet, lease)?;
+    let reply = fleet.etcd.commit(txn).await?;
+    let Some(host) = host else { bail!("an earlier host of this name has been forgotten") };
+    ensure!(reply.succeeded(), "this host's keys have changed under it");
+    let revision = reply.header().map_or(0, |header| header.revision());
+    let late = timeout(CLIENT_PATIENCE, fleet.reach(revision)).await.is_err();
+    ensure!(!late, "the watch on etcd is behind");
+    fleet.lease.attach(lease);
+    let ledger = Ledger::new(&fleet.keys, fleet.host.clone(), host, &fleet.replica.borrow());
+    Ok((Term { lease, revision }, ledger))
+}
+
+/// The transaction that joins, with the host's record. With none, it clears the way first.
+fn entry(fleet: &Fleet, lease: i64) -> Result<(Txn, Option<Host>)> {
+    let (Fleet { keys, identity, host: name, .. }, replica) = (fleet, fleet.replica.borrow());
+    let (seat, known) = (replica.leases.get(name), replica.hosts.get(name));
+    if seat.is_some_and(|seat| seat.value != identity.seat) {
+        return Err(Twin(name.to_string()).into());
+    }
+    // Its sessions may be alive on another machine, so they are forgotten and not ended.
+    if let Some(other) = known.filter(|host| host.value.installation != identity.installation) {
+        ensure!(other.value.lost.is_some(), "waiting for an earlier host of this name to be lost");
+        return Ok((steward::next_step(keys, &replica, name, other), None));
+    }
+    let host = known.map(|host| host.value.clone()).unwrap_or_else(|| Host {
+        installation: identity.installation.clone(),
+        cursor: None,
+        registries: Vec::new(),
+        lost: None,
+    });
+    let leased = Some(PutOptions::new().with_lease(lease));
+    let txn = Txn::new()
+        .when([
+            keys.is_at(Key::Lease(name), seat.map_or(0, |seat| seat.revision)),
+            keys.is_at(Key::Host(name), known.map_or(0, |host| host.revision)),
+        ])
+        .and_then([
+            TxnOp::put(keys.name(Key::Format), FORMAT, None),
+            TxnOp::put(keys.name(Key::Lease(name)), &*identity.seat, leased),
+            keys.put(Key::Host(name), &host),
+            keys.log(String::new()),
+        ]);
+    Ok((txn, Some(host)))
+}
