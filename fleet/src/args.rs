@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line. `cargo xtask deb` makes the manual page from this file alone.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -16,47 +16,47 @@ const SHORTEST_TTL: Duration = Duration::from_secs(2);
 pub struct Args {
     /// The client URLs of etcd's members, separated by commas
     #[arg(long, value_name = "URL", value_delimiter = ',', required = true)]
-    pub(crate) etcd: Vec<String>,
+    pub etcd: Vec<String>,
 
     /// This host's name, which no other may have [default: its hostname]
     #[arg(long, value_name = "NAME", value_parser = host_name)]
-    pub(crate) host: Option<String>,
+    pub host: Option<String>,
 
     /// Where the fleet's keys are in etcd
     #[arg(long, default_value = "/presenced")]
-    pub(crate) prefix: String,
+    pub prefix: String,
 
     /// How long this host may be silent before it is unreachable, and loses its claims
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = ttl)]
-    pub(crate) ttl: Duration,
+    pub ttl: Duration,
 
     /// How long an unreachable host's sessions are kept
     #[arg(long, value_name = "DURATION", default_value = "24h")]
-    pub(crate) forget_after: Period,
+    pub forget_after: Period,
 
     /// The socket of this host's monitor
     #[arg(long, value_name = "SOCKET", env = "PRESENCED_SOCKET", default_value = SYSTEM_SOCKET)]
-    pub(crate) monitor: PathBuf,
+    pub monitor: PathBuf,
 
     /// Where to listen
     #[arg(long, value_name = "PATH", env = "PRESENCED_FLEET_SOCKET", default_value = FLEET_SOCKET)]
-    pub(crate) socket: PathBuf,
+    pub socket: PathBuf,
 
     /// Where this host's identity is kept
     #[arg(long, value_name = "DIR", default_value = "/var/lib/presenced-fleet")]
-    pub(crate) state_dir: PathBuf,
+    pub state_dir: PathBuf,
 
     /// The authority of etcd's certificates, as PEM. An https URL needs it
     #[arg(long, value_name = "FILE")]
-    pub(crate) cacert: Option<PathBuf>,
+    pub cacert: Option<PathBuf>,
 
     /// This host's client certificate, as PEM
     #[arg(long, value_name = "FILE", requires_all = ["key", "cacert"])]
-    pub(crate) cert: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
 
     /// Its private key, as PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
-    pub(crate) key: Option<PathBuf>,
+    pub key: Option<PathBuf>,
 }
 
 const EXIT_STATUS: &str = "Exit status: 0 after SIGTERM or SIGINT; 1 if it cannot go on, as when \

@@ -15,6 +15,7 @@ mod early;
 mod faults;
 mod fields;
 mod filesystems;
+mod fleet;
 mod hidden;
 mod homes;
 mod hooks;
@@ -159,6 +160,7 @@ fn main() {
         homes::register,
         tools::register,
         presets::register,
+        fleet::register,
     ] {
         register(&mut suite);
     }

@@ -220,7 +220,9 @@ fn browser(world: &World) -> Actor {
 
 fn a_companion_that_neighbours_share_stays(world: World) {
     fs::write(world.path("reg/1.pid"), format!("' {} '", world.dead_pid())).unwrap();
-    ["reg/reg.key", "reg/1.key"].map(|name| fs::write(world.path(name), "").unwrap());
+    for name in ["reg/reg.key", "reg/1.key"] {
+        fs::write(world.path(name), "").unwrap();
+    }
     let keys = r"path_pattern = '(?<app>reg)/(?<n>\d+)'
         companions = ['{app}.key', '{n}.key']";
     let _monitor = world.start(&format!("{PIDFILES}{keys}"));

@@ -1,4 +1,4 @@
-//! The Debian package.
+//! The Debian packages.
 
 use std::path::{Path, PathBuf};
 
@@ -8,30 +8,60 @@ use clap_complete::Shell::{Bash, Fish, Zsh};
 use presenced::cli::Cli;
 use xshell::{Shell, cmd};
 
-use crate::vm::Executables;
+use crate::{product, vm::Executables};
+
+// Not through its crate, which would make every task need `protoc`.
+#[path = "../../fleet/src/args.rs"]
+mod fleet_args;
 
 const OUTPUT: &str = "target/debian";
-const DOC: &str = "usr/share/doc/presenced";
+const SCRIPTS: [&str; 3] = ["postinst", "prerm", "postrm"];
 
-/// From packaging/ to the package. Debian 12 keeps system units in /lib.
-const FILES: [(&str, &str); 10] = [
-    ("config.toml", "etc/presenced/config.toml"),
-    ("presenced.service", "lib/systemd/system/presenced.service"),
-    ("user/presenced.service", "usr/lib/systemd/user/presenced.service"),
-    ("alerts.yml", "usr/share/doc/presenced/examples/alerts.yml"),
-    ("../examples/release-task.py", "usr/share/doc/presenced/examples/release-task.py"),
-    ("../examples/release-task@.service", "usr/share/doc/presenced/examples/release-task@.service"),
-    ("debian/conffiles", "DEBIAN/conffiles"),
-    ("debian/postinst", "DEBIAN/postinst"),
-    ("debian/prerm", "DEBIAN/prerm"),
-    ("debian/postrm", "DEBIAN/postrm"),
-];
+pub struct Package {
+    /// Also that of its crate, its program and its unit.
+    pub name: &'static str,
+    /// It has the unit, and `debian/`.
+    dir: &'static str,
+    command: fn() -> clap::Command,
+    /// From `dir` to the package.
+    files: &'static [(&'static str, &'static str)],
+}
+
+pub const MONITOR: Package = Package {
+    name: "presenced",
+    dir: "packaging",
+    command: Cli::command,
+    files: &[
+        ("config.toml", "etc/presenced/config.toml"),
+        ("user/presenced.service", "usr/lib/systemd/user/presenced.service"),
+        ("alerts.yml", "usr/share/doc/presenced/examples/alerts.yml"),
+        ("../examples/release-task.py", "usr/share/doc/presenced/examples/release-task.py"),
+        (
+            "../examples/release-task@.service",
+            "usr/share/doc/presenced/examples/release-task@.service",
+        ),
+    ],
+};
+
+pub const FLEET: Package = Package {
+    name: "presenced-fleet",
+    dir: "packaging/fleet",
+    command: fleet_args::Args::command,
+    files: &[
+        ("default", "etc/default/presenced-fleet"),
+        ("sysusers.conf", "usr/lib/sysusers.d/presenced-fleet.conf"),
+    ],
+};
 
 pub fn build(sh: &Shell) -> Result<()> {
-    let tree = Tree::stage(sh)?;
+    let fleet = product::can_build_fleet(sh).map_err(|error| eprintln!("Left out: {error}"));
+    let packages = [&MONITOR].into_iter().chain(fleet.map(|()| &FLEET));
+    let trees = packages.map(|package| Tree::stage(sh, package)).collect::<Result<Vec<_>>>()?;
     // An older package would also match `presenced_*.deb`.
     sh.remove_path(OUTPUT)?;
-    println!("{}", tree.pack(&version(), &sh.create_dir(OUTPUT)?)?.display());
+    for tree in trees {
+        println!("{}", tree.pack(&version(), &sh.create_dir(OUTPUT)?)?.display());
+    }
     Ok(())
 }
 
@@ -40,28 +70,46 @@ pub fn version() -> String {
     env!("CARGO_PKG_VERSION").replace('-', "~")
 }
 
-/// The package's files, laid out as they are installed.
+/// A package's files, laid out as they are installed.
 pub struct Tree<'a> {
     sh: &'a Shell,
+    package: &'a Package,
     scratch: tempfile::TempDir,
 }
 
 impl<'a> Tree<'a> {
-    pub fn stage(sh: &'a Shell) -> Result<Self> {
-        let built = Executables::build(sh, "build --package presenced")?;
-        let tree = Self { sh, scratch: tempfile::tempdir()? };
-        tree.copy(built.get("presenced")?, "usr/bin/presenced")?;
-        for (from, to) in FILES {
-            tree.copy(&Path::new("packaging").join(from), to)?;
+    pub fn stage(sh: &'a Shell, package: &'a Package) -> Result<Self> {
+        let (name, dir) = (package.name, Path::new(package.dir));
+        let built = Executables::build(sh, &format!("build --package {name}"))?;
+        let tree = Self { sh, package, scratch: tempfile::tempdir()? };
+        tree.copy(built.get(name)?, format!("usr/bin/{name}"))?;
+        // Debian 12 keeps system units in /lib.
+        tree.copy(
+            &dir.join(format!("{name}.service")),
+            format!("lib/systemd/system/{name}.service"),
+        )?;
+        for file in SCRIPTS.iter().chain(&["conffiles"]) {
+            tree.copy(&dir.join("debian").join(file), format!("DEBIAN/{file}"))?;
         }
+        package.files.iter().try_for_each(|(from, to)| tree.copy(&dir.join(from), to))?;
         tree.add_command_line_help()?;
-        tree.add_documents()?;
         tree.add_copyright()?;
+        if name == MONITOR.name {
+            tree.add_documents()?;
+        }
         Ok(tree)
     }
 
     fn root(&self) -> PathBuf {
-        self.scratch.path().join("debian/presenced")
+        self.scratch.path().join("debian").join(self.package.name)
+    }
+
+    fn doc(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.root().join("usr/share/doc").join(self.package.name).join(name)
+    }
+
+    fn template(&self, name: &str) -> Result<String> {
+        Ok(self.sh.read_file(Path::new(self.package.dir).join("debian").join(name))?)
     }
 
     fn copy(&self, from: &Path, to: impl AsRef<Path>) -> Result<()> {
@@ -70,17 +118,18 @@ impl<'a> Tree<'a> {
     }
 
     fn add_command_line_help(&self) -> Result<()> {
+        let Package { name, command, .. } = *self.package;
         let man = self.sh.create_dir(self.root().join("usr/share/man/man1"))?;
-        clap_mangen::generate_to(Cli::command(), &man)?;
+        clap_mangen::generate_to(command(), &man)?;
         cmd!(self.sh, "gzip --best --no-name --recursive {man}").quiet().run()?;
         for (shell, path) in [
-            (Bash, "usr/share/bash-completion/completions/presenced"),
-            (Zsh, "usr/share/zsh/vendor-completions/_presenced"),
-            (Fish, "usr/share/fish/vendor_completions.d/presenced.fish"),
+            (Bash, format!("bash-completion/completions/{name}")),
+            (Zsh, format!("zsh/vendor-completions/_{name}")),
+            (Fish, format!("fish/vendor_completions.d/{name}.fish")),
         ] {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "presenced", &mut script);
-            self.sh.write_file(self.root().join(path), script)?;
+            clap_complete::generate(shell, &mut command(), name, &mut script);
+            self.sh.write_file(self.root().join("usr/share").join(path), script)?;
         }
         Ok(())
     }
@@ -91,7 +140,7 @@ impl<'a> Tree<'a> {
         let pages = pages.iter().filter_map(|page| Some(Path::new("docs").join(page.file_name()?)));
         for page in pages.chain(["README.md".into()]) {
             if page.extension().is_some_and(|kind| kind == "md") && self.sh.path_exists(&page) {
-                self.copy(&page, Path::new(DOC).join(&page))?;
+                self.copy(&page, self.doc(&page))?;
             }
         }
         Ok(())
@@ -99,26 +148,26 @@ impl<'a> Tree<'a> {
 
     /// The binary is linked statically with its crates, so their licences are listed too.
     fn add_copyright(&self) -> Result<()> {
-        let crates = cmd!(self.sh, "cargo tree --locked --package presenced --prefix none")
+        let name = self.package.name;
+        let crates = cmd!(self.sh, "cargo tree --locked --package {name} --prefix none")
             .args(["--edges", "normal,no-proc-macro", "--no-dedupe", "--format", "  {p}: {l}"])
             .read()?;
         let mut crates: Vec<_> = crates.lines().filter(|l| !l.starts_with("  presenced")).collect();
         crates.sort_unstable();
         crates.dedup();
         let text = self
-            .sh
-            .read_file("packaging/debian/copyright")?
+            .template("copyright")?
             .replace("@CRATES@", &crates.join("\n"))
             .replace("@MIT@", self.sh.read_file("LICENSE-MIT")?.trim_end());
-        Ok(self.sh.write_file(self.root().join(DOC).join("copyright"), text)?)
+        Ok(self.sh.write_file(self.doc("copyright"), text)?)
     }
 
     /// Returns the path of the package, which it makes in `dir`.
     pub fn pack(&self, version: &str, dir: &Path) -> Result<PathBuf> {
-        let (sh, root) = (self.sh, self.root());
+        let (sh, root, name) = (self.sh, self.root(), self.package.name);
         let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
-        let control = sh
-            .read_file("packaging/debian/control")?
+        let control = self
+            .template("control")?
             .replace("@VERSION@", version)
             .replace("@ARCHITECTURE@", &architecture)
             .replace("@LIBRARIES@", &self.libraries()?);
@@ -128,9 +177,9 @@ impl<'a> Tree<'a> {
         let sums = cmd!(sh, "find lib usr -type f -exec md5sum").args(["{}", "+"]).read()?;
         sh.write_file("DEBIAN/md5sums", sums + "\n")?;
         cmd!(sh, "chmod -R u=rwX,go=rX .").quiet().run()?;
-        let programs = ["usr/bin/presenced", "DEBIAN/postinst", "DEBIAN/prerm", "DEBIAN/postrm"];
-        cmd!(sh, "chmod 755 {programs...}").quiet().run()?;
-        let package = dir.join(format!("presenced_{version}_{architecture}.deb"));
+        let programs = SCRIPTS.map(|script| format!("DEBIAN/{script}"));
+        cmd!(sh, "chmod 755 usr/bin/{name} {programs...}").quiet().run()?;
+        let package = dir.join(format!("{name}_{version}_{architecture}.deb"));
         cmd!(sh, "dpkg-deb --root-owner-group --build . {package}")
             .quiet()
             .ignore_stdout()
@@ -143,7 +192,8 @@ impl<'a> Tree<'a> {
         // dpkg-shlibdeps runs only in what looks like a source package.
         let _inside = self.sh.push_dir(self.scratch.path());
         self.sh.write_file("debian/control", "Source: presenced\n")?;
-        let found = cmd!(self.sh, "dpkg-shlibdeps -O debian/presenced/usr/bin/presenced").read()?;
+        let name = self.package.name;
+        let found = cmd!(self.sh, "dpkg-shlibdeps -O debian/{name}/usr/bin/{name}").read()?;
         let list = found.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found nothing")?;
         Ok(list.to_owned())
     }

@@ -1,15 +1,39 @@
-//! Four Node agents, one `kill -9`, in a temporary directory.
+//! The README's demos, each in temporary directories.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
-use presenced_testkit::{Monitor, Sandbox, actor::Process, sandbox::names_in, wait_until};
+use presenced_testkit::{
+    Monitor, Sandbox, actor::Process, etcd::Member, fleet::Host, sandbox::names_in, wait_until,
+};
 use xshell::{Shell, cmd};
 
 use crate::product;
 
 const CONFIG: &str = "[[registry]]\npreset = 'gentle-pi'\nrecords = ['@/presence/*.json']\nsockets = ['@/sockets/*.sock']";
 
+/// `line` as a user would type it, with `binary` on the PATH.
+fn typed(sandbox: &Sandbox, binary: &Path, line: &str) -> Result<Command> {
+    let inherited = std::env::var_os("PATH").unwrap_or_default();
+    let path = std::env::join_paths(
+        binary.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&inherited)),
+    )?;
+    let mut command = sandbox.program("sh");
+    command.args(["-c", line]).env("PATH", path);
+    Ok(command)
+}
+
+fn show(sandbox: &Sandbox, binary: &Path, host: &str, line: &str) -> Result<()> {
+    println!("{host}$ {line}");
+    ensure!(typed(sandbox, binary, line)?.status()?.success(), "`{line}` failed");
+    Ok(())
+}
+
+/// Four Node agents, and one `kill -9`.
 pub fn play(sh: &Shell) -> Result<()> {
     cmd!(sh, "node --version").quiet().read().context("the demo needs Node.js")?;
     let binary = product::binary(sh)?;
@@ -22,18 +46,7 @@ pub fn play(sh: &Shell) -> Result<()> {
     });
     wait_until("four sessions", || monitor.sessions().len() == 4);
 
-    let inherited = std::env::var_os("PATH").unwrap_or_default();
-    let path = std::env::join_paths(
-        binary.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&inherited)),
-    )?;
-    let show = |line: &str| {
-        println!("$ {line}");
-        ensure!(
-            sandbox.program("sh").args(["-c", line]).env("PATH", &path).status()?.success(),
-            "`{line}` failed"
-        );
-        Ok(())
-    };
+    let show = |line: &str| show(&sandbox, &binary, "", line);
     let end = |signal: &str, agent: &Process, left: usize| {
         show(&format!("kill -{signal} {}", agent.pid))?;
         let is_reclaimed = |dir| {
@@ -57,4 +70,39 @@ pub fn play(sh: &Shell) -> Result<()> {
     show("presenced events --type dead")?;
     monitor.stop();
     Ok(())
+}
+
+/// Two hosts and an etcd. The leader is killed, and then its successor's host is lost.
+pub fn play_fleet(sh: &Shell) -> Result<()> {
+    const CLAIM: &str = "presenced --fleet claim leader --wait -- sleep 600";
+
+    cmd!(sh, "etcd --version").quiet().read().context("the demo needs etcd")?;
+    let (binary, fleet) = (product::binary(sh)?, product::fleet_binary(sh)?);
+    let sandbox = Sandbox::new(&binary);
+    let etcd = Member::cluster(&sandbox, 1);
+    let arguments = ["--etcd", &Member::urls(&etcd), "--ttl", "2s"];
+    let [a, mut b] = ["a", "b"]
+        .map(|name| Host::new(Sandbox::new(&binary), &fleet, &[], name, &arguments).joined());
+    let show = |host: &Host, line: &str| show(host, &binary, &host.name, line);
+    let stand_by = |host: &Host| {
+        println!("{}$ {CLAIM} &", host.name);
+        anyhow::Ok(Process::spawn(&mut typed(host, &binary, &format!("exec {CLAIM}"))?))
+    };
+    let await_leader = |leader: &Process| {
+        let current = || a.call("GET", "/v1/sessions/fleet/leader", "").1;
+        wait_until("the leader", || current()["pid"] == leader.pid);
+    };
+
+    let first = stand_by(&a)?;
+    await_leader(&first);
+    let second = stand_by(&b)?;
+    show(&b, "presenced --fleet list")?;
+    show(&a, &format!("kill -9 {}", first.pid))?;
+    await_leader(&second);
+    show(&b, "presenced --fleet list")?;
+    let third = stand_by(&a)?;
+    println!("# b falls silent. Nobody can prove it dead, so its claim passes on after its lease.");
+    b.daemon = None;
+    await_leader(&third);
+    show(&a, "presenced --fleet events")
 }

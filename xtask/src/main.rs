@@ -21,7 +21,11 @@ use xshell::Shell;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Kill one of four Node agents, in a temporary directory
-    Demo,
+    Demo {
+        /// Play a failover between two hosts instead. Needs etcd and protoc
+        #[arg(long)]
+        fleet: bool,
+    },
     /// Judge the monitor against processes that live and die at random
     Chaos(chaos::Args),
     /// Measure the monitor beside its peers. Needs root
@@ -41,9 +45,9 @@ enum Task {
     VmTest(vm::TestArgs),
     /// Run another task in that guest
     VmRun(vm::RunArgs),
-    /// Build the Debian package in target/debian
+    /// Build the Debian packages in target/debian
     Deb,
-    /// Try the package under systemd, in a QEMU guest. Needs root, for debootstrap
+    /// Try the packages under systemd, in a QEMU guest. Needs root, for debootstrap
     SystemdTest(systemd::Args),
 }
 
@@ -56,7 +60,8 @@ fn main() -> Result<()> {
     }
     let sh = Shell::new()?;
     match task {
-        Task::Demo => demo::play(&sh),
+        Task::Demo { fleet: false } => demo::play(&sh),
+        Task::Demo { fleet: true } => demo::play_fleet(&sh),
         Task::Chaos(args) => chaos::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
         Task::Mutants { dirs } => mutants::run(&sh, &dirs),

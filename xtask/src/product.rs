@@ -1,9 +1,9 @@
-//! The monitor that the demo, the chaos run and the benchmark drive.
+//! The programs that the demo, the chaos run and the benchmark drive.
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use xshell::Shell;
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
 
 use crate::vm::cargo::Executables;
 
@@ -15,4 +15,15 @@ pub fn binary(sh: &Shell) -> Result<PathBuf> {
         return Ok(given.into());
     }
     Ok(Executables::build(sh, "build --package presenced")?.get("presenced")?.to_owned())
+}
+
+pub fn can_build_fleet(sh: &Shell) -> Result<()> {
+    let found = cmd!(sh, "protoc --version").quiet().read().map(drop);
+    found.context("presenced-fleet needs `protoc`: Debian's protobuf-compiler and libprotobuf-dev")
+}
+
+pub fn fleet_binary(sh: &Shell) -> Result<PathBuf> {
+    can_build_fleet(sh)?;
+    let built = Executables::build(sh, "build --package presenced-fleet")?;
+    Ok(built.get("presenced-fleet")?.to_owned())
 }

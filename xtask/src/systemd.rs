@@ -1,4 +1,4 @@
-//! Tries the package as an operator would, under real systemd. The steps are in `guest/operate.sh`.
+//! Tries the packages as an operator would, under real systemd. The steps are scripts in `guest/`.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -13,8 +13,10 @@ use crate::{
     vm::{self, Guest, Limit, Series},
 };
 
+const STORIES: [&str; 2] = ["operate", "fleet"];
 const SUITE: &str = "bookworm";
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,python3";
+const PACKAGES: &str =
+    "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,python3,adduser,pipexec";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,16 +26,33 @@ pub struct Args {
 
     #[command(flatten)]
     limit: Limit,
+
+    /// The scripts to run, in this order
+    #[arg(default_values = STORIES, value_parser = STORIES)]
+    stories: Vec<String>,
 }
 
 pub fn test(sh: &Shell, args: Args) -> Result<()> {
     let debian = debian(sh)?;
-    let (tree, packages) = (deb::Tree::stage(sh)?, tempfile::tempdir()?);
-    let guest = Guest::new(sh, args.kernel)?;
-    for (name, version) in [("old", deb::version()), ("new", deb::version() + "+1")] {
-        guest.add_file(tree.pack(&version, packages.path())?, format!("/guest/{name}.deb"))?;
+    let (guest, scratch) = (Guest::new(sh, args.kernel)?, tempfile::tempdir()?);
+    let tells = |story: &str| args.stories.iter().any(|told| told == story);
+    for package in [&deb::MONITOR].into_iter().chain(tells("fleet").then_some(&deb::FLEET)) {
+        let tree = deb::Tree::stage(sh, package)?;
+        for (dir, version) in [("/guest", deb::version()), ("/guest/next", deb::version() + "+1")] {
+            let packed = tree.pack(&version, scratch.path())?;
+            guest.add_file(packed, format!("{dir}/{}.deb", package.name))?;
+        }
     }
-    guest.add_file("xtask/guest/operate.sh", "/guest/job")?;
+    if tells("fleet") {
+        let _inside = sh.push_dir(sh.create_dir(scratch.path().join("etcd"))?);
+        cmd!(sh, "apt-get download -qq etcd-server").run()?;
+        guest.add_file(&sh.read_dir(".")?[0], "/guest/etcd-server.deb")?;
+    }
+    for script in args.stories.iter().map(String::as_str).chain(["helpers"]) {
+        guest.add_file(format!("xtask/guest/{script}.sh"), format!("/guest/{script}.sh"))?;
+    }
+    let job: Vec<_> = args.stories.iter().map(|story| format!("sh /guest/{story}.sh")).collect();
+    guest.write("/guest/job", &job.join(" && "))?;
     guest.add_file("xtask/guest/session.pl", "/guest/session")?;
     guest.add_file("xtask/guest/job.service", "/etc/systemd/system/job.service")?;
     guest

@@ -102,7 +102,12 @@ impl Fleet {
     async fn current(&self, registry: Option<&str>, host: Option<&str>) -> Result<(), Error> {
         self.catch_up().await.map_err(no_etcd)?;
         let replica = self.replica.borrow();
-        if let Some(host) = host.filter(|host| !replica.hosts.contains_key(*host)) {
+        let has_been_seen = |host: &str| {
+            let mut events = replica.history.after(0);
+            replica.hosts.contains_key(host)
+                || events.any(|(event, _)| event.host.as_deref() == Some(host))
+        };
+        if let Some(host) = host.filter(|host| !has_been_seen(host)) {
             let message =
                 format!("there is no host `{host}`: `presenced --fleet status` lists them");
             return Err(Error::new(StatusCode::NOT_FOUND, "unknown-host", message));

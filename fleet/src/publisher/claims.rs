@@ -86,9 +86,11 @@ impl Publisher<'_> {
         let mut claim =
             Claim { host, backing: backing.generation, session: renamed(backing, &named) };
         let event = event::of_state(Time::now(), &fleet.host, &claim.session);
+        // With the cursor, or a restart would publish the backing claim's first event as well.
+        let host = keys.put(Key::Host(&fleet.host), &self.ledger.host);
         let txn = Txn::new()
             .when([self.is_in_term(), keys.is_at(key(), 0)])
-            .and_then([keys.put(key(), &claim), keys.log(event)])
+            .and_then([keys.put(key(), &claim), host, keys.log(event)])
             .or_else([TxnOp::get(keys.name(key()), None)]);
         let reply = fleet.etcd.commit(txn).await?;
         if reply.succeeded() {

@@ -1,13 +1,15 @@
 //! Taking this host's place in the fleet.
 
-use anyhow::{Result, bail, ensure};
-use etcd_client::{PutOptions, Txn, TxnOp};
-use tokio::time::timeout;
+use anyhow::{Result, anyhow, bail, ensure};
+use etcd_client::{GetOptions, KeyValue, PutOptions, Txn, TxnOp};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::ledger::Ledger;
 use crate::{
+    etcd::{PATIENCE, RETRY},
     fleet::{CLIENT_PATIENCE, Fleet},
     keys::{FORMAT, Host, Key},
+    replica::Versioned,
     steward,
 };
 
@@ -36,8 +38,9 @@ impl std::fmt::Display for Twin {
 }
 
 pub async fn join(fleet: &Fleet) -> Result<(Term, Ledger<'_>)> {
-    let lease = fleet.lease.confirmed().await?;
     fleet.catch_up().await?;
+    rule_out_twin(fleet).await?;
+    let lease = fleet.lease.confirmed().await?;
     let (txn, host) = entry(fleet, lease)?;
     let reply = fleet.etcd.commit(txn).await?;
     let Some(host) = host else { bail!("an earlier host of this name has been forgotten") };
@@ -50,13 +53,38 @@ pub async fn join(fleet: &Fleet) -> Result<(Term, Ledger<'_>)> {
     Ok((Term { lease, revision }, ledger))
 }
 
+/// A lease under another seat of this installation is a clone's, or is from before a reboot. Only a
+/// clone renews it.
+async fn rule_out_twin(fleet: &Fleet) -> Result<()> {
+    let (Fleet { etcd, keys, identity, host: name, .. }, began) = (fleet, Instant::now());
+    let mut least = i64::MAX;
+    loop {
+        // The replica is current as of the journal, which the end of a lease does not write.
+        let reply = etcd.get(keys.name(Key::Lease(name)), GetOptions::new(), PATIENCE).await?;
+        let is_anothers = |key: &&KeyValue| key.value() != identity.seat.as_bytes();
+        let Some(other) = reply.kvs().first().filter(is_anothers) else { return Ok(()) };
+        let member = etcd.member();
+        let mut leases = member.client.lease_client();
+        let lease = etcd.ask(&member, PATIENCE, leases.time_to_live(other.lease(), None)).await?;
+        let is_overdue = lease.ttl() > 0 && began.elapsed().as_secs() as i64 > lease.granted_ttl();
+        let is_ours = |host: &Versioned<Host>| host.value.installation == identity.installation;
+        if lease.ttl() > least
+            || is_overdue
+            || !fleet.replica.borrow().hosts.get(name).is_some_and(is_ours)
+        {
+            return Err(Twin(name.to_string()).into());
+        }
+        least = lease.ttl();
+        fleet.obstacle.raise(&anyhow!("waiting for the lease of this host's last boot to lapse"));
+        sleep(RETRY).await;
+    }
+}
+
 /// The transaction that joins, with the host's record. With none, it clears the way first.
 fn entry(fleet: &Fleet, lease: i64) -> Result<(Txn, Option<Host>)> {
     let (Fleet { keys, identity, host: name, .. }, replica) = (fleet, fleet.replica.borrow());
     let (seat, known) = (replica.leases.get(name), replica.hosts.get(name));
-    if seat.is_some_and(|seat| seat.value != identity.seat) {
-        return Err(Twin(name.to_string()).into());
-    }
+    ensure!(seat.is_none_or(|seat| seat.value == identity.seat), "the watch on etcd is behind");
     // Its sessions may be alive on another machine, so they are forgotten and not ended.
     if let Some(other) = known.filter(|host| host.value.installation != identity.installation) {
         ensure!(other.value.lost.is_some(), "waiting for an earlier host of this name to be lost");

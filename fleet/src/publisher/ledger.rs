@@ -146,7 +146,7 @@ impl<'a> Ledger<'a> {
             self.claims.remove(&claim.backing);
             self.ended_claims.retain(|_, ended| ended.session.since.age() < 2 * EPILOGUE);
             self.ended_claims
-                .extend(claim.session.outcome.is_none().then(|| (claim.backing, claim)));
+                .extend(claim.session.outcome.is_none().then_some((claim.backing, claim)));
         }
     }
 

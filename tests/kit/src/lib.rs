@@ -1,6 +1,8 @@
 //! Real processes and sandboxed monitors, for the tests, the chaos run and the benchmark.
 
 pub mod actor;
+pub mod etcd;
+pub mod fleet;
 pub mod fuzz;
 pub mod http;
 pub mod loads;

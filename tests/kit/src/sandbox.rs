@@ -82,6 +82,7 @@ impl Sandbox {
         command
             .env("HOME", self.path("home"))
             .env("PRESENCED_SOCKET", self.api())
+            .env("PRESENCED_FLEET_SOCKET", self.path("run/fleet"))
             .stdin(Stdio::null());
         for variable in [
             "XDG_CONFIG_HOME",
@@ -103,10 +104,18 @@ impl Sandbox {
 
     /// A copy of the binary that other users can reach.
     pub fn public_binary(&self) -> PathBuf {
-        let copy = self.path("presenced");
-        if !copy.exists() && fs::hard_link(&self.binary, &copy).is_err() {
+        self.copy_as(&self.binary, "presenced".as_ref())
+    }
+
+    pub fn public_copy(&self, program: &Path) -> PathBuf {
+        self.copy_as(program, program.file_name().unwrap().as_ref())
+    }
+
+    fn copy_as(&self, program: &Path, name: &Path) -> PathBuf {
+        let copy = self.path(name);
+        if !copy.exists() && fs::hard_link(program, &copy).is_err() {
             // By another process: a child of ours could inherit the open file and make it busy.
-            assert!(Command::new("cp").args([&self.binary, &copy]).status().unwrap().success());
+            assert!(Command::new("cp").args([program, &copy]).status().unwrap().success());
         }
         copy
     }

@@ -68,7 +68,7 @@ fn with_ebpf(binary: &Path) -> Result<(Monitor, Sandbox)> {
 }
 
 /// A gentle-pi agent with `mib` of extra memory. It runs `script` too, which says when it is ready.
-fn victim(
+pub fn victim(
     sandbox: &Sandbox,
     mib: usize,
     script: &str,
@@ -102,7 +102,7 @@ fn removals(sandbox: &Sandbox) -> Result<OwnedFd> {
 }
 
 /// Milliseconds from `act` until each of `signs` is readable.
-fn time<const N: usize>(act: impl FnOnce(), signs: [BorrowedFd; N]) -> Result<[f64; N]> {
+pub fn time<const N: usize>(act: impl FnOnce(), signs: [BorrowedFd; N]) -> Result<[f64; N]> {
     std::thread::sleep(SETTLE);
     presenced_testkit::set_realtime(2)?;
     let (started, mut times) = (Instant::now(), [None; N]);
@@ -132,7 +132,7 @@ impl Rig {
             baseline: baseline.map(with_ebpf).transpose()?,
             fallback: monitored(binary, &["--sources", "pidfd,inotify"]),
             bus: Bus::start(&plain).map_err(|error| absent("D-Bus", error)).ok(),
-            etcd: Etcd::start(&plain).map_err(|error| absent("etcd", error)).ok(),
+            etcd: Etcd::start(&plain, 1).map_err(|error| absent("etcd", error)).ok(),
             plain,
         })
     }
@@ -163,9 +163,7 @@ impl Rig {
             if let Some(etcd) =
                 self.etcd.as_ref().filter(|_| round < ETCD_SAMPLES.min(rounds / 10 + 1))
             {
-                let (process, _) = victim(&self.plain, mib, &etcd.lease_script(), Stdio::null())?;
-                let watcher = etcd.watch()?;
-                note(ETCD, time(|| process.signal(Signal::KILL), [watcher.as_fd()])?[0]);
+                note(ETCD, kill_leased(&self.plain, etcd, mib)?);
             }
             if mib == 0 {
                 note(CLOSED, self.close()?);
@@ -200,6 +198,12 @@ impl Rig {
         let watcher = removals(sandbox)?;
         Ok(time(|| server.tell(&Op::Close), [watcher.as_fd()])?[0])
     }
+}
+
+pub fn kill_leased(sandbox: &Sandbox, etcd: &Etcd, mib: usize) -> Result<f64> {
+    let (process, _) = victim(sandbox, mib, &etcd.lease_script(), Stdio::null())?;
+    let watcher = etcd.watch()?;
+    Ok(time(|| process.signal(Signal::KILL), [watcher.as_fd()])?[0])
 }
 
 fn kill_monitored((monitor, sandbox): &(Monitor, Sandbox), mib: usize) -> Result<[f64; 2]> {

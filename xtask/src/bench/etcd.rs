@@ -2,36 +2,23 @@
 
 use std::{
     io::{Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
-    process::Stdio,
+    net::TcpStream,
 };
 
 use anyhow::{Context, Result, ensure};
-use presenced_testkit::{PATIENCE, Sandbox, actor::Process, wait_until};
+use presenced_testkit::{PATIENCE, Sandbox, etcd::Member};
 
 /// "peer", in base64.
 const KEY: &str = "cGVlcg==";
 
 pub struct Etcd {
-    _server: Process,
-    address: SocketAddr,
+    pub members: Vec<Member>,
 }
 
 impl Etcd {
-    pub fn start(sandbox: &Sandbox) -> Result<Self> {
+    pub fn start(sandbox: &Sandbox, size: usize) -> Result<Self> {
         sandbox.program("etcd").arg("--version").output().context("no etcd")?;
-        let (client, peer) = (TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
-        let (address, peers) = (client.local_addr()?, peer.local_addr()?);
-        drop((client, peer));
-        let mut command = sandbox.program("etcd");
-        command.args(
-            ["--listen-client-urls", "--advertise-client-urls"]
-                .map(|flag| format!("{flag}=http://{address}")),
-        );
-        command.arg(format!("--listen-peer-urls=http://{peers}")).stderr(Stdio::null());
-        let etcd = Self { _server: Process::spawn(&mut command), address };
-        wait_until("etcd", || etcd.watch().is_ok());
-        Ok(etcd)
+        Ok(Self { members: Member::cluster(sandbox, size) })
     }
 
     /// JavaScript that puts the key and keeps its lease alive.
@@ -41,13 +28,13 @@ impl Etcd {
             const {{ ID }} = await post('lease/grant', {{ TTL: 1 }});
             await post('kv/put', {{ key: '{KEY}', lease: ID }});
             setInterval(() => post('lease/keepalive', {{ ID }}), 500)",
-            self.address
+            self.members[0].address
         )
     }
 
     /// Next readable when the key is deleted.
     pub fn watch(&self) -> Result<TcpStream> {
-        let mut stream = TcpStream::connect(self.address)?;
+        let mut stream = TcpStream::connect(&self.members[0].address)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let body = format!(r#"{{"create_request":{{"key":"{KEY}"}}}}"#);
         write!(

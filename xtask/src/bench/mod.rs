@@ -4,6 +4,7 @@ mod cost;
 mod dbus;
 mod delay;
 mod etcd;
+mod fleet;
 mod isolation;
 mod plot;
 mod scale;
@@ -47,6 +48,7 @@ enum Part {
     Sweep,
     Isolation,
     Cost,
+    Fleet,
 }
 
 /// The figures that have a target.
@@ -128,6 +130,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     }
     if wanted(Part::Cost) {
         cost::measure(&binary, &mut scores)?;
+    }
+    if wanted(Part::Fleet) {
+        fleet::measure(&binary, &crate::product::fleet_binary(sh)?, args.samples, &mut scores)?;
     }
     println!("\n| Measure | Result | Target | Met |\n|---|---|---|---|");
     scores.0.iter().for_each(|(row, met)| println!("{row} {} |", if *met { "yes" } else { "NO" }));

@@ -3,21 +3,21 @@
 use std::{fs, time::Duration};
 
 use anyhow::{Context, Result};
-use presenced_testkit::Monitor;
+use presenced_testkit::{Monitor, actor::Process};
 
 /// Two rounds of the backstop probe.
 const IDLE: Duration = Duration::from_secs(62);
 
 pub fn resident_mb(monitor: &Monitor) -> Result<f64> {
-    megabytes(monitor, "VmRSS:")
+    megabytes(&monitor.process, "VmRSS:")
 }
 
 pub fn peak_mb(monitor: &Monitor) -> Result<f64> {
-    megabytes(monitor, "VmHWM:")
+    megabytes(&monitor.process, "VmHWM:")
 }
 
-fn megabytes(monitor: &Monitor, field: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", monitor.process.pid))?;
+pub fn megabytes(process: &Process, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.pid))?;
     let line = status.lines().find_map(|line| line.strip_prefix(field)).context("it has exited")?;
     Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1.024e-3)
 }

@@ -1,0 +1,187 @@
+//! Claims that are exclusive across hosts.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
+    process::Stdio,
+};
+
+use presenced_testkit::{actor::Process, as_user, wait_until};
+use serde_json::json;
+
+use super::{lab::*, ledger::Ledger};
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(a_standby_on_another_host_takes_over_with_a_higher_token);
+    suite.once(of_many_contenders_one_holds_it_at_a_time);
+    suite.once(each_user_has_their_own_and_can_name_only_their_processes);
+    suite.once(only_its_own_host_releases_it);
+    suite.once(an_inherited_one_lasts_until_the_last_heir_is_gone);
+    suite.once(restarts_within_the_lease_lose_none);
+    suite.once(wait_tells_a_holder_whose_daemon_is_gone);
+}
+
+/// Its command prints the token, and stays.
+fn standby(host: &Machine) -> Process {
+    let claim =
+        ["claim", "job", "--wait", "--", "sh", "-c", "echo $PRESENCED_GENERATION; exec sleep 600"];
+    Process::spawn(host.cli(&claim).stdout(Stdio::piped()))
+}
+
+fn first_number(process: &mut Process) -> u64 {
+    let output = BufReader::new(process.child.as_mut().unwrap().stdout.take().unwrap());
+    output.lines().next().unwrap().unwrap().parse().unwrap()
+}
+
+fn a_standby_on_another_host_takes_over_with_a_higher_token(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let mut leader = standby(&a);
+    let first = first_number(&mut leader);
+    b.expect(
+        "fleet/job",
+        json!({ "host": "a", "generation": first, "pid": leader.pid, "comm": "sleep" }),
+    );
+    let refusal = format!("held by pid {} on a, as generation {first}", leader.pid);
+    for host in [&a, &b] {
+        host.run(&["claim", "job", "--", "true"]).says(1, &[&refusal]);
+    }
+    let mut next = standby(&b);
+    leader.kill();
+    let second = first_number(&mut next);
+    assert!(second > first);
+    a.expect("fleet/job", json!({ "host": "b", "generation": second, "predecessor": first }));
+    let events = a.events("id=fleet/job");
+    assert_eq!(types(&events), ["alive", "dead", "alive"]);
+    assert_fits(&events[1], json!({ "generation": first, "uid": 0, "outcome": "killed" }));
+    assert_eq!(a.get("/v1/sessions")["sessions"].as_array().unwrap().len(), 1);
+    assert!(a.events("registry=local").is_empty());
+}
+
+fn of_many_contenders_one_holds_it_at_a_time(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let hosts = ["a", "b", "c"].map(|name| lab.host(name, LONG));
+    let ledger = Ledger::of(&hosts.each_ref());
+    let contenders: Vec<_> = (0..12).map(|n| ledger.contender(&hosts[n % 3])).collect();
+    for term in 0..contenders.len() {
+        let holder = ledger.holder(term);
+        ledger.kill(contenders.iter().find(|actor| actor.pid == holder).unwrap());
+    }
+    ledger.judge(&hosts.each_ref());
+    let backings =
+        |host: &Machine| host.monitor.as_ref().unwrap().get("/v1/sessions?registry=local");
+    wait_until("no backing claim to be left", || {
+        hosts.iter().all(|host| backings(host)["sessions"] == json!([]))
+    });
+}
+
+fn each_user_has_their_own_and_can_name_only_their_processes(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (hers, his) = (a.actor_of(ALICE), b.actor_of(BOB));
+    assert_fits(&as_user(BOB, || b.claim("job", &his)).1, json!({ "uid": BOB, "host": "b" }));
+    as_user(ALICE, || {
+        assert_eq!(b.claim("job", &his).0, 403);
+        assert_eq!([a.claim("job", &hers).0, a.claim("job", &hers).0], [201, 200]);
+        let put = |route: &str, body: &str| a.call("PUT", &format!("/v1/sessions/{route}"), body).0;
+        assert_eq!(put("fleet/job", &json!({ "pid": hers.pid, "meta": [1] }).to_string()), 200);
+        b.expect("fleet/job", json!({ "pid": hers.pid, "meta": [1] }));
+        let proxy = json!({ "proxy": { "uid": BOB, "pid": his.pid } }).to_string();
+        assert_eq!(a.monitor.as_ref().unwrap().call("PUT", "/v1/sessions/local/x", &proxy).0, 403);
+        for (route, body, status) in [
+            ("fleet/x", &*proxy, 400),
+            ("fleet/x", r#"{"endpoint":"/a.sock"}"#, 400),
+            ("fleet/x", r#"{"pid":"none"}"#, 400),
+            (&format!("fleet/{}", "x".repeat(201)), "", 400),
+            (&format!("fleet/x?uid={BOB}"), "", 403),
+            ("local/x", "", 405),
+        ] {
+            assert_eq!(put(route, body), status, "{route} {body}");
+        }
+    });
+    assert_eq!(a.call("GET", "/v1/sessions/fleet/job", "").1["error"], "ambiguous");
+    hers.kill();
+    as_user(ALICE, || b.expect("fleet/job", json!({ "state": "dead", "outcome": "killed" })));
+}
+
+fn only_its_own_host_releases_it(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (mut holder, next) = (a.actor(), b.actor());
+    let token = a.claim("a%2Fb", &holder).1["generation"].as_u64().unwrap();
+    let release = |host: &Machine, token| {
+        host.call("DELETE", &format!("/v1/sessions/fleet/a%2Fb?generation={token}"), "")
+    };
+    assert_eq!(release(&b, token).1["error"], "other-host");
+    assert_eq!(release(&a, token - 1).1["error"], "held");
+    assert_eq!([release(&a, token).0, release(&a, token).0], [204, 404]);
+    assert_eq!(b.claim("a%2Fb", &next).0, 201);
+    holder.exit(0);
+    b.expect(&format!("fleet/a%2Fb?generation={token}"), json!({ "reason": "withdrawn" }));
+    assert_fits(&b.events("type=withdrawn")[0], json!({ "id": "a/b", "reason": "released" }));
+    b.expect("fleet/a%2Fb", json!({ "state": "alive", "pid": next.pid }));
+}
+
+fn an_inherited_one_lasts_until_the_last_heir_is_gone(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let mut command = a.program(a.public_binary());
+    command.args([
+        "--fleet",
+        "claim",
+        "job",
+        "--inherit",
+        "--",
+        "sh",
+        "-c",
+        "sleep 600 & echo $!; wait",
+    ]);
+    let mut shell = Process::spawn(command.uid(ALICE).gid(ALICE).stdout(Stdio::piped()));
+    let worker = Process::adopt(first_number(&mut shell) as u32);
+    let token = b.expect("fleet/job", json!({ "pid": shell.pid }))["generation"].take();
+    shell.kill();
+    b.expect("fleet/job", json!({ "state": "alive", "pid": worker.pid, "generation": token }));
+    worker.kill();
+    b.expect("fleet/job", json!({ "state": "dead", "generation": token }));
+}
+
+fn restarts_within_the_lease_lose_none(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let holder = ledger.contender(&a);
+    ledger.holder(0);
+    let (standby, held) = (ledger.contender(&b), b.get("/v1/sessions/fleet/job"));
+    for (daemon, monitor) in [(true, false), (false, true), (true, true)] {
+        daemon.then(|| a.daemon = None);
+        monitor.then(|| a.restart_monitor());
+        daemon.then(|| a.launch());
+        wait_until("the holder's own request", || a.claim("job", &holder).0 == 200);
+        assert_eq!(b.get("/v1/sessions/fleet/job"), held);
+    }
+    a.daemon = None;
+    ledger.kill(&holder);
+    a.launch();
+    assert_eq!(ledger.holder(1), standby.pid);
+    assert_eq!(types(&b.events("id=job")), ["alive", "dead", "alive"]);
+    ledger.judge(&[&a, &b]);
+}
+
+fn wait_tells_a_holder_whose_daemon_is_gone(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, b) = (lab.host("a", SHORT), lab.host("b", LONG));
+    let (holder, next) = (a.actor(), b.actor());
+    assert!(a.claim("job", &holder).1["held_for_ms"].as_u64().unwrap() <= 3600);
+    let complaints = fs::File::create(a.path("wait.log")).unwrap();
+    let mut waiter = Process::spawn(a.cli(&["wait", "fleet/job"]).stderr(complaints));
+    let renewals = lab.members[0].requests().0;
+    wait_until("a whole lease to pass", || lab.members[0].requests().0 > renewals + 7);
+    assert!(waiter.child.as_mut().unwrap().try_wait().unwrap().is_none());
+    a.daemon = None;
+    wait_until("the claim to pass on", || b.claim("job", &next).0 == 201);
+    let told = waiter.child.as_mut().unwrap().try_wait().unwrap();
+    assert_eq!(told.and_then(|status| status.code()), Some(3));
+    assert!(fs::read_to_string(a.path("wait.log")).unwrap().contains("fleet/job may be lost"));
+}

@@ -1,0 +1,293 @@
+//! Faults of the network, of hosts and of etcd's three members. Each test's history is judged.
+
+use std::{fs, process::Stdio};
+
+use presenced_testkit::{Actor, actor::Process, wait_until};
+use serde_json::json;
+
+use super::{lab::*, ledger::Ledger};
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(a_partition_makes_sessions_indeterminate_until_it_heals);
+    suite.once(a_lost_host_loses_its_claims_and_is_forgotten_once);
+    suite.once(a_lost_leader_of_etcd_loses_nothing);
+    suite.once(with_no_quorum_every_host_refuses_and_nothing_dies);
+    suite.once(compaction_under_a_watcher_is_a_410_and_a_true_picture);
+    suite.once(a_host_whose_lease_is_revoked_takes_another);
+    suite.once(a_second_host_with_one_name_is_refused);
+    suite.once(a_host_whose_monitor_is_silent_is_unreachable);
+    suite.once(a_paused_host_learns_on_waking_that_its_claim_has_gone);
+    suite.once(random_faults_keep_the_guarantees);
+}
+
+/// `a` holds the claim, and `b` stands by.
+fn contest(ledger: &Ledger, a: &Machine, b: &Machine) -> (Actor, Actor) {
+    let holder = ledger.contender(a);
+    assert_eq!(ledger.holder(0), holder.pid);
+    (holder, ledger.contender(b))
+}
+
+fn announce(ids: [&str; 2], on: &Machine, seen_from: &Machine) -> [Actor; 2] {
+    ids.map(|id| (on.announce(id), seen_from.expect_state(id, "alive")).0)
+}
+
+fn expect_unreachable(id: &str, host: &Machine) {
+    host.expect(
+        &format!("reg/{id}"),
+        json!({ "state": "indeterminate", "reason": "host-unreachable" }),
+    );
+}
+
+fn a_partition_makes_sessions_indeterminate_until_it_heals(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", SHORT), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let ([_survivor, doomed], (_holder, standby)) =
+        (announce(["survivor", "doomed"], &a, &b), contest(&ledger, &a, &b));
+    let mut waiter = Process::spawn(a.cli(&["wait", "fleet/job"]).stdout(Stdio::null()));
+    let mut stream = a.open("GET", "/v1/events?follow=true&registry=fleet", "").unwrap();
+    let renewals = || lab.members.iter().map(|member| member.requests().0).sum::<u64>();
+    let before = renewals();
+    wait_until("`wait` to have begun", || renewals() > before + 2);
+    lab.cut("a");
+    ledger.kill(&doomed);
+    wait_until("its own monitor to remove its record", || !a.record("doomed").exists());
+    let _newcomer = a.announce("newcomer");
+
+    assert_eq!(ledger.holder(1), standby.pid);
+    assert!(ledger.book().histories["a"].iter().any(|event| event["reason"] == "lease-lost"));
+    assert_fits(&stream.next().unwrap(), json!({ "type": "withdrawn", "reason": "lease-lost" }));
+    assert_eq!((stream.next(), waiter.exit_code()), (None, Some(0)));
+    for id in ["survivor", "doomed"] {
+        expect_unreachable(id, &b);
+    }
+    b.run(&["check", "reg/survivor"]).says(3, &["host-unreachable"]);
+    b.run(&["check", "reg/newcomer", "--host", "a"]).says(3, &["a is unreachable"]);
+    b.run(&["status"]).says(0, &["no, for "]);
+    for route in ["sessions", "sessions/reg/survivor", "sessions/fleet/job", "events", "status"] {
+        assert_eq!(a.call("GET", &format!("/v1/{route}"), "").0, 503, "{route}");
+    }
+    a.run(&["list"]).says(3, &["cannot reach etcd at http://10.0.0."]);
+
+    lab.heal("a");
+    for id in ["survivor", "newcomer"] {
+        b.expect_state(id, "alive");
+    }
+    assert_eq!(types(&b.events("id=doomed")), ["alive", "indeterminate", "dead", "removed"]);
+    assert_eq!(types(&b.events("id=survivor")), ["alive", "indeterminate", "alive"]);
+    a.expect("fleet/job", json!({ "host": "b" }));
+    ledger.judge(&[&b, &a]);
+}
+
+fn a_lost_host_loses_its_claims_and_is_forgotten_once(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let forgetful = [LONG, &["--forget-after", "3s"]].concat();
+    let (mut a, b, c) =
+        (lab.host("a", SHORT), lab.host("b", &forgetful), lab.host("c", &forgetful));
+    let ledger = Ledger::of(&[&b, &c]);
+    let (_agents, (holder, standby)) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
+    lab.cut("a");
+    (a.daemon, a.monitor) = (None, None);
+    ledger.kill(&holder);
+    assert_eq!(ledger.holder(1), standby.pid);
+    c.expect("reg/x", json!({ "error": "unknown-session" }));
+    assert_eq!(types(&c.events("id=x")), ["alive", "indeterminate", "forgotten"]);
+    let own: Vec<_> =
+        c.events("host=a").into_iter().filter(|event| event["id"].is_null()).collect();
+    assert_eq!(types(&own), ["unreachable", "forgotten"]);
+    assert!(!lab.etcdctl("get --prefix --keys-only /presenced/").contains("/a"));
+
+    lab.heal("a");
+    a.restart_monitor();
+    a.launch();
+    for id in ["x", "y"] {
+        c.expect_state(id, "alive");
+    }
+    ledger.judge(&[&b, &c]);
+}
+
+fn a_lost_leader_of_etcd_loses_nothing(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let (agents, _contest) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
+    for (is_killed, agent, id) in [(true, &agents[0], "x"), (false, &agents[1], "y")] {
+        let leader = lab.leader();
+        if is_killed {
+            lab.members[leader].process = None
+        } else {
+            lab.cut(&format!("m{leader}"))
+        }
+        ledger.kill(agent);
+        for host in [&a, &b] {
+            host.expect(&format!("reg/{id}"), json!({ "outcome": "killed" }));
+        }
+        if is_killed {
+            lab.members[leader].restart()
+        } else {
+            lab.heal(&format!("m{leader}"))
+        }
+        wait_until("the member", || lab.members[leader].is_well());
+    }
+    ledger.judge(&[&a, &b]);
+    assert_eq!(types(&b.events("type=unreachable,withdrawn,gap")), [""; 0]);
+    assert_eq!(ledger.book().terms.len(), 1);
+}
+
+fn with_no_quorum_every_host_refuses_and_nothing_dies(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", SHORT), lab.host("b", SHORT));
+    let ledger = Ledger::of(&[&a, &b]);
+    let ([_survivor, doomed], _contest) =
+        (announce(["survivor", "doomed"], &a, &b), contest(&ledger, &a, &b));
+    lab.members[..2].iter_mut().for_each(|member| member.process = None);
+    a.await_cut_off();
+    b.await_cut_off();
+    wait_until("the holder to be told", || ledger.book().terms[0].told.is_some());
+    assert_eq!(b.claim("other", &b.actor()).0, 503);
+    ledger.kill(&doomed);
+    wait_until("its own monitor to remove its record", || !a.record("doomed").exists());
+    assert_eq!(ledger.book().terms.len(), 1);
+
+    lab.members[0].restart();
+    ledger.holder(1);
+    b.expect("reg/doomed", json!({ "outcome": "killed" }));
+    b.expect_state("survivor", "alive");
+    ledger.judge(&[&a, &b]);
+}
+
+fn compaction_under_a_watcher_is_a_410_and_a_true_picture(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", SHORT));
+    let ledger = Ledger::of(&[&a, &b]);
+    let [_survivor, doomed] = announce(["survivor", "doomed"], &a, &b);
+    wait_until("the subscriber", || ledger.book().histories["b"].len() == 2);
+    lab.cut("b");
+    b.await_cut_off();
+    ledger.kill(&doomed);
+    let _newcomers = announce(["x", "y"], &a, &a);
+    lab.compact();
+    lab.heal("b");
+    wait_until("a 410", || ledger.book().gaps.contains("b"));
+    b.await_joined();
+    assert_eq!(b.get("/v1/sessions")["sessions"], a.get("/v1/sessions")["sessions"]);
+    assert_eq!(b.get("/v1/status")["hosts"]["a"]["alive"], 3);
+    ledger.judge(&[&a, &b]);
+    assert!(!ledger.book().gaps.contains("a"));
+}
+
+fn a_host_whose_lease_is_revoked_takes_another(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let ([_survivor, doomed], _contest) =
+        (announce(["survivor", "doomed"], &a, &b), contest(&ledger, &a, &b));
+    for _ in 0..3 {
+        lab.revoke_lease_of("a");
+        wait_until("a new lease", || lab.key("leases/a")["count"] == 1);
+    }
+    ledger.kill(&doomed);
+    b.expect_state("doomed", "dead");
+    b.expect_state("survivor", "alive");
+    b.expect("fleet/job", json!({ "state": "alive" }));
+    ledger.judge(&[&a, &b]);
+}
+
+fn a_second_host_with_one_name_is_refused(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let (_agents, _contest) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
+    let mut twin = lab.unstarted("a", LONG);
+    let _theirs = twin.announce("theirs");
+    for is_clone in [false, true] {
+        let installation = |host: &Machine| host.path("run/fleet-state/installation");
+        is_clone.then(|| fs::copy(installation(&a), installation(&twin)).unwrap());
+        twin.launch();
+        assert_eq!(twin.daemon.as_mut().unwrap().exit_code(), Some(1));
+    }
+    assert_eq!(twin.fleet_log().matches("another host is in the fleet as `a`").count(), 2);
+    assert_eq!(types(&b.events("")), ["alive"; 3]);
+    ledger.judge(&[&a, &b]);
+}
+
+fn a_host_whose_monitor_is_silent_is_unreachable(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", SHORT), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let (_agents, (_holder, standby)) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
+    let monitor = &a.monitor.as_ref().unwrap().process;
+    monitor.freeze();
+    for host in [&a, &b] {
+        expect_unreachable("x", host);
+    }
+    assert_eq!(ledger.holder(1), standby.pid);
+    a.run(&["status"]).says(0, &["this host is not publishing: cannot use the monitor"]);
+    monitor.thaw();
+    b.expect_state("x", "alive");
+    ledger.judge(&[&a, &b]);
+}
+
+fn a_paused_host_learns_on_waking_that_its_claim_has_gone(world: World) {
+    let mut lab = Lab::new(world, 3);
+    let (a, b) = (lab.host("a", SHORT), lab.host("b", LONG));
+    let (holder, next) = (a.actor(), b.actor());
+    let old = a.claim("job", &holder).1["generation"].as_u64().unwrap();
+    a.daemon.as_ref().unwrap().freeze();
+    wait_until("the claim to pass on", || b.claim("job", &next).0 == 201);
+    a.daemon.as_ref().unwrap().thaw();
+    assert_ne!(
+        a.call("GET", &format!("/v1/sessions/fleet/job?generation={old}"), "").1["state"],
+        "alive"
+    );
+    a.await_joined();
+    let (status, refusal) = a.claim("job", &holder);
+    assert!(status == 409 && refusal["holder"]["generation"].as_u64() > Some(old), "{refusal}");
+    assert_eq!(types(&a.events("id=job")), ["alive", "withdrawn", "alive"]);
+}
+
+/// FLEET_SEED picks other faults.
+fn random_faults_keep_the_guarantees(world: World) {
+    let mut rng =
+        fastrand::Rng::with_seed(std::env::var("FLEET_SEED").map_or(1, |n| n.parse().unwrap()));
+    let mut lab = Lab::new(world, 3);
+    let mut hosts = ["a", "b", "c"].map(|name| lab.host(name, SHORT));
+    let ledger = Ledger::of(&hosts.each_ref());
+    let mut contenders: Vec<_> = hosts.iter().map(|host| ledger.contender(host)).collect();
+    let (mut living, mut killed) = (Vec::new(), Vec::new());
+    let mut faults: Vec<_> = (0..10).collect();
+    rng.shuffle(&mut faults);
+    for (round, fault) in faults.into_iter().enumerate() {
+        let (index, id) = (rng.usize(..3), format!("s{round}"));
+        let (name, witness) = (hosts[index].name.clone(), (index + 1) % 3);
+        let agents = announce([&id, &format!("{id}k")], &hosts[index], &hosts[witness]);
+        match fault % 5 {
+            0 => lab.cut(&name),
+            1 => hosts[index].launch(),
+            2 => hosts[index].restart_monitor(),
+            3 => lab.members[index].restart(),
+            _ => lab.cut(&format!("m{index}")),
+        }
+        ledger.kill(&agents[1]);
+        if rng.bool() {
+            let host = rng.usize(..3);
+            ledger.kill(&std::mem::replace(&mut contenders[host], ledger.contender(&hosts[host])));
+        }
+        if fault == 0 {
+            expect_unreachable(&id, &hosts[witness]);
+        }
+        lab.heal(&name);
+        hosts[witness].expect_state(&format!("{id}k"), "dead");
+        lab.heal(&format!("m{index}"));
+        wait_until("etcd", || lab.members.iter().all(|member| member.is_well()));
+        killed.push(format!("{id}k"));
+        living.push((id, agents));
+    }
+    for host in &hosts {
+        living.iter().for_each(|(id, _)| _ = host.expect_state(id, "alive"));
+        killed.iter().for_each(|id| _ = host.expect_state(id, "dead"));
+        host.expect("fleet/job", json!({ "state": "alive" }));
+    }
+    ledger.judge(&hosts.each_ref());
+}

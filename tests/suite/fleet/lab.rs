@@ -1,0 +1,242 @@
+//! etcd's members and the hosts, each in a network namespace of its own, on a bridge in the test's.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use presenced_testkit::{
+    Actor, Op, Sandbox, etcd::Member, fleet::Host, mounts, wait_for, wait_until,
+};
+use serde_json::{Value, json};
+
+use crate::world::*;
+
+/// For a host that is to lose its lease. A shorter one could lapse by accident on a busy machine.
+pub const SHORT: &[&str] = &["--ttl", "4s"];
+pub const LONG: &[&str] = &["--ttl", "60s"];
+
+/// It is no default member of the workspace, so `cargo test` has not built it.
+static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut cargo = Command::new(env!("CARGO"));
+    // A build script that saw these change would be run again.
+    let ours = env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"));
+    ours.for_each(|(name, _)| _ = cargo.env_remove(name));
+    cargo.args(["build", "--locked", "--package=presenced-fleet", "--message-format=json"]);
+    let built = Ran::of(cargo.current_dir(env!("CARGO_MANIFEST_DIR"))).says(0, &[]).lines();
+    built.iter().find_map(|message| message["executable"].as_str()).unwrap().into()
+});
+
+pub fn binary() -> &'static Path {
+    need_program("protoc");
+    &BINARY
+}
+
+pub struct Lab {
+    pub members: Vec<Member>,
+    /// Each keeps a namespace. The members' come first.
+    nodes: Vec<(String, Actor)>,
+    pub world: World,
+}
+
+pub struct Machine {
+    host: Host,
+}
+
+impl std::ops::Deref for Machine {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl std::ops::DerefMut for Machine {
+    fn deref_mut(&mut self) -> &mut Host {
+        &mut self.host
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("== {}\n{}", self.name, self.fleet_log());
+        }
+    }
+}
+
+fn address(node: usize) -> String {
+    format!("10.0.0.{}", node + 1)
+}
+
+impl Lab {
+    /// With no etcd yet.
+    pub fn bare(world: World) -> Self {
+        need_root();
+        for name in ["etcd", "etcdctl"] {
+            need_program_for("etcd", name);
+        }
+        need_program("ip");
+        binary();
+        mounts::leave_network().unwrap_or_else(|error| skip("namespaces", error));
+        let lab = Self { members: Vec::new(), nodes: Vec::new(), world };
+        lab.ip(&[], "link add name hub up type bridge");
+        lab.ip(&[], "address add 10.0.0.254/24 dev hub");
+        lab
+    }
+
+    pub fn new(world: World, members: usize) -> Self {
+        let mut lab = Self::bare(world);
+        (0..members).for_each(|_| lab.add_member(members, "http", &[]));
+        wait_until("etcd", || lab.members.iter().all(Member::is_well));
+        lab
+    }
+
+    pub fn add_member(&mut self, of: usize, scheme: &str, arguments: &[&str]) {
+        let index = self.members.len();
+        let (entry, mut command) = (self.add_node(&format!("m{index}")), self.world.program("env"));
+        command.args(entry).arg("etcd").args(arguments);
+        let peers: Vec<_> = (0..of).map(|node| address(node) + ":2380").collect();
+        let url = format!("{scheme}://{}:2379", address(index));
+        self.members.push(Member::new(&self.world, command, &url, &peers, index));
+    }
+
+    fn ip(&self, entry: &[String], words: &str) {
+        Ran::of(self.world.program("env").args(entry).arg("ip").args(words.split(' ')))
+            .says(0, &[]);
+    }
+
+    /// Returns the words that run a command in it.
+    fn add_node(&mut self, name: &str) -> [String; 2] {
+        let (node, mut keeper) = (self.nodes.len(), self.world.actor());
+        keeper.run(Op::Unshare(libc::CLONE_NEWNET));
+        let entry = ["nsenter".to_owned(), format!("--net=/proc/{}/ns/net", keeper.pid)];
+        self.ip(
+            &[],
+            &format!(
+                "link add name port{node} up master hub type veth peer name eth0 netns {}",
+                keeper.pid
+            ),
+        );
+        self.ip(&entry, &format!("address add {}/24 dev eth0", address(node)));
+        for link in ["eth0", "lo"] {
+            self.ip(&entry, &format!("link set dev {link} up"));
+        }
+        self.nodes.push((name.to_owned(), keeper));
+        entry
+    }
+
+    /// With its monitor running, and its daemon not yet. It is given every member, unless `arguments` has some.
+    pub fn unstarted(&mut self, name: &str, arguments: &[&str]) -> Machine {
+        let urls = Member::urls(&self.members);
+        let etcd = if arguments.contains(&"--etcd") { &[][..] } else { &["--etcd", &urls] };
+        let (entry, sandbox) = (self.add_node(name), Sandbox::new(env!("CARGO_BIN_EXE_presenced")));
+        let entry = entry.each_ref().map(String::as_str);
+        Machine { host: Host::new(sandbox, binary(), &entry, name, &[etcd, arguments].concat()) }
+    }
+
+    pub fn host(&mut self, name: &str, arguments: &[&str]) -> Machine {
+        let mut host = self.unstarted(name, arguments);
+        host.launch();
+        host.await_joined();
+        host
+    }
+
+    fn set_port(&self, name: &str, setting: &str) {
+        let node = self.nodes.iter().position(|(node, _)| node == name).unwrap();
+        self.ip(&[], &format!("link set dev port{node} {setting}"));
+    }
+
+    /// Its packets vanish, and nothing tells it so.
+    pub fn cut(&self, name: &str) {
+        self.set_port(name, "nomaster");
+    }
+
+    pub fn heal(&self, name: &str) {
+        self.set_port(name, "master hub");
+    }
+
+    pub fn leader(&self) -> usize {
+        wait_for("a leader", || self.members.iter().position(Member::is_leader))
+    }
+
+    pub fn etcdctl(&self, words: &str) -> String {
+        let mut command = self.world.program("etcdctl");
+        command.arg(format!("--endpoints={}", self.members[0].url())).args(words.split(' '));
+        Ran::of(&mut command).says(0, &[]).out
+    }
+
+    pub fn key(&self, name: &str) -> Value {
+        serde_json::from_str(&self.etcdctl(&format!("get -w json /presenced/{name}"))).unwrap()
+    }
+
+    pub fn revoke_lease_of(&self, host: &str) {
+        let lease = self.key(&format!("leases/{host}"))["kvs"][0]["lease"].as_u64().unwrap();
+        self.etcdctl(&format!("lease revoke {lease:x}"));
+    }
+
+    pub fn compact(&self) {
+        self.etcdctl(&format!("compact --physical {}", self.key("format")["header"]["revision"]));
+    }
+}
+
+impl Machine {
+    pub fn announce_by(&self, mut actor: Actor, id: &str) -> Actor {
+        actor.publish(&self.record(id), json!({ "pid": actor.pid, "task": id }));
+        actor
+    }
+
+    pub fn announce(&self, id: &str) -> Actor {
+        self.announce_by(self.actor(), id)
+    }
+
+    pub fn actor_of(&self, uid: u32) -> Actor {
+        let mut actor = self.actor();
+        actor.run(Op::User(uid));
+        actor
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(&mut self.cli(arguments))
+    }
+
+    /// Waits until the session that this host shows under `name` has all the fields of `pattern`.
+    #[track_caller]
+    pub fn expect(&self, name: &str, pattern: Value) -> Value {
+        wait_for(&format!("{} to show {name} as {pattern}", self.name), || {
+            let (_, session) = self.call("GET", &format!("/v1/sessions/{name}"), "");
+            fits(&session, &pattern).then_some(session)
+        })
+    }
+
+    #[track_caller]
+    pub fn expect_state(&self, id: &str, state: &str) -> Value {
+        self.expect(&format!("reg/{id}"), json!({ "state": state }))
+    }
+
+    pub fn events(&self, query: &str) -> Vec<Value> {
+        let reply = self.open("GET", &format!("/v1/events?{query}"), "").unwrap();
+        assert!(reply.status == 200, "{}", reply.text());
+        reply.collect()
+    }
+
+    pub fn claim(&self, id: &str, holder: &Actor) -> (u16, Value) {
+        self.call(
+            "PUT",
+            &format!("/v1/sessions/fleet/{id}"),
+            &json!({ "pid": holder.pid }).to_string(),
+        )
+    }
+
+    #[track_caller]
+    pub fn await_cut_off(&self) {
+        self.expect("reg/any", json!({ "error": "etcd-unreachable" }));
+    }
+}
+
+pub fn types(events: &[Value]) -> Vec<&str> {
+    events.iter().map(|event| event["type"].as_str().unwrap()).collect()
+}

@@ -1,0 +1,142 @@
+//! What an operator is told of a part that is missing or wrong, and TLS.
+
+use std::fs;
+
+use presenced_testkit::{fleet::FLEET_USER, wait_until};
+use rustix::process::Signal;
+
+use super::lab::*;
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(a_bad_argument_is_refused_with_its_cause);
+    suite.once(it_names_what_it_waits_for);
+    suite.once(keys_of_a_later_format_are_left_alone);
+    suite.once(a_new_host_with_a_lost_ones_name_forgets_its_sessions);
+    suite.once(a_host_that_reboots_within_its_lease_waits_it_out);
+    suite.once(it_speaks_tls_with_a_client_certificate);
+}
+
+fn a_bad_argument_is_refused_with_its_cause(world: World) {
+    for (arguments, cause) in [
+        ("", "--etcd"),
+        ("--etcd=https://localhost:1", "needs --cacert"),
+        ("--etcd=https://localhost:1 --cacert=none.pem", "cannot read none.pem"),
+        ("--etcd=localhost:1,", "cannot use etcd at ``"),
+        ("--etcd=localhost:1 --cert=a", "--key"),
+        ("--etcd=localhost:1 --ttl=1500ms", "2 or more whole seconds"),
+        ("--etcd=localhost:1 --host=a/b", "letters, digits"),
+    ] {
+        let mut command = world.program(binary());
+        Ran::of(command.arg("--state-dir=state").args(arguments.split_whitespace()))
+            .says(2, &[cause]);
+    }
+    world
+        .cli(&["--fleet", "list"])
+        .says(3, &["run/fleet: No such file", "Is `presenced-fleet` running?"]);
+}
+
+#[track_caller]
+fn expect_logged(host: &Machine, phrase: &str) {
+    wait_until(phrase, || host.fleet_log().contains(phrase));
+}
+
+fn it_names_what_it_waits_for(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let mut a = lab.unstarted("a", LONG);
+    let config = fs::read_to_string(a.path("config.toml")).unwrap();
+    (a.monitor, lab.members[0].process) = (None, None);
+    a.launch();
+    expect_logged(&a, "cannot reach etcd at http://10.0.0.1:2379: Connection refused");
+    a.run(&["list"]).says(3, &["cannot reach etcd"]);
+    lab.members[0].restart();
+    expect_logged(&a, "cannot use the monitor at");
+    a.configure(config.split_once('\n').unwrap().1);
+    a.restart_monitor();
+    expect_logged(&a, &format!("uid {FLEET_USER} is not among the `observers`"));
+    a.run(&["claim", "job", "--", "true"]).says(3, &["not among the `observers`"]);
+    a.configure(&config);
+    a.monitor.as_ref().unwrap().process.signal(Signal::HUP);
+    a.await_joined();
+    assert!(a.fleet_log().lines().count() < 20, "{}", a.fleet_log());
+
+    let again = ["--etcd=10.0.0.1:2379", "--state-dir=run/fleet-state"];
+    Ran::of(a.program(binary()).args(again)).says(1, &["another presenced-fleet is using it"]);
+    a.daemon.as_ref().unwrap().signal(Signal::TERM);
+    assert_eq!(a.daemon.as_mut().unwrap().exit_code(), Some(0));
+    assert!(!a.fleet_socket().exists());
+}
+
+fn keys_of_a_later_format_are_left_alone(world: World) {
+    let mut lab = Lab::new(world, 1);
+    lab.etcdctl("put /presenced/format 2");
+    let mut a = lab.unstarted("a", LONG);
+    a.launch();
+    assert_eq!(a.daemon.as_mut().unwrap().exit_code(), Some(1));
+    expect_logged(&a, "have format 2, and this release reads 1");
+    assert_eq!(lab.etcdctl("get --prefix /").trim(), "/presenced/format\n2");
+    lab.host("a", &["--prefix", "/other/"]);
+    assert_eq!(lab.etcdctl("get --print-value-only /other/format").trim(), "1");
+}
+
+fn a_new_host_with_a_lost_ones_name_forgets_its_sessions(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let mut old = lab.host("a", LONG);
+    let (_agent, holder) = (old.announce("x"), old.actor());
+    old.expect_state("x", "alive");
+    old.claim("job", &holder);
+    old.daemon = None;
+    lab.revoke_lease_of("a");
+    let new = lab.host("a", LONG);
+    assert_eq!(types(&new.events("id=x")), ["alive", "indeterminate", "forgotten"]);
+    assert_eq!(new.claim("job", &new.actor()).0, 201);
+}
+
+fn a_host_that_reboots_within_its_lease_waits_it_out(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let mut a = lab.host("a", LONG);
+    a.daemon = None;
+    // A copy of the file gives another seat, as a new boot does.
+    let (file, copy) = (a.path("run/fleet-state/installation"), a.path("copy"));
+    fs::copy(&file, &copy).and_then(|_| fs::rename(&copy, &file)).unwrap();
+    std::os::unix::fs::chown(file, Some(FLEET_USER), None).unwrap();
+    a.launch();
+    expect_logged(&a, "last boot");
+    lab.revoke_lease_of("a");
+    a.await_joined();
+}
+
+fn it_speaks_tls_with_a_client_certificate(world: World) {
+    let (openssl, mut lab) = (need_program("openssl"), Lab::bare(world));
+    let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false -addext subjectAltName=IP:10.0.0.1";
+    for (name, options) in [("ca", ""), ("other", ""), ("etcd", signed), ("host", signed)] {
+        let words = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+        );
+        Ran::of(lab.world.program(&openssl).args(words.split_whitespace())).says(0, &[]);
+    }
+    std::os::unix::fs::chown(lab.world.path("host.key"), Some(FLEET_USER), None).unwrap();
+    let secure = [
+        "--cert-file=etcd.pem",
+        "--key-file=etcd.key",
+        "--trusted-ca-file=ca.pem",
+        "--client-cert-auth",
+    ];
+    lab.add_member(1, "https", &secure);
+    let [ca, other, cert, key] = ["ca.pem", "other.pem", "host.pem", "host.key"]
+        .map(|name| lab.world.path(name).display().to_string());
+    let etcd = ["--etcd", "https://10.0.0.1:2379"];
+
+    let a =
+        lab.host("a", &[&etcd[..], &["--cacert", &ca, "--cert", &cert, "--key", &key]].concat());
+    a.run(&["claim", "job", "--", "true"]).says(0, &[]);
+    for (name, arguments, cause) in [
+        ("b", &["--cacert", &ca][..], "received fatal alert"),
+        ("c", &["--cacert", &other, "--cert", &cert, "--key", &key], "invalid peer certificate"),
+    ] {
+        let mut refused = lab.unstarted(name, &[&etcd, arguments].concat());
+        refused.launch();
+        expect_logged(&refused, cause);
+    }
+    assert_eq!(a.get("/v1/status")["hosts"].as_object().unwrap().len(), 1);
+}

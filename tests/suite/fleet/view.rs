@@ -1,0 +1,189 @@
+//! The monitor's API and commands, over all hosts.
+
+use std::{fs, process::Stdio};
+
+use presenced_testkit::{actor::Process, as_user, fleet::FLEET_USER, wait_until};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::lab::*;
+use crate::{Suite, world::*};
+
+pub fn register(suite: &mut Suite) {
+    suite.once(a_death_on_one_host_is_told_on_another_with_its_cause);
+    suite.once(the_commands_work_as_for_one_host);
+    suite.once(a_user_sees_only_their_own_on_every_host);
+    suite.once(a_change_that_has_no_event_arrives_too);
+    suite.once(a_stream_resumes_on_any_host_and_across_restarts);
+    suite.once(what_the_monitors_log_has_lost_is_a_gap_and_is_made_good);
+    suite.once(a_host_at_rest_only_renews_its_lease);
+}
+
+fn a_death_on_one_host_is_told_on_another_with_its_cause(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (agent, mut leaver) = (a.announce("agent"), a.announce("leaver"));
+    let shown = b
+        .expect("reg/agent", json!({ "host": "a", "pid": agent.pid, "meta": { "task": "agent" } }));
+    let mut own = a.monitor.as_ref().unwrap().get("/v1/sessions/reg/agent");
+    (own["host"], own["since"]) = ("a".into(), shown["since"].clone());
+    assert_eq!(shown, own);
+
+    b.expect_state("leaver", "alive");
+    let mut stream =
+        b.open("GET", "/v1/events?follow=true&type=dead,withdrawn,exited", "").unwrap();
+    agent.kill();
+    let death = json!({ "type": "dead", "host": "a", "outcome": "killed", "exit": { "signal": "SIGKILL" } });
+    assert_fits(&stream.next().unwrap(), death);
+    b.expect("reg/agent", json!({ "state": "dead", "outcome": "killed" }));
+    fs::remove_file(a.record("leaver")).unwrap();
+    assert_fits(
+        &stream.next().unwrap(),
+        json!({ "type": "withdrawn", "reason": "record-removed" }),
+    );
+    leaver.exit(3);
+    assert_fits(&stream.next().unwrap(), json!({ "type": "exited", "outcome": "failed" }));
+    assert_eq!(b.get("/v1/sessions/reg/leaver?wait=exited")["exit"]["code"], 3);
+    assert_eq!(b.get("/v1/sessions")["sessions"], json!([]));
+}
+
+fn the_commands_work_as_for_one_host(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (first, second) = (a.announce("x"), b.announce("x"));
+    for host in ["a", "b"] {
+        b.expect(&format!("reg/x?host={host}"), json!({ "state": "alive" }));
+    }
+    b.run(&["list"]).says(0, &["HOST  SESSION", "a     reg/x", "b     reg/x"]);
+    assert!(!b.run(&["list", "--host", "a"]).says(0, &["a     reg/x"]).out.contains("\nb "));
+    b.run(&["status"]).says(0, &["presenced-fleet", "on b", "REACHABLE", "reg       2"]);
+    b.run(&["metrics"]).says(0, &[r#"presenced_fleet_host_reachable{host="a"} 1"#]);
+    b.run(&["check", "reg/x", "--host", "a"]).says(0, &["reg/x on a is alive"]);
+    b.run(&["wait", "reg/x", "--timeout", "50ms"]).says(3, &["timed out"]);
+    let mut waiter = Process::spawn(b.cli(&["wait", "reg/x", "--host", "a"]).stdout(Stdio::null()));
+    first.kill();
+    assert_eq!(waiter.exit_code(), Some(0));
+    b.run(&["check", "reg/x", "--host", "a"]).says(1, &["killed by SIGKILL"]);
+    a.run(&["check", "reg/x"]).says(0, &["on b"]);
+    second.kill();
+    a.expect_state("x", "dead");
+    a.run(&["events", "--type", "dead", "--host", "b"]).says(0, &["dead reg/x on b"]);
+    assert_eq!(a.run(&["events", "--summary", "--json"]).lines()[0]["killed"], 2);
+    a.run(&["check", "reg/never"]).says(1, &["not known"]);
+    a.run(&["list", "--host", "c"]).says(2, &["no host `c`"]);
+    a.run(&["list", "--registry", "gre"]).says(2, &["there are fleet, local, reg"]);
+    a.run(&["reap", "reg/x"]).says(2, &["without --fleet"]);
+    Ran::of(a.presenced().args(["list", "--host", "a"])).says(2, &["needs --fleet"]);
+    assert_eq!(a.call("POST", "/v1/sessions/reg/x/reap", "").0, 405);
+}
+
+fn a_user_sees_only_their_own_on_every_host(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (hers, _his) =
+        (a.announce_by(a.actor_of(ALICE), "hers"), a.announce_by(a.actor_of(BOB), "his"));
+    for id in ["hers", "his"] {
+        b.expect_state(id, "alive");
+    }
+    hers.kill();
+    let sender = b.expect_state("hers", "dead")["exit"]["sender"].take();
+    assert_eq!(sender.is_object(), has_source("ebpf-exit"));
+    as_user(ALICE, || {
+        assert_eq!(b.get("/v1/sessions")["sessions"], json!([]));
+        assert_eq!(b.call("GET", "/v1/sessions/reg/his", "").0, 404);
+        assert_eq!(b.call("GET", &format!("/v1/sessions?uid={BOB}"), "").0, 403);
+        assert_eq!(b.get("/v1/sessions/reg/hers")["exit"]["sender"], Value::Null);
+        assert_fits(&b.get("/v1/status")["hosts"]["a"], json!({ "alive": 0, "dead": 1 }));
+        let events = b.events("");
+        assert!(
+            events.iter().all(|event| event["uid"] != BOB && event["exit"]["sender"].is_null())
+        );
+        assert!(types(&events).contains(&"dead"));
+        assert_eq!(a.monitor.as_ref().unwrap().call("GET", "/v1/outline", "").0, 403);
+    });
+    assert_eq!(as_user(FLEET_USER, || b.get("/v1/sessions")), b.get("/v1/sessions"));
+}
+
+fn a_change_that_has_no_event_arrives_too(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let mut agent = a.announce("x");
+    let generation = b.expect_state("x", "alive")["generation"].take();
+    agent.publish(&a.record("x"), json!({ "pid": agent.pid, "task": "next" }));
+    b.expect("reg/x", json!({ "meta": { "task": "next" }, "generation": generation }));
+    assert_eq!(types(&b.events("id=x")), ["alive"]);
+
+    let config = fs::read_to_string(a.path("config.toml")).unwrap();
+    a.configure(
+        &(config + "unresponsive_after = '100ms'\n[[registry]]\nname = 'new'\nsockets = ['@/n/*']"),
+    );
+    a.monitor.as_ref().unwrap().process.signal(Signal::HUP);
+    wait_until("the new registry", || b.call("GET", "/v1/sessions?registry=new", "").0 == 200);
+    agent.freeze();
+    b.expect("reg/x", json!({ "state": "alive", "unresponsive": "stopped" }));
+    agent.thaw();
+    b.expect("reg/x", json!({ "state": "alive", "unresponsive": null }));
+}
+
+fn a_stream_resumes_on_any_host_and_across_restarts(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, mut b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let since = format!("type=alive,dead&since={}", b.get("/v1/sessions")["seq"]);
+    (a.daemon, b.daemon) = (None, None);
+    // More than one transaction holds.
+    let mut owner = a.actor();
+    (0..300).for_each(|n| owner.publish(&a.record(&format!("s{n}")), json!({ "pid": owner.pid })));
+    wait_until("the monitor", || a.monitor.as_ref().unwrap().sessions().len() == 300);
+    owner.kill();
+    a.launch();
+    b.launch();
+    wait_until("the events", || {
+        b.open("GET", &format!("/v1/events?{since}"), "").is_ok_and(|e| e.count() == 600)
+    });
+    let events = b.events(&since);
+    assert_eq!(a.events(&since), events);
+    assert_eq!(a.events(&format!("type=alive,dead&since={}", events[449]["seq"])), events[450..]);
+
+    lab.compact();
+    b.launch();
+    b.await_joined();
+    assert_eq!(b.call("GET", &format!("/v1/events?{since}"), "").1["error"], "gone");
+    assert_eq!(b.call("GET", "/v1/events?since=9000000000000000", "").0, 410);
+}
+
+fn what_the_monitors_log_has_lost_is_a_gap_and_is_made_good(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, b) = (lab.unstarted("a", LONG), lab.host("b", LONG));
+    a.configure(
+        &("limits.log_bytes = 4096\n".to_owned()
+            + &fs::read_to_string(a.path("config.toml")).unwrap()),
+    );
+    a.restart_monitor();
+    let (doomed, _survivor) = (a.announce("doomed"), a.announce("survivor"));
+    a.launch();
+    for id in ["doomed", "survivor"] {
+        b.expect_state(id, "alive");
+    }
+    a.daemon = None;
+    doomed.kill();
+    let late: Vec<_> = (0..40).map(|n| a.announce(&format!("late{n}"))).collect();
+    wait_until("the monitor", || a.monitor.as_ref().unwrap().sessions().len() == late.len() + 1);
+    a.launch();
+    b.expect("reg/doomed", json!({ "state": "dead", "outcome": "killed" }));
+    wait_until("the rest", || b.get("/v1/status")["hosts"]["a"]["alive"] == 41);
+    assert_eq!(types(&b.events("id=doomed")), ["alive", "gap", "dead"]);
+    assert_eq!(types(&b.events("id=survivor")), ["alive", "gap"]);
+}
+
+fn a_host_at_rest_only_renews_its_lease(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let a = lab.host("a", &["--ttl", "5s"]);
+    let _agents: Vec<_> = (0..20).map(|n| a.announce(&n.to_string())).collect();
+    let _stream = a.open("GET", "/v1/events?follow=true", "").unwrap();
+    wait_until("the sessions", || a.get("/v1/status")["hosts"]["a"]["alive"] == 20);
+    wait_until("three renewals with no other request", || {
+        let (renewals, others) = lab.members[0].requests();
+        wait_until("three renewals", || lab.members[0].requests().0 >= renewals + 3);
+        lab.members[0].requests().1 == others
+    });
+}
