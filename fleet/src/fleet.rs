@@ -49,6 +49,11 @@ pub struct Fleet {
 pub struct Complaint(Mutex<Vec<String>>);
 
 impl Complaint {
+    /// One that is not logged.
+    pub fn standing(text: &str) -> Self {
+        Self(Mutex::new(vec![text.to_owned()]))
+    }
+
     pub fn raise(&self, error: &anyhow::Error) {
         let (text, mut raised) = (format!("{error:#}"), self.0.lock());
         match raised.iter().position(|earlier| *earlier == text) {

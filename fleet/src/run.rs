@@ -18,7 +18,7 @@ use crate::{
     Args, api,
     args::host_name,
     etcd::Etcd,
-    fleet::Fleet,
+    fleet::{Complaint, Fleet},
     identity::Identity,
     keys::Keys,
     lease::{self, Lease},
@@ -86,7 +86,7 @@ impl Args {
             replica: Default::default(),
             observers: Default::default(),
             orders,
-            obstacle: Default::default(),
+            obstacle: Complaint::standing("it has yet to join"),
             latest: Default::default(),
             is_stopping: Default::default(),
         });
