@@ -8,6 +8,7 @@ use etcd_client::{
     TxnResponse,
 };
 use tokio::sync::watch;
+use tonic::Code;
 
 use crate::Args;
 
@@ -40,6 +41,21 @@ impl std::fmt::Display for Compacted {
         f.write_str("etcd no longer has the revision that was asked for")
     }
 }
+
+/// A member that is well has said no, as one does whose database is full.
+#[derive(Debug)]
+pub struct Refused(String);
+
+impl std::error::Error for Refused {}
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "etcd refuses: {}", self.0)
+    }
+}
+
+const REFUSALS: [Code; 4] =
+    [Code::InvalidArgument, Code::PermissionDenied, Code::ResourceExhausted, Code::Unauthenticated];
 
 impl Etcd {
     /// Checks the arguments. It connects at the first request.
@@ -91,12 +107,15 @@ impl Etcd {
         let answer = tokio::select! {
             biased;
             answer = tokio::time::timeout(patience, request) => answer,
-            () = self.left(member) => return Err(anyhow!("etcd at {} has failed", self.url(member))),
+            () = self.left(member) => return Err(anyhow!("cannot reach etcd at {}", self.url(member))),
         };
         let error = match answer {
             Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(etcd_client::Error::GRpcStatus(s))) if s.code() == tonic::Code::OutOfRange => {
+            Ok(Err(etcd_client::Error::GRpcStatus(s))) if s.code() == Code::OutOfRange => {
                 return Err(Compacted.into());
+            }
+            Ok(Err(etcd_client::Error::GRpcStatus(s))) if REFUSALS.contains(&s.code()) => {
+                return Err(Refused(s.message().to_owned()).into());
             }
             Ok(Err(error)) => explained(error),
             Err(_) => anyhow!("no answer within {patience:?}"),

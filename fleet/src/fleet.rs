@@ -39,6 +39,8 @@ pub struct Fleet {
     pub orders: mpsc::Sender<Order>,
     /// Why this host is not publishing.
     pub obstacle: Complaint,
+    /// Why a host that has no lease is still shown as reachable.
+    pub unmarked: Complaint,
     /// When etcd was last asked for the journal's revision, and what that was.
     pub latest: tokio::sync::Mutex<Option<(Instant, i64)>>,
     pub is_stopping: watch::Sender<bool>,

@@ -145,12 +145,14 @@ impl Lease {
     }
 
     /// Makes the host unreachable on purpose. If etcd does not hear of it, the lease lapses.
-    pub async fn give_up(&self, etcd: &Etcd) {
-        let Some(id) = self.standing.borrow().attached else { return };
+    /// Returns whether there was one to give up.
+    pub async fn give_up(&self, etcd: &Etcd) -> bool {
+        let Some(id) = self.standing.borrow().attached else { return false };
         self.doubt();
         self.standing.send_modify(|standing| standing.id = None);
         let member = etcd.member();
         let _ = etcd.ask(&member, PATIENCE, member.client.lease_client().revoke(id)).await;
+        true
     }
 
     /// For how much longer this host's claims are sure.

@@ -87,6 +87,7 @@ impl Args {
             observers: Default::default(),
             orders,
             obstacle: Complaint::standing("it has yet to join"),
+            unmarked: Default::default(),
             latest: Default::default(),
             is_stopping: Default::default(),
         });

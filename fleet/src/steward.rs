@@ -10,9 +10,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    etcd::Refused,
     event,
     fleet::Fleet,
-    keys::{Host, Key, Keys},
+    keys::{BYTE_LIMIT, Host, Key, Keys, WRITE_LIMIT},
     lease::GRACE,
     replica::{Replica, Versioned},
 };
@@ -21,8 +22,6 @@ const ROUND: Duration = Duration::from_millis(100);
 /// Between the turns of hosts, so that they do not all try at once.
 const STAGGER: Duration = Duration::from_millis(250);
 const LAST_TURN: usize = 8;
-/// In one transaction, which etcd limits to 128 operations and 1.5 MiB.
-const CLAIM_LIMIT: usize = 100;
 
 pub async fn run(fleet: &Fleet) {
     // When each was first seen with no lease, and the revision that its key had then.
@@ -33,9 +32,15 @@ pub async fn run(fleet: &Fleet) {
             false
         });
         let (steps, rest) = plan(fleet, &fleet.replica.borrow(), &mut absent);
+        let mut refusal = None;
         for step in steps {
-            // After a failure, the next round plans again.
-            let _ = fleet.etcd.commit(step).await;
+            // After any failure, the next round plans again.
+            let error = fleet.etcd.commit(step).await.err();
+            refusal = error.filter(anyhow::Error::is::<Refused>).or(refusal);
+        }
+        match refusal {
+            Some(error) => fleet.unmarked.raise(&error.context("cannot mark a host as lost")),
+            None => _ = fleet.unmarked.withdraw(),
         }
         sleep(ROUND).await;
         let mut changes = fleet.replica.subscribe();
@@ -77,10 +82,14 @@ fn plan(
 
 /// For a host with no lease: it loses its claims, some at a time, and after that is forgotten.
 pub fn next_step(keys: &Keys, replica: &Replica, name: &str, host: &Versioned<Host>) -> Txn {
-    let (now, claims) = (Time::now(), Vec::from_iter(replica.claims_of(name).take(CLAIM_LIMIT)));
-    let mut writes: Vec<_> = claims.iter().map(|claim| keys.delete(claim.key())).collect();
-    let mut events: String = claims.iter().map(|claim| claim.loss()).collect();
-    if host.value.lost.is_some() && claims.is_empty() {
+    let (now, mut writes, mut events) = (Time::now(), Vec::new(), String::new());
+    for claim in replica.claims_of(name).take(WRITE_LIMIT) {
+        if events.len() < BYTE_LIMIT {
+            writes.push(keys.delete(claim.key()));
+            events += &claim.loss();
+        }
+    }
+    if host.value.lost.is_some() && writes.is_empty() {
         events += &event::of_host("forgotten", now, name, json!({}));
         writes
             .push(TxnOp::delete(keys.sessions_of(name), Some(DeleteOptions::new().with_prefix())));

@@ -58,6 +58,7 @@ pub fn test(sh: &Shell, args: Args) -> Result<()> {
     guest
         .write("/etc/systemd/system/multi-user.target.d/job.conf", "[Unit]\nWants=job.service\n")?;
     guest.write("/etc/hostname", "guest\n")?;
+    guest.write("/etc/hosts", "127.0.0.1 localhost guest\n")?;
     guest.boot(Some(&debian), args.limit.into())
 }
 

@@ -37,7 +37,7 @@ pub async fn stream(
     let (cursor, last) = {
         let history = &fleet.replica.borrow().history;
         let cursor = since.unwrap_or(if follow { history.seq } else { 0 });
-        if !history.resumes(cursor) {
+        if since.is_some_and(|since| !history.resumes(since)) {
             return Err(Error::gone(cursor));
         }
         (cursor, (!follow).then_some(history.seq))
@@ -53,7 +53,7 @@ impl Events for Reader {
     /// A stream that would stay silent because etcd is out of reach ends, after what it has.
     async fn read(&mut self, mut each: impl FnMut(&Header, &[u8]) + Send) -> io::Result<bool> {
         let has_news = |Replica { history, .. }: &Replica| {
-            !history.resumes(self.cursor) || history.after(self.cursor).next().is_some()
+            !history.keeps(self.cursor) || history.after(self.cursor).next().is_some()
         };
         tokio::task::yield_now().await;
         if self.last.is_none() {
@@ -64,7 +64,7 @@ impl Events for Reader {
             }
         }
         let (history, start) = (&self.fleet.replica.borrow().history, self.cursor);
-        if !history.resumes(start) {
+        if !history.keeps(start) {
             return Err(io::Error::other("the subscriber fell behind the history"));
         }
         let is_wanted =

@@ -101,6 +101,7 @@ impl Fleet {
     /// Makes the replica current, and checks the names that a request gives.
     async fn current(&self, registry: Option<&str>, host: Option<&str>) -> Result<(), Error> {
         self.catch_up().await.map_err(no_etcd)?;
+        self.unmarked.latest().map_or(Ok(()), |cause| Err(no_etcd(cause)))?;
         let replica = self.replica.borrow();
         let has_been_seen = |host: &str| {
             let mut events = replica.history.after(0);

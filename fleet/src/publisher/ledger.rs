@@ -15,15 +15,10 @@ use presenced_core::EPILOGUE;
 
 use crate::{
     event::{self, Event},
-    keys::{Claim, Host, Key, Keys},
+    keys::{BYTE_LIMIT, Claim, Host, Key, Keys, WRITE_LIMIT},
     monitor::is_backing,
     replica::Replica,
 };
-
-/// For one transaction, which etcd limits to 128 operations and 1.5 MiB. A key's value is about as
-/// long as its event.
-const WRITE_LIMIT: usize = 100;
-const EVENT_BYTES_LIMIT: usize = 128 << 10;
 
 pub struct Ledger<'a> {
     keys: &'a Keys,
@@ -37,7 +32,8 @@ pub struct Ledger<'a> {
     ended_claims: HashMap<u64, Claim>,
     /// What etcd does not have yet.
     events: String,
-    writes: BTreeMap<String, TxnOp>,
+    /// By key. `None` deletes it.
+    writes: BTreeMap<String, Option<String>>,
 }
 
 /// A backing claim as the fleet claim `named`.
@@ -57,7 +53,8 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.writes.len() >= WRITE_LIMIT || self.events.len() >= EVENT_BYTES_LIMIT
+        let values: usize = self.writes.values().flatten().map(String::len).sum();
+        self.writes.len() >= WRITE_LIMIT || values + self.events.len() >= BYTE_LIMIT
     }
 
     /// The next transaction, if there is anything to say.
@@ -65,7 +62,12 @@ impl<'a> Ledger<'a> {
         (even_if_none || !self.events.is_empty() || !self.writes.is_empty()).then(|| {
             let host = self.keys.put(Key::Host(&self.name), &self.host);
             let journal = self.keys.log(std::mem::take(&mut self.events));
-            std::mem::take(&mut self.writes).into_values().chain([host, journal]).collect()
+            let writes =
+                std::mem::take(&mut self.writes).into_iter().map(|(key, value)| match value {
+                    Some(value) => TxnOp::put(key, value.trim_end(), None),
+                    None => TxnOp::delete(key, None),
+                });
+            writes.chain([host, journal]).collect()
         })
     }
 
@@ -127,22 +129,22 @@ impl<'a> Ledger<'a> {
 
     fn put_session(&mut self, session: View) {
         let generation = session.generation;
-        let key = || Key::Session(&self.name, generation);
+        let key = self.keys.name(Key::Session(&self.name, generation));
         if session.state != State::Dead {
-            self.writes.insert(self.keys.name(key()), self.keys.put(key(), &session));
+            self.writes.insert(key, Some(json_line(&session)));
             self.sessions.insert(generation, session);
         } else if self.sessions.remove(&generation).is_some() {
-            self.writes.insert(self.keys.name(key()), self.keys.delete(key()));
+            self.writes.insert(key, None);
         }
     }
 
     fn put_claim(&mut self, claim: Claim) {
         let name = self.keys.name(claim.key());
         if claim.session.state != State::Dead {
-            self.writes.insert(name, self.keys.put(claim.key(), &claim));
+            self.writes.insert(name, Some(json_line(&claim)));
             self.claims.insert(claim.backing, claim);
         } else {
-            self.writes.insert(name, self.keys.delete(claim.key()));
+            self.writes.insert(name, None);
             self.claims.remove(&claim.backing);
             self.ended_claims.retain(|_, ended| ended.session.since.age() < 2 * EPILOGUE);
             self.ended_claims

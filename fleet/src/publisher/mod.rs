@@ -24,7 +24,13 @@ use self::{
     joining::{Term, Twin},
     ledger::Ledger,
 };
-use crate::{etcd::RETRY, fleet::Fleet, keys::Key, monitor::Feed, replica::Replica};
+use crate::{
+    etcd::RETRY,
+    fleet::{CLIENT_PATIENCE, Fleet},
+    keys::Key,
+    monitor::Feed,
+    replica::Replica,
+};
 
 /// Between questions to the monitor, which show that it answers and whether it has edits.
 const POLL: Duration = Duration::from_millis(500);
@@ -36,22 +42,30 @@ struct Publisher<'a> {
     feed: Option<Feed>,
     /// The monitor's count of edits when its sessions were last listed. `None` if a listing is due.
     edits: Option<u64>,
+    /// When etcd was last brought closer to the monitor, or was found to have all.
+    progressed: &'a mut Instant,
 }
 
 /// Returns only if another host has this one's name.
 pub async fn run(fleet: &Fleet, mut orders: Receiver<Order>) -> anyhow::Error {
-    let (mut heard, mut failed) = (Instant::now(), None::<Instant>);
+    let (mut progressed, mut failed) = (Instant::now(), None::<Instant>);
     loop {
-        let Err(error) = serve_term(fleet, &mut orders, &mut heard).await;
+        let Err(error) = serve_term(fleet, &mut orders, &mut progressed).await;
         if error.is::<Twin>() {
             return error;
         }
         if fleet.lease.cut_off().is_none() {
             fleet.obstacle.raise(&error);
         }
-        // Nobody is watching this host's sessions, so it must not vouch for them.
-        if heard.elapsed() >= fleet.lease.ttl {
-            fleet.lease.give_up(&fleet.etcd).await;
+        // No death on this host would reach the others, so it must not vouch for its sessions.
+        if progressed.elapsed() >= fleet.lease.ttl && fleet.lease.give_up(&fleet.etcd).await {
+            // To join again at once would keep it from being marked.
+            let is_lost = |replica: &Replica| {
+                replica.lost_since(&fleet.host).is_some()
+                    && replica.claims_of(&fleet.host).next().is_none()
+            };
+            let _ = timeout(fleet.lease.ttl + CLIENT_PATIENCE, fleet.until(is_lost)).await;
+            progressed = Instant::now();
         }
         if failed.replace(Instant::now()).is_some_and(|earlier| earlier.elapsed() < 2 * RETRY) {
             sleep(RETRY).await;
@@ -59,21 +73,20 @@ pub async fn run(fleet: &Fleet, mut orders: Receiver<Order>) -> anyhow::Error {
     }
 }
 
-async fn outline(fleet: &Fleet, heard: &mut Instant) -> Result<Outline> {
+async fn outline(fleet: &Fleet) -> Result<Outline> {
     let outline = fleet.monitor.outline().await?;
     fleet.observers.lock().clone_from(&outline.observers);
-    *heard = Instant::now();
     Ok(outline)
 }
 
 async fn serve_term(
     fleet: &Fleet,
     orders: &mut Receiver<Order>,
-    heard: &mut Instant,
+    progressed: &mut Instant,
 ) -> Result<Infallible> {
-    outline(fleet, heard).await?;
+    outline(fleet).await?;
     let (term, ledger) = joining::join(fleet).await?;
-    let mut publisher = Publisher { fleet, term, ledger, feed: None, edits: None };
+    let mut publisher = Publisher { fleet, term, ledger, feed: None, edits: None, progressed };
     let is_unseated = |replica: &Replica| {
         replica.leases.get(&fleet.host).is_none_or(|seat| seat.revision != term.revision)
     };
@@ -84,19 +97,15 @@ async fn serve_term(
             bail!("this host's lease has gone")
         }
         () = fleet.lease.detached(term.lease) => bail!("this host's lease may have lapsed"),
-        failed = publisher.publish(orders, heard) => failed,
+        failed = publisher.publish(orders) => failed,
     }
 }
 
 impl Publisher<'_> {
-    async fn publish(
-        &mut self,
-        orders: &mut Receiver<Order>,
-        heard: &mut Instant,
-    ) -> Result<Infallible> {
+    async fn publish(&mut self, orders: &mut Receiver<Order>) -> Result<Infallible> {
         let fleet = self.fleet;
         self.end_told_claims().await?;
-        self.refresh(outline(fleet, heard).await?).await?;
+        self.refresh(outline(fleet).await?).await?;
         // Only now, or the sessions that died meanwhile would seem alive for a moment.
         if self.ledger.host.lost.take().is_some() {
             self.ledger.say("reachable", json!({}));
@@ -115,7 +124,10 @@ impl Publisher<'_> {
                     self.absorb_ready().await?;
                     self.serve(order).await?;
                 }
-                _ = poll.tick() => self.refresh(outline(fleet, heard).await?).await?,
+                _ = poll.tick() => {
+                    self.refresh(outline(fleet).await?).await?;
+                    *self.progressed = Instant::now();
+                }
             }
         }
     }
@@ -226,6 +238,7 @@ impl Publisher<'_> {
         let reply =
             self.fleet.etcd.commit(Txn::new().when([self.is_in_term()]).and_then(writes)).await?;
         ensure!(reply.succeeded(), "this host's lease has gone");
+        *self.progressed = Instant::now();
         Ok(())
     }
 }

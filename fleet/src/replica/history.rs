@@ -1,6 +1,9 @@
 //! The fleet's recent events, numbered alike on every host.
 
-use std::collections::VecDeque;
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+};
 
 use presenced_api::{
     Header,
@@ -20,6 +23,8 @@ pub struct History {
     kept_after: u64,
     events: VecDeque<(Header, String)>,
     bytes: usize,
+    /// By token, the claims whose loss this host told early, and so leaves out where others have it.
+    early: HashMap<u64, Range<u64>>,
 }
 
 impl History {
@@ -34,7 +39,27 @@ impl History {
         lines.iter().for_each(|line| self.add(line));
     }
 
-    pub fn add(&mut self, line: &str) {
+    /// Its number is drawn at random, so that a cursor shows which host it came from.
+    pub fn add_early_loss(&mut self, token: u64, line: &str) {
+        self.expect_loss(token, self.seq / STRIDE * STRIDE + 1);
+        if self.seq.is_multiple_of(STRIDE) {
+            self.seq += fastrand::u64(..STRIDE / 4);
+        }
+        self.add(line);
+    }
+
+    /// A reader who comes from another host, with a cursor from `start` on, may not have had it.
+    pub fn expect_loss(&mut self, token: u64, start: u64) {
+        self.early.retain(|_, cursors| cursors.end > self.kept_after);
+        self.early.insert(token, start..u64::MAX);
+    }
+
+    /// The other hosts have it at this revision.
+    pub fn settle_loss(&mut self, token: u64, revision: i64) {
+        self.early.entry(token).and_modify(|cursors| cursors.end = revision as u64 * STRIDE);
+    }
+
+    fn add(&mut self, line: &str) {
         self.seq += 1;
         let Some(mut event) = parse_own_json(line.as_bytes()).ok().filter(|e| e.is_object()) else {
             return;
@@ -49,12 +74,32 @@ impl History {
         }
     }
 
-    /// Whether all the events after `since` are here. 0 asks for whatever is.
+    /// Whether a reader who has had all up to `since`, from any host, would miss nothing here.
     pub fn resumes(&self, since: u64) -> bool {
+        let is_ours = (1..STRIDE / 2).contains(&(since % STRIDE))
+            && self.events.binary_search_by_key(&since, |(header, _)| header.seq).is_ok();
+        self.keeps(since)
+            && (is_ours || !self.early.values().any(|cursors| cursors.contains(&since)))
+    }
+
+    /// Whether all the events after `since` are here. 0 asks for whatever is.
+    pub fn keeps(&self, since: u64) -> bool {
         since == 0 || (self.kept_after..self.seq / STRIDE * STRIDE + STRIDE / 2).contains(&since)
     }
 
     pub fn after(&self, since: u64) -> impl Iterator<Item = &(Header, String)> {
         self.events.range(self.events.partition_point(|(header, _)| header.seq <= since)..)
     }
+}
+
+#[test]
+fn a_cursor_from_another_host_cannot_pass_over_an_early_loss() {
+    let (mut history, line) = (History::beginning_after(5), r#"{"type":"withdrawn"}"#);
+    history.add_early_loss(3, line);
+    let own = history.seq;
+    history.add_revision(6, &[line.to_owned()]);
+    history.settle_loss(3, 7);
+    history.add_revision(7, &[String::new()]);
+    let cursors = [0, 5 * STRIDE, own, own + 1, 6 * STRIDE, 7 * STRIDE];
+    assert_eq!(cursors.map(|since| history.resumes(since)), [true, true, true, false, false, true]);
 }

@@ -149,8 +149,10 @@ impl Replica {
             (Key::Host(host), None) => _ = self.hosts.remove(*host),
             (Key::Lease(host), None) => _ = self.leases.remove(*host),
             (Key::Claim(uid, id), None) => {
-                let claim = self.claims.remove(&(*uid, (*id).into()));
-                claim.into_iter().for_each(|claim| _ = self.told.remove(&claim.session.generation));
+                if let Some(claim) = self.claims.remove(&(*uid, (*id).into())) {
+                    self.told.remove(&claim.session.generation);
+                    self.history.settle_loss(claim.session.generation, revision);
+                }
             }
             // A session's key goes with the event that ends it, or with its host.
             (Key::Session(..), None) | (Key::Format | Key::Journal, _) => {}
@@ -199,6 +201,9 @@ impl Replica {
                 ..claim.session.clone()
             };
             self.table.put(Row { session, ..claim.row() });
+            if self.claim_at(&claim.row().key()).is_some() {
+                self.history.expect_loss(claim.session.generation, 1);
+            }
         }
     }
 
@@ -208,7 +213,7 @@ impl Replica {
             self.claims_of(host).filter(|claim| !self.has_ended(claim)).cloned().collect();
         for claim in &held {
             let line = self.follow(&claim.loss(), self.revision);
-            self.history.add(&line);
+            self.history.add_early_loss(claim.session.generation, &line);
             self.told.insert(claim.session.generation);
         }
         held

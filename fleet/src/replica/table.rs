@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use presenced_api::{State, Time, View};
+use presenced_api::{State, Time, View, text::json_line};
 
-/// How long an ended session can be looked up, and how many can.
+/// How long an ended session can be looked up, and how much JSON each user's may come to.
 const AFTERLIFE: Duration = Duration::from_secs(600);
-const ENDED_LIMIT: usize = 100_000;
+const ENDED_BYTES_LIMIT: usize = 16 << 20;
 
 /// The uid comes first, so that no user's question walks another's sessions.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,8 +43,15 @@ impl Row {
 #[derive(Default)]
 pub struct Table {
     rows: BTreeMap<RowKey, Arc<Row>>,
-    /// Oldest first.
-    ended: VecDeque<(Time, RowKey)>,
+    /// By uid.
+    ended: BTreeMap<u32, Ended>,
+}
+
+#[derive(Default)]
+struct Ended {
+    /// Oldest first, each with its size.
+    queue: VecDeque<(Time, RowKey, usize)>,
+    bytes: usize,
 }
 
 impl Table {
@@ -53,24 +60,29 @@ impl Table {
     }
 
     pub fn put(&mut self, row: Row) {
-        let (key, has_ended) = (row.key(), row.has_ended());
-        let earlier = self.rows.insert(key.clone(), row.into());
-        if has_ended && !earlier.is_some_and(|row| row.has_ended()) {
-            self.ended.push_back((Time::now(), key));
+        let key = row.key();
+        if row.has_ended() && !self.get(&key).is_some_and(|earlier| earlier.has_ended()) {
+            let (ended, size) =
+                (self.ended.entry(key.uid).or_default(), json_line(&row.session).len());
+            ended.queue.push_back((Time::now(), key.clone(), size));
+            ended.bytes += size;
         }
+        self.rows.insert(key, row.into());
     }
 
     pub fn expire(&mut self) {
-        let mut surplus = self.ended.len().saturating_sub(ENDED_LIMIT);
-        while let Some((_, key)) =
-            self.ended.pop_front_if(|(time, _)| surplus > 0 || time.age() > AFTERLIFE)
-        {
-            surplus = surplus.saturating_sub(1);
-            // A monitor that has lost its state may have given the same generation again.
-            if self.get(&key).is_some_and(|row| row.has_ended()) {
-                self.rows.remove(&key);
+        self.ended.retain(|_, Ended { queue, bytes }| {
+            while let Some((_, key, size)) = queue
+                .pop_front_if(|(time, ..)| *bytes > ENDED_BYTES_LIMIT || time.age() > AFTERLIFE)
+            {
+                *bytes -= size;
+                // A monitor that has lost its state may have given the same generation again.
+                if self.rows.get(&key).is_some_and(|row| row.has_ended()) {
+                    self.rows.remove(&key);
+                }
             }
-        }
+            !queue.is_empty()
+        });
     }
 
     pub fn drop_host(&mut self, host: &str) {

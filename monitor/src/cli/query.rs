@@ -100,8 +100,13 @@ impl Named {
         })
     }
 
-    pub async fn look_up(&self, client: &Client) -> Result<ApiResponse, Failure> {
-        let answer = client.get(&self.common.narrow(self.route())).await?;
+    pub async fn look_up(
+        &self,
+        client: &Client,
+        generation: Option<u64>,
+    ) -> Result<ApiResponse, Failure> {
+        let route = self.route().param("generation", generation.map(|number| number.to_string()));
+        let answer = client.get(&self.common.narrow(route)).await?;
         if answer.is("unknown-session") { Ok(answer) } else { answer.success() }
     }
 }
@@ -136,7 +141,7 @@ pub async fn metrics(client: &Client, Metrics { uid }: Metrics) -> Completion {
 }
 
 pub async fn check(client: &Client, Check { session: args, responsive }: Check) -> Completion {
-    let answer = args.look_up(client).await?;
+    let answer = args.look_up(client, None).await?;
     // The status is the answer, even if no one reads the text.
     let _ = args.print(&answer);
     Ok(match answer.json["state"].as_str() {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use hyper::Method;
+use presenced_api::FLEET;
 use serde_json::Value;
 
 use super::{
@@ -24,6 +25,9 @@ const LEEWAY: Duration = Duration::from_millis(250);
 pub struct Args {
     #[command(flatten)]
     session: Named,
+    /// Wait for this generation of it, and not for a successor
+    #[arg(long, value_name = "N")]
+    generation: Option<u64>,
     /// After it ends, also wait up to 10 seconds for its owner's exit, to learn the outcome
     #[arg(long)]
     exited: bool,
@@ -32,11 +36,14 @@ pub struct Args {
     timeout: Option<Period>,
 }
 
-pub async fn run(client: &Client, Args { session, exited, timeout }: Args) -> Completion {
+pub async fn run(
+    client: &Client,
+    Args { session, generation, exited, timeout }: Args,
+) -> Completion {
     let started = Instant::now();
     let left =
         || timeout.map_or(Duration::MAX, |timeout| timeout.0.saturating_sub(started.elapsed()));
-    let mut answer = session.look_up(client).await?;
+    let mut answer = session.look_up(client, generation).await?;
     if answer.is("unknown-session") {
         return session.print(&answer);
     }
@@ -45,8 +52,15 @@ pub async fn run(client: &Client, Args { session, exited, timeout }: Args) -> Co
     };
     if answer.json["state"] != "dead" {
         let ended = tokio::time::timeout(left(), ending(client, &answer.json)).await;
-        let Some(ended) = ended.map_err(|_| timed_out(&answer))?? else { return Ok(Exit::Yes) };
-        answer = ended;
+        answer = match ended.map_err(|_| timed_out(&answer))?? {
+            Some(ended) => ended,
+            None if client.is_fleet && answer.json["registry"] != FLEET => {
+                let cause =
+                    anyhow!("{} has been forgotten, and may be alive", narrate::name(&answer.json));
+                return Err(Failure(Exit::CannotTell, cause));
+            }
+            None => return Ok(Exit::Yes),
+        };
     }
     if answer.json["outcome"].is_null() && (exited || session.wants_json()) {
         let limit = if exited { left() } else { LINGER };

@@ -18,6 +18,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_second_host_with_one_name_is_refused);
     suite.once(a_host_whose_monitor_is_silent_is_unreachable);
     suite.once(a_paused_host_learns_on_waking_that_its_claim_has_gone);
+    suite.once(the_largest_metas_hold_up_no_host_and_no_loss);
+    suite.once(with_a_full_etcd_no_host_vouches_for_the_dead);
     suite.once(random_faults_keep_the_guarantees);
 }
 
@@ -87,11 +89,13 @@ fn a_lost_host_loses_its_claims_and_is_forgotten_once(world: World) {
         (lab.host("a", SHORT), lab.host("b", &forgetful), lab.host("c", &forgetful));
     let ledger = Ledger::of(&[&b, &c]);
     let (_agents, (holder, standby)) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
+    let mut waiter = Process::spawn(c.cli(&["wait", "reg/x"]).stderr(Stdio::null()));
     lab.cut("a");
     (a.daemon, a.monitor) = (None, None);
     ledger.kill(&holder);
     assert_eq!(ledger.holder(1), standby.pid);
     c.expect("reg/x", json!({ "error": "unknown-session" }));
+    assert_eq!(waiter.exit_code(), Some(3));
     assert_eq!(types(&c.events("id=x")), ["alive", "indeterminate", "forgotten"]);
     let own: Vec<_> =
         c.events("host=a").into_iter().filter(|event| event["id"].is_null()).collect();
@@ -245,6 +249,51 @@ fn a_paused_host_learns_on_waking_that_its_claim_has_gone(world: World) {
     let (status, refusal) = a.claim("job", &holder);
     assert!(status == 409 && refusal["holder"]["generation"].as_u64() > Some(old), "{refusal}");
     assert_eq!(types(&a.events("id=job")), ["alive", "withdrawn", "alive"]);
+    a.run(&["wait", "fleet/job", "--generation", &old.to_string()]).says(0, &["withdrawn"]);
+}
+
+fn the_largest_metas_hold_up_no_host_and_no_loss(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    // Each is stored as six bytes.
+    let (holder, meta) = (a.actor(), "\u{7f}".repeat(4000));
+    let (bare, large) = (json!({ "pid": holder.pid }), json!({ "pid": holder.pid, "meta": meta }));
+    let claim_locally = |host: &Machine, body: &serde_json::Value| {
+        for route in (0..100).map(|n| format!("/v1/sessions/local/{n}")) {
+            assert!(host.monitor.as_ref().unwrap().call("PUT", &route, &body.to_string()).0 < 300);
+        }
+    };
+    claim_locally(&a, &bare);
+    for n in 0..100 {
+        assert_eq!(a.call("PUT", &format!("/v1/sessions/fleet/{n}"), &large.to_string()).0, 201);
+    }
+    a.daemon = None;
+    claim_locally(&a, &large);
+    a.launch();
+    a.await_joined();
+    b.expect("local/99", json!({ "meta": meta }));
+    a.daemon = None;
+    lab.revoke_lease_of("a");
+    wait_until("the claims to end", || b.get("/v1/status")["registries"]["fleet"]["dead"] == 100);
+}
+
+fn with_a_full_etcd_no_host_vouches_for_the_dead(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (a, b) = (lab.host("a", SHORT), lab.host("b", LONG));
+    let ledger = Ledger::of(&[&a, &b]);
+    let [_survivor, doomed] = announce(["survivor", "doomed"], &a, &b);
+    let id = lab.members[0].post("maintenance/status", &json!({}))["header"]["member_id"].take();
+    let alarm = json!({ "action": "ACTIVATE", "alarm": "NOSPACE", "memberID": id });
+    lab.members[0].post("maintenance/alarm", &alarm);
+    ledger.kill(&doomed);
+    for host in [&a, &b] {
+        host.await_cut_off();
+        host.run(&["check", "reg/doomed"]).says(3, &["etcd refuses", "space exceeded"]);
+    }
+    lab.etcdctl("alarm disarm");
+    b.expect_state("doomed", "dead");
+    b.expect_state("survivor", "alive");
+    ledger.judge(&[&a, &b]);
 }
 
 /// FLEET_SEED picks other faults.
