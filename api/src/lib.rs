@@ -25,3 +25,5 @@ pub const FLEET: &str = "fleet";
 
 pub const SYSTEM_SOCKET: &str = "/run/presenced/presenced.sock";
 pub const FLEET_SOCKET: &str = "/run/presenced-fleet/fleet.sock";
+
+pub const METRICS_TYPE: &str = "text/plain; version=0.0.4";

@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.only(Mode::EbpfExit, the_status_is_the_groups_and_not_the_last_threads);
     suite.only(Mode::EbpfExit, a_signal_that_is_raised_again_keeps_its_sender);
     suite.only(Mode::EbpfExit, a_core_dump_is_reported);
+    suite.only(Mode::EbpfExit, the_killer_is_named_with_or_without_bpf_loop);
     suite.each_source(EITHER, an_out_of_memory_kill_is_reclaimed_and_named);
 }
 
@@ -25,6 +26,22 @@ fn watched(world: &World, id: &str) -> Actor {
 
 fn exit_of(world: &World, id: &str) -> Value {
     world.expect_reclaimed(id, "process-exit")["exit"].take()
+}
+
+/// The one test that is also run on Linux 5.10, where nothing is removed.
+fn the_killer_is_named_with_or_without_bpf_loop(world: World) {
+    let (monitor, owner) = (world.start(REG), world.announce("a"));
+    world.expect_alive("a", &owner);
+    owner.kill();
+    let exit = json!({ "signal": "SIGKILL", "sender": { "pid": std::process::id() } });
+    assert_fits(
+        &world.expect(json!({ "type": "dead" })),
+        json!({ "source": "ebpf-exit", "exit": exit }),
+    );
+    let detail = monitor.get("/v1/status")["sources"]["ebpf-exit"]["detail"].to_string();
+    let btf = fs::read("/sys/kernel/btf/vmlinux").unwrap();
+    let has_loop = String::from_utf8_lossy(&btf).contains("\0bpf_loop\0");
+    assert_eq!(detail.contains("until its socket is unbound"), !has_loop, "{detail}");
 }
 
 fn the_killer_is_named_and_not_an_earlier_sender(world: World) {

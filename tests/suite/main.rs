@@ -28,6 +28,7 @@ mod locks;
 mod logbook;
 mod moves;
 mod observers;
+mod openapi;
 mod outcomes;
 mod owners;
 mod policy;
@@ -147,6 +148,7 @@ fn main() {
         limits::register,
         isolation::register,
         api::register,
+        openapi::register,
         claims::register,
         jobs::register,
         hooks::register,

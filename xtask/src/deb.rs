@@ -8,13 +8,20 @@ use clap_complete::Shell::{Bash, Fish, Zsh};
 use presenced::cli::Cli;
 use xshell::{Shell, cmd};
 
-use crate::{product, vm::Executables};
+use crate::{arch::Arch, cargo::Executables, product};
 
 // Not through its crate, which would make every task need `protoc`.
 #[path = "../../fleet/src/args.rs"]
 mod fleet_args;
 
 const OUTPUT: &str = "target/debian";
+/// Nobody can be written to at a `.invalid` address.
+const NO_ADDRESS: &str = "presenced@example.invalid";
+const NO_ADDRESS_OVERRIDE: &str =
+    "# It was built with no DEBEMAIL or EMAIL, so it has no maintainer to write to.
+bogus-mail-host
+bogus-mail-host-in-debian-changelog
+";
 const SCRIPTS: [&str; 3] = ["postinst", "prerm", "postrm"];
 
 pub struct Package {
@@ -53,10 +60,11 @@ pub const FLEET: Package = Package {
     ],
 };
 
-pub fn build(sh: &Shell) -> Result<()> {
+pub fn build(sh: &Shell, arch: Arch) -> Result<()> {
     let fleet = product::can_build_fleet(sh).map_err(|error| eprintln!("Left out: {error}"));
     let packages = [&MONITOR].into_iter().chain(fleet.map(|()| &FLEET));
-    let trees = packages.map(|package| Tree::stage(sh, package)).collect::<Result<Vec<_>>>()?;
+    let trees =
+        packages.map(|package| Tree::stage(sh, package, arch)).collect::<Result<Vec<_>>>()?;
     // An older package would also match `presenced_*.deb`.
     sh.remove_path(OUTPUT)?;
     for tree in trees {
@@ -70,19 +78,31 @@ pub fn version() -> String {
     env!("CARGO_PKG_VERSION").replace('-', "~")
 }
 
+/// From the variables that Debian's own tools read.
+fn maintainer(sh: &Shell) -> String {
+    let first = |names: [&str; 2]| {
+        names.into_iter().filter_map(|name| sh.var(name).ok()).find(|value| !value.is_empty())
+    };
+    let address = first(["DEBEMAIL", "EMAIL"]).unwrap_or(NO_ADDRESS.to_owned());
+    let name = first(["DEBFULLNAME", "NAME"]).unwrap_or("The presenced authors".to_owned());
+    if address.ends_with('>') { address } else { format!("{name} <{address}>") }
+}
+
 /// A package's files, laid out as they are installed.
 pub struct Tree<'a> {
     sh: &'a Shell,
     package: &'a Package,
+    arch: Arch,
     scratch: tempfile::TempDir,
 }
 
 impl<'a> Tree<'a> {
-    pub fn stage(sh: &'a Shell, package: &'a Package) -> Result<Self> {
+    pub fn stage(sh: &'a Shell, package: &'a Package, arch: Arch) -> Result<Self> {
         let (name, dir) = (package.name, Path::new(package.dir));
-        let built = Executables::build(sh, &format!("build --package {name}"))?;
-        let tree = Self { sh, package, scratch: tempfile::tempdir()? };
-        tree.copy(built.get(name)?, format!("usr/bin/{name}"))?;
+        let tree = Self { sh, package, arch, scratch: tempfile::tempdir()? };
+        let (program, strip) = (tree.root().join("usr/bin").join(name), arch.tool("strip"));
+        tree.copy(&Executables::release(sh, name, arch)?, &program)?;
+        cmd!(sh, "{strip} --remove-section=.comment {program}").quiet().run()?;
         // Debian 12 keeps system units in /lib.
         tree.copy(
             &dir.join(format!("{name}.service")),
@@ -94,6 +114,12 @@ impl<'a> Tree<'a> {
         package.files.iter().try_for_each(|(from, to)| tree.copy(&dir.join(from), to))?;
         tree.add_command_line_help()?;
         tree.add_copyright()?;
+        if maintainer(sh).contains(NO_ADDRESS) {
+            sh.write_file(
+                tree.root().join("usr/share/lintian/overrides").join(name),
+                NO_ADDRESS_OVERRIDE,
+            )?;
+        }
         if name == MONITOR.name {
             tree.add_documents()?;
         }
@@ -162,14 +188,27 @@ impl<'a> Tree<'a> {
         Ok(self.sh.write_file(self.doc("copyright"), text)?)
     }
 
+    fn add_changelog(&self, version: &str) -> Result<()> {
+        let (sh, name, path) = (self.sh, self.package.name, self.doc("changelog"));
+        let when = sh.var("SOURCE_DATE_EPOCH").map(|seconds| format!("--date=@{seconds}")).ok();
+        let (date, maintainer) =
+            (cmd!(sh, "date --rfc-email --utc {when...}").read()?, maintainer(sh));
+        let entry = "  * Built from source. The changes are in the project's git history.";
+        let heading = format!("{name} ({version}) unstable; urgency=medium");
+        sh.write_file(&path, format!("{heading}\n\n{entry}\n\n -- {maintainer}  {date}\n"))?;
+        Ok(cmd!(sh, "gzip --best --no-name --force {path}").quiet().run()?)
+    }
+
     /// Returns the path of the package, which it makes in `dir`.
     pub fn pack(&self, version: &str, dir: &Path) -> Result<PathBuf> {
         let (sh, root, name) = (self.sh, self.root(), self.package.name);
-        let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
+        let architecture = self.arch.to_string();
+        self.add_changelog(version)?;
         let control = self
             .template("control")?
             .replace("@VERSION@", version)
             .replace("@ARCHITECTURE@", &architecture)
+            .replace("@MAINTAINER@", &maintainer(sh))
             .replace("@LIBRARIES@", &self.libraries()?);
         let _inside = sh.push_dir(&root);
         let size = cmd!(sh, "du --summarize --apparent-size -k --exclude=DEBIAN").read()?;
@@ -193,8 +232,11 @@ impl<'a> Tree<'a> {
         let _inside = self.sh.push_dir(self.scratch.path());
         self.sh.write_file("debian/control", "Source: presenced\n")?;
         let name = self.package.name;
-        let found = cmd!(self.sh, "dpkg-shlibdeps -O debian/{name}/usr/bin/{name}").read()?;
+        let search = self.arch.cross_libraries().map(|dir| format!("-l{dir}"));
+        let found = cmd!(self.sh, "dpkg-shlibdeps -O {search...} debian/{name}/usr/bin/{name}")
+            .env("DEB_HOST_ARCH", self.arch.to_string())
+            .read()?;
         let list = found.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found nothing")?;
-        Ok(list.to_owned())
+        Ok(list.replace(&format!(":{}", self.arch), ""))
     }
 }

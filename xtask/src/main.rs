@@ -1,6 +1,8 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod arch;
 mod bench;
+mod cargo;
 mod chaos;
 mod deb;
 mod demo;
@@ -46,7 +48,10 @@ enum Task {
     /// Run another task in that guest
     VmRun(vm::RunArgs),
     /// Build the Debian packages in target/debian
-    Deb,
+    Deb {
+        #[arg(long, default_value_t = arch::Arch::NATIVE)]
+        arch: arch::Arch,
+    },
     /// Try the packages under systemd, in a QEMU guest. Needs root, for debootstrap
     SystemdTest(systemd::Args),
 }
@@ -68,7 +73,7 @@ fn main() -> Result<()> {
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
         Task::VmTest(args) => vm::test(&sh, args),
         Task::VmRun(args) => vm::run(&sh, args),
-        Task::Deb => deb::build(&sh),
+        Task::Deb { arch } => deb::build(&sh, arch),
         Task::SystemdTest(args) => systemd::test(&sh, args),
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::vm::cargo::Executables;
+use crate::{arch::Arch, cargo::Executables};
 
 pub const AGENT: &str = include_str!("../../examples/agent.js");
 
@@ -14,7 +14,7 @@ pub fn binary(sh: &Shell) -> Result<PathBuf> {
     if let Some(given) = sh.var_os("PRESENCED_BIN") {
         return Ok(given.into());
     }
-    Ok(Executables::build(sh, "build --package presenced")?.get("presenced")?.to_owned())
+    Executables::release(sh, "presenced", Arch::NATIVE)
 }
 
 pub fn can_build_fleet(sh: &Shell) -> Result<()> {
@@ -24,6 +24,5 @@ pub fn can_build_fleet(sh: &Shell) -> Result<()> {
 
 pub fn fleet_binary(sh: &Shell) -> Result<PathBuf> {
     can_build_fleet(sh)?;
-    let built = Executables::build(sh, "build --package presenced-fleet")?;
-    Ok(built.get("presenced-fleet")?.to_owned())
+    Executables::release(sh, "presenced-fleet", Arch::NATIVE)
 }

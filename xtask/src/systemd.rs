@@ -9,12 +9,14 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
+    arch::Arch,
     deb,
-    vm::{self, Guest, Limit, Series},
+    vm::{self, Apt, Guest, Limit, SUITE, Series},
 };
 
-const STORIES: [&str; 2] = ["operate", "fleet"];
-const SUITE: &str = "bookworm";
+const STORIES: [&str; 3] = ["operate", "upgrade", "fleet"];
+/// The first release.
+const RELEASED: &str = "6d5b96f";
 const PACKAGES: &str =
     "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,python3,adduser,pipexec";
 
@@ -34,19 +36,21 @@ pub struct Args {
 
 pub fn test(sh: &Shell, args: Args) -> Result<()> {
     let debian = debian(sh)?;
-    let (guest, scratch) = (Guest::new(sh, args.kernel)?, tempfile::tempdir()?);
+    let (guest, scratch) = (Guest::new(sh, args.kernel, Arch::NATIVE)?, tempfile::tempdir()?);
     let tells = |story: &str| args.stories.iter().any(|told| told == story);
     for package in [&deb::MONITOR].into_iter().chain(tells("fleet").then_some(&deb::FLEET)) {
-        let tree = deb::Tree::stage(sh, package)?;
+        let tree = deb::Tree::stage(sh, package, Arch::NATIVE)?;
         for (dir, version) in [("/guest", deb::version()), ("/guest/next", deb::version() + "+1")] {
             let packed = tree.pack(&version, scratch.path())?;
             guest.add_file(packed, format!("{dir}/{}.deb", package.name))?;
         }
     }
     if tells("fleet") {
-        let _inside = sh.push_dir(sh.create_dir(scratch.path().join("etcd"))?);
-        cmd!(sh, "apt-get download -qq etcd-server").run()?;
-        guest.add_file(&sh.read_dir(".")?[0], "/guest/etcd-server.deb")?;
+        let etcd = Apt::new(sh, SUITE, Arch::NATIVE)?.download("etcd-server")?;
+        guest.add_file(etcd, "/guest/etcd-server.deb")?;
+    }
+    if tells("upgrade") {
+        guest.add_file(released_package(sh)?, "/guest/released.deb")?;
     }
     for script in args.stories.iter().map(String::as_str).chain(["helpers"]) {
         guest.add_file(format!("xtask/guest/{script}.sh"), format!("/guest/{script}.sh"))?;
@@ -60,6 +64,20 @@ pub fn test(sh: &Shell, args: Args) -> Result<()> {
     guest.write("/etc/hostname", "guest\n")?;
     guest.write("/etc/hosts", "127.0.0.1 localhost guest\n")?;
     guest.boot(Some(&debian), args.limit.into())
+}
+
+/// As that commit's own task builds it.
+fn released_package(sh: &Shell) -> Result<PathBuf> {
+    let package = sh.create_dir(vm::CACHE)?.join(format!("presenced-{RELEASED}.deb"));
+    if !package.exists() {
+        let source = tempfile::tempdir()?;
+        let archive = cmd!(sh, "git archive {RELEASED}").output()?.stdout;
+        let _inside = sh.push_dir(source.path());
+        cmd!(sh, "tar --extract").stdin(archive).quiet().run()?;
+        let built = cmd!(sh, "cargo xtask deb").env_remove("CARGO_TARGET_DIR").read()?;
+        sh.copy_file(built, &package)?;
+    }
+    Ok(package)
 }
 
 /// A minimal Debian, as an initramfs archive.

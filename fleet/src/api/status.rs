@@ -8,7 +8,7 @@ use axum::{
     response::IntoResponse,
 };
 use presenced_api::{
-    Counts, Time,
+    Counts, METRICS_TYPE, Time,
     server::{Caller, Reply, json},
 };
 use serde::Serialize;
@@ -81,5 +81,5 @@ pub async fn metrics(State(fleet): WithFleet, caller: Caller, Query(on): Query<O
     for (host, status) in hosts.iter().filter(|(host, _)| crate::args::host_name(host).is_ok()) {
         text += &format!("{name}{{host=\"{host}\"}} {}\n", u8::from(status.reachable));
     }
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response())
+    Ok(([(CONTENT_TYPE, METRICS_TYPE)], text).into_response())
 }

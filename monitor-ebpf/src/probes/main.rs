@@ -45,14 +45,27 @@ static DROPPED: PerCpuArray<u64> = PerCpuArray::with_max_entries(2, 0);
 
 #[btf_tracepoint(function = "sched_process_exit")]
 fn exit(ctx: BtfTracePointContext) -> u32 {
-    report_exit(&ctx);
+    report_exit::<true, _>(&ctx);
     0
 }
 
 /// Runs before memory teardown on kernels whose tracepoint comes after it.
 #[fentry(function = "taskstats_exit")]
 fn early_exit(ctx: FEntryContext) -> u32 {
-    report_exit(&ctx);
+    report_exit::<true, _>(&ctx);
+    0
+}
+
+/// These two are for kernels before 5.17, which lack the `bpf_loop` that the proof needs.
+#[btf_tracepoint(function = "sched_process_exit")]
+fn exit_plain(ctx: BtfTracePointContext) -> u32 {
+    report_exit::<false, _>(&ctx);
+    0
+}
+
+#[fentry(function = "taskstats_exit")]
+fn early_exit_plain(ctx: FEntryContext) -> u32 {
+    report_exit::<false, _>(&ctx);
     0
 }
 
@@ -70,7 +83,7 @@ fn release(ctx: FExitContext) -> u32 {
 }
 
 #[inline(always)]
-fn report_exit<C>(ctx: &C) -> Option<()> {
+fn report_exit<const PROVES: bool, C>(ctx: &C) -> Option<()> {
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
     // SAFETY: the verifier keeps a map value valid until the program returns.
     let watch = unsafe { PROCESSES.get(pid) }?;
@@ -94,7 +107,7 @@ fn report_exit<C>(ctx: &C) -> Option<()> {
         comm: field!(leader, task_comm)?,
         sender,
         sockets,
-        doomed: doomed::sockets(task, signal, &sockets),
+        doomed: if PROVES { doomed::sockets(task, signal, &sockets) } else { 0 },
     };
     // Racing threads, and both exit hooks, can get this far. Only one of them deletes the entry.
     PROCESSES.remove(pid).ok()?;

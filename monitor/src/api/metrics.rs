@@ -6,7 +6,7 @@ use axum::{
     response::IntoResponse,
 };
 use presenced_core::Symptom;
-use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
 use strum::VariantNames;
 
 use super::{Caller, Error, Reply, WithMonitor, status};
@@ -16,7 +16,8 @@ pub async fn scrape(State(monitor): WithMonitor, caller: Caller) -> Reply {
     let failed = |error: prometheus::Error| {
         Error::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error.to_string())
     };
-    Ok(([(CONTENT_TYPE, TEXT_FORMAT)], render(&monitor, caller).map_err(failed)?).into_response())
+    Ok(([(CONTENT_TYPE, presenced_api::METRICS_TYPE)], render(&monitor, caller).map_err(failed)?)
+        .into_response())
 }
 
 fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {

@@ -6,12 +6,12 @@ use std::{
     path::PathBuf,
 };
 
+use presenced_api::client::Route;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::{
-    Completion, Exit, Failure,
-    client::{Client, Route},
+    Client, Completion, Exit, Failure,
     narrate::{self, text},
     sweep,
 };

@@ -1,28 +1,28 @@
-//! The command line.
+//! The command line, and the commands that look at this host's files. The rest are in `presenced-client`.
 
-mod claim;
-mod client;
 mod discover;
 mod doctor;
-mod events;
 mod explain;
 mod logbook;
-mod narrate;
 mod presets;
-mod query;
 mod run;
-mod status;
 mod sweep;
 mod trial;
-mod wait;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
-use self::client::Client;
-use crate::text::Inert;
+use presenced_client::{
+    Client, Completion, Exit, Failure, claim, events, narrate, query, status, usage, wait,
+};
+
+use crate::{config::paths, events::log::Log, text::Inert};
 
 /// Retract the presence records and UNIX sockets of dead processes, at once
 ///
@@ -83,30 +83,6 @@ enum Command {
     Doctor(doctor::Args),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Exit {
-    Yes = 0,
-    No = 1,
-    Usage = 2,
-    CannotTell = 3,
-    CannotExecute = 126,
-    NoSuchCommand = 127,
-}
-
-struct Failure(Exit, anyhow::Error);
-
-type Completion = Result<Exit, Failure>;
-
-impl<E: Into<anyhow::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self(Exit::No, error.into())
-    }
-}
-
-fn usage(error: anyhow::Error) -> Failure {
-    Failure(Exit::Usage, error)
-}
-
 impl Cli {
     pub fn execute(self) -> ExitCode {
         env_logger::Builder::from_env(
@@ -132,7 +108,9 @@ impl Cli {
         use Command::*;
         let refuse = |message| Err(usage(anyhow!("{message}")));
         match (&self.command, self.fleet, &self.host) {
-            (_, false, None) => Ok(Client::new(self.socket.clone())),
+            (_, false, None) => Ok(Client::new(
+                self.socket.clone().map_or_else(paths::client_sockets, |socket| vec![socket]),
+            )),
             (_, false, Some(_)) => refuse("--host needs --fleet"),
             (Claim(_), true, Some(_)) => {
                 refuse("a claim is taken on this host, so it has no --host")
@@ -141,7 +119,7 @@ impl Cli {
                 // That variable names the monitor's socket.
                 let variable = std::env::var_os("PRESENCED_SOCKET").map(PathBuf::from);
                 let socket = self.socket.clone().filter(|socket| Some(socket) != variable.as_ref());
-                Ok(Client::of_fleet(socket, self.host.clone()))
+                Ok(Client::of_fleet(socket.unwrap_or_else(paths::fleet_socket), self.host.clone()))
             }
             _ => refuse("this command is for one host: run it there, without --fleet"),
         }
@@ -157,7 +135,7 @@ impl Cli {
             Command::List(args) => block_on(query::list(&client, args)),
             Command::Check(args) => block_on(query::check(&client, args)),
             Command::Wait(args) => block_on(wait::run(&client, args)),
-            Command::Events(args) => block_on(events::run(&client, args)),
+            Command::Events(args) => block_on(events::run(&client, args, read_log)),
             Command::Claim(args) => block_on(claim::run(&client, args)),
             Command::Reap(args) => block_on(query::reap(&client, args)),
             Command::Explain(args) => block_on(explain::run(&client, args)),
@@ -166,6 +144,13 @@ impl Cli {
             Command::Doctor(args) => block_on(doctor::run(&client, args)),
         }
     }
+}
+
+fn read_log(dir: &Path, since: u64) -> anyhow::Result<Option<events::Stored>> {
+    let log = Log::open(dir)?;
+    let stored =
+        || events::Stored { first_seq: log.first_seq(), batches: Box::new(log.history(since)) };
+    Ok((!log.is_absent()).then(stored))
 }
 
 fn block_on(command: impl Future<Output = Completion>) -> Completion {

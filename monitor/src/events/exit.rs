@@ -5,6 +5,16 @@ use std::{os::unix::process::ExitStatusExt, process::ExitStatus};
 use presenced_api::{Actor, ExitCause};
 use presenced_ebpf::Exited;
 
+macro_rules! named {
+    ($($name:ident)*) => { &[$((libc::$name, stringify!($name))),*] };
+}
+
+/// Those that can end a process.
+const SIGNALS: &[(i32, &str)] = named! {
+    SIGHUP SIGINT SIGQUIT SIGILL SIGTRAP SIGABRT SIGBUS SIGFPE SIGKILL SIGUSR1 SIGSEGV SIGUSR2 SIGPIPE
+    SIGALRM SIGTERM SIGSTKFLT SIGXCPU SIGXFSZ SIGVTALRM SIGPROF SIGIO SIGPWR SIGSYS
+};
+
 /// From a wait status alone, which cannot tell the out-of-memory killer's SIGKILL from another.
 pub fn cause_in_status(status: u32) -> ExitCause {
     let status = ExitStatus::from_raw(status as i32);
@@ -35,9 +45,9 @@ pub fn comm(bytes: &[u8]) -> String {
 }
 
 fn signal_name(number: i32) -> String {
-    match nix::sys::signal::Signal::try_from(number) {
-        Ok(signal) => signal.to_string(),
-        Err(_) if number >= libc::SIGRTMIN() => format!("SIGRTMIN+{}", number - libc::SIGRTMIN()),
-        Err(_) => format!("SIG{number}"),
+    match SIGNALS.iter().find(|(known, _)| *known == number) {
+        Some((_, name)) => (*name).to_owned(),
+        None if number >= libc::SIGRTMIN() => format!("SIGRTMIN+{}", number - libc::SIGRTMIN()),
+        None => format!("SIG{number}"),
     }
 }

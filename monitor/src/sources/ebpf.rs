@@ -66,13 +66,18 @@ impl Loader {
     /// Returns what is missing of the optional hooks.
     pub fn attach_exit(&mut self) -> Result<String> {
         ensure!(!HOST.in_container(), "the monitor is not in the host's pid namespace");
-        self.attach("exit", "sched_process_exit")?;
-        let mut missing = Vec::new();
+        let (mut missing, mut early) = (Vec::new(), "early_exit");
+        // Tried, and not told by the version, because distributions backport `bpf_loop`.
+        if let Err(error) = self.attach("exit", "sched_process_exit") {
+            self.attach("exit_plain", "sched_process_exit")?;
+            missing.push(format!("a record stays until its socket is unbound: {error}"));
+            early = "early_exit_plain";
+        }
         if let Err(error) = self.attach("signal", "signal_generate") {
             missing.push(format!("senders are unknown: {error}"));
         }
         if !tracepoint_is_early()
-            && let Err(error) = self.attach("early_exit", "taskstats_exit")
+            && let Err(error) = self.attach(early, "taskstats_exit")
         {
             missing.push(format!("exits are seen after memory teardown: {error}"));
         }

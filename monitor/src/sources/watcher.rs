@@ -14,7 +14,11 @@ use std::{
 use presenced_core::{Holder, Process};
 use presenced_ebpf::Slot;
 use rustix::{
-    event::epoll::{self, EventData, EventFlags},
+    event::{
+        PollFd, PollFlags,
+        epoll::{self, EventData, EventFlags},
+        poll,
+    },
     fs::inotify::WatchFlags,
     io::Result,
     process::{Resource, getrlimit},
@@ -198,7 +202,12 @@ impl Watcher {
     }
 
     /// Waits for up to `timeout`, and leaves any reports in the mailbox, the kernel probes' first.
-    pub fn poll(&mut self, timeout: Duration) -> Result<()> {
+    pub fn poll(&mut self, mut timeout: Duration) -> Result<()> {
+        // epoll counts in milliseconds, and poll in nanoseconds.
+        if !timeout.is_zero() && timeout < Duration::from_millis(4) {
+            let short = std::mem::take(&mut timeout).try_into().ok();
+            let _ = poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], short.as_ref());
+        }
         let mut events = [MaybeUninit::uninit(); 64];
         let (events, _) =
             match epoll::wait(&self.epoll, &mut events, timeout.try_into().ok().as_ref()) {

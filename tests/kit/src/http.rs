@@ -12,6 +12,7 @@ use crate::PATIENCE;
 
 pub struct Response {
     pub status: u16,
+    pub content_type: String,
     pub body: BufReader<UnixStream>,
 }
 
@@ -37,7 +38,9 @@ impl Response {
             .take_while(|line| !line.is_empty())
             .collect();
         let status = head.first().and_then(|line| line.split(' ').nth(1)?.parse().ok());
-        Ok(Self { status: status.ok_or(io::ErrorKind::UnexpectedEof)?, body })
+        let kind = head.iter().find_map(|line| line.strip_prefix("content-type: "));
+        let content_type = kind.unwrap_or_default().to_owned();
+        Ok(Self { status: status.ok_or(io::ErrorKind::UnexpectedEof)?, content_type, body })
     }
 
     pub fn text(mut self) -> String {

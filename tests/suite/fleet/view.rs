@@ -7,11 +7,16 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::lab::*;
-use crate::{Suite, world::*};
+use crate::{
+    Suite,
+    openapi::{Auditor, SESSION},
+    world::*,
+};
 
 pub fn register(suite: &mut Suite) {
     suite.once(a_death_on_one_host_is_told_on_another_with_its_cause);
     suite.once(the_commands_work_as_for_one_host);
+    suite.once(it_answers_as_the_openapi_document_says);
     suite.once(a_user_sees_only_their_own_on_every_host);
     suite.once(a_change_that_has_no_event_arrives_too);
     suite.once(a_stream_resumes_on_any_host_and_across_restarts);
@@ -75,6 +80,21 @@ fn the_commands_work_as_for_one_host(world: World) {
     a.run(&["reap", "reg/x"]).says(2, &["without --fleet"]);
     Ran::of(a.presenced().args(["list", "--host", "a"])).says(2, &["needs --fleet"]);
     assert_eq!(a.call("POST", "/v1/sessions/reg/x/reap", "").0, 405);
+}
+
+fn it_answers_as_the_openapi_document_says(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let (mut a, b) = (lab.host("a", LONG), lab.host("b", LONG));
+    let (mut api, _agent) = (Auditor::new(b.fleet_socket()), a.announce("x"));
+    b.expect_state("x", "alive");
+    a.daemon = None;
+    lab.revoke_lease_of("a");
+    b.expect_state("x", "indeterminate");
+    api.ask("PUT", SESSION, "/v1/sessions/fleet/job", Value::Null, 201);
+    api.ask("GET", SESSION, "/v1/sessions/reg/other?host=a", Value::Null, 503);
+    for route in ["/v1/sessions?host=a", "/v1/events", "/v1/status", "/v1/progress", "/metrics"] {
+        api.get(route);
+    }
 }
 
 fn a_user_sees_only_their_own_on_every_host(world: World) {

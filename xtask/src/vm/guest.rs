@@ -17,21 +17,24 @@ use super::{
     kernel::{Kernel, Series},
     qemu,
 };
+use crate::arch::Arch;
 
 const MODULES: &[&str] = &["unix_diag", "overlay", "fuse"];
 const MODULES_OF_9P: &[&str] = &["9p", "9pnet_virtio", "virtio_pci"];
+/// What our programs link to. ldd cannot read those of another architecture.
+const RUST_LIBRARIES: [&str; 4] = ["ld-linux", "libc.so.", "libgcc_s.so.", "libm.so."];
 
 /// Boots into `/sbin/init`, which the caller supplies, and which must get `/guest/run-job` run.
 /// That runs the shell script `/guest/job`, reports to us, and powers off.
 pub struct Guest<'a> {
     sh: &'a Shell,
-    kernel: Kernel,
+    pub kernel: Kernel,
     scratch: TempDir,
 }
 
 impl<'a> Guest<'a> {
-    pub fn new(sh: &'a Shell, series: Series) -> Result<Self> {
-        let kernel = Kernel::fetch(sh, series)?;
+    pub fn new(sh: &'a Shell, series: Series, arch: Arch) -> Result<Self> {
+        let kernel = Kernel::fetch(sh, series, arch)?;
         let guest = Self { sh, kernel, scratch: tempfile::tempdir_in(sh.create_dir(CACHE)?)? };
         // Debian's merged /usr, so that these files can be laid over a Debian tree.
         for dir in ["bin", "sbin", "lib", "lib64"] {
@@ -39,10 +42,10 @@ impl<'a> Guest<'a> {
             sh.create_dir(guest.path(&merged))?;
             symlink(merged, guest.path(dir))?;
         }
-        guest.add_program(Path::new("/bin/busybox"), "/guest/busybox")?;
+        guest.add_file(&guest.kernel.busybox, "/guest/busybox")?;
         guest.add_file("xtask/guest/init.sh", "/init")?;
         guest.add_file("xtask/guest/run-job.sh", "/guest/run-job")?;
-        let modules = [MODULES, if series.has_9p() { MODULES_OF_9P } else { &[] }].concat();
+        let modules = [MODULES, if guest.kernel.has_9p { MODULES_OF_9P } else { &[] }].concat();
         for (name, module) in guest.kernel.modules(sh, &modules)? {
             let path = format!("/usr/lib/modules/{}/{name}.ko", guest.kernel.release);
             sh.write_file(guest.path(path), module)?;
@@ -68,6 +71,15 @@ impl<'a> Guest<'a> {
     /// Adds the shared libraries that it needs, too.
     pub fn add_program(&self, from: &Path, to: impl AsRef<Path>) -> Result<()> {
         self.add_file(from, to)?;
+        if let Some(dir) = self.kernel.arch.cross_libraries() {
+            for library in self.sh.read_dir(dir)? {
+                let name = library.file_name().unwrap_or_default().to_string_lossy();
+                if RUST_LIBRARIES.iter().any(|start| name.starts_with(start)) {
+                    self.add_file(&library, format!("/usr/lib/{name}"))?;
+                }
+            }
+            return Ok(());
+        }
         // ldd fails on a static program.
         let libraries = cmd!(self.sh, "ldd {from}").ignore_status().ignore_stderr().read()?;
         let mut paths = libraries.split_whitespace().filter(|word| word.starts_with('/'));

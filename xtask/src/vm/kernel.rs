@@ -1,72 +1,56 @@
-//! Debian's kernels, unpacked but never installed.
+//! Debian's kernels.
 
-use std::{collections::BTreeMap, fmt, fs, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use super::CACHE;
+use super::{Apt, SUITE};
+use crate::arch::Arch;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
 pub enum Series {
+    /// Too old for `bpf_loop`, and for removals
+    #[value(name = "5.10")]
+    #[strum(to_string = "5.10")]
+    V5_10,
     #[value(name = "6.1")]
+    #[strum(to_string = "6.1")]
     V6_1,
     #[value(name = "6.12")]
+    #[strum(to_string = "6.12")]
     V6_12,
-}
-
-impl Series {
-    /// The cloud kernels are smaller but have no 9p, so one guest boots the generic kernel.
-    pub fn has_9p(self) -> bool {
-        matches!(self, Self::V6_1)
-    }
-}
-
-impl fmt::Display for Series {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::V6_1 => "6.1",
-            Self::V6_12 => "6.12",
-        })
-    }
 }
 
 pub struct Kernel {
     /// As `uname -r` prints it.
     pub release: String,
+    pub arch: Arch,
     pub has_9p: bool,
+    /// Static, and for the same architecture.
+    pub busybox: PathBuf,
     dir: PathBuf,
 }
 
 impl Kernel {
-    /// The newest of the series that apt knows.
-    pub fn fetch(sh: &Shell, series: Series) -> Result<Self> {
-        let prefix = format!("linux-image-{series}.");
-        let names = cmd!(sh, "apt-cache pkgnames {prefix}").read()?;
-        let is_wanted = |name: &&str| match name.strip_suffix("-amd64-unsigned") {
+    /// The newest of the series.
+    pub fn fetch(sh: &Shell, series: Series, arch: Arch) -> Result<Self> {
+        let apt = Apt::new(sh, if series == Series::V5_10 { "bullseye" } else { SUITE }, arch)?;
+        // The cloud kernels are smaller but have no 9p, so one guest boots the generic kernel.
+        let has_9p = series == Series::V6_1;
+        let names = apt.names(&format!("linux-image-{series}."))?;
+        let is_wanted = |name: &&str| match name.strip_suffix(&format!("-{arch}-unsigned")) {
             // The generic kernel has no flavour after its version.
-            Some(stem) if series.has_9p() => stem.ends_with(|c: char| c.is_ascii_digit()),
+            Some(stem) if has_9p => stem.ends_with(|c: char| c.is_ascii_digit()),
             stem => stem.is_some_and(|stem| stem.ends_with("-cloud")),
         };
-        let package = names
-            .lines()
-            .filter(is_wanted)
-            .max_by_key(|name| numbers(name))
-            .with_context(|| {
-                format!("apt knows no {prefix}*: it needs Debian 12's sources and `apt-get update`")
-            })?;
+        let package = names.lines().filter(is_wanted).max_by_key(|name| numbers(name));
+        let package =
+            package.with_context(|| format!("Debian has no Linux {series} for {arch}"))?;
         let release = package.trim_start_matches("linux-image-").trim_end_matches("-unsigned");
-        let cache = sh.create_dir(CACHE)?;
-        let dir = cache.join(release);
-        if !dir.exists() {
-            let download = tempfile::tempdir_in(&cache)?;
-            let _inside = sh.push_dir(download.path());
-            cmd!(sh, "apt-get download -qq {package}").run()?;
-            let deb = sh.read_dir(".")?;
-            cmd!(sh, "dpkg-deb --extract {deb...} tree").quiet().run()?;
-            fs::rename(download.path().join("tree"), &dir)?;
-        }
-        Ok(Self { release: release.to_owned(), has_9p: series.has_9p(), dir })
+        let (dir, busybox) =
+            (apt.unpack(package)?, apt.unpack("busybox-static")?.join("bin/busybox"));
+        Ok(Self { release: release.to_owned(), arch, has_9p, busybox, dir })
     }
 
     pub fn image(&self) -> PathBuf {

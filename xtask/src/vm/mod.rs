@@ -1,6 +1,6 @@
 //! Runs our programs as root on Debian's kernels, under QEMU.
 
-pub mod cargo;
+mod apt;
 mod guest;
 mod kernel;
 mod qemu;
@@ -11,14 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 pub use self::{
-    cargo::Executables,
+    apt::{Apt, SUITE},
     guest::{Guest, archive},
     kernel::Series,
 };
+use crate::{arch::Arch, cargo::Executables};
 
 /// Downloads are kept here between runs.
 pub const CACHE: &str = "target/vm";
@@ -27,9 +27,12 @@ const MONITOR: &str = "/usr/local/bin/presenced";
 
 #[derive(clap::Args)]
 pub struct TestArgs {
-    /// Boot only this kernel [default: each in turn]
-    #[arg(long)]
-    kernel: Option<Series>,
+    /// The kernels to boot, in turn [default: 6.1 and 6.12; on arm64, 6.12]
+    #[arg(long, value_delimiter = ',')]
+    kernel: Vec<Series>,
+
+    #[arg(long, default_value_t = Arch::NATIVE)]
+    arch: Arch,
 
     #[command(flatten)]
     limit: Limit,
@@ -66,25 +69,37 @@ impl From<Limit> for Duration {
     }
 }
 
-/// A program of this machine, to be run in a guest that has busybox, Node, bindfs and the monitor.
+/// A program to be run in a guest that has busybox and the monitor, and on this machine's
+/// architecture, Node and bindfs.
 pub struct Job<'a> {
     pub monitor: &'a Path,
     pub program: &'a Path,
     pub args: &'a [String],
+    pub arch: Arch,
     pub timeout: Duration,
 }
 
-pub fn test(sh: &Shell, TestArgs { kernel, limit, args }: TestArgs) -> Result<()> {
-    let built = Executables::build(sh, "test --no-run --package presenced --test suite")?;
+pub fn test(sh: &Shell, TestArgs { kernel, arch, limit, args }: TestArgs) -> Result<()> {
+    let built = Executables::build(
+        sh,
+        "test --no-run --profile guest --package presenced --test suite",
+        arch,
+    )?;
     let (monitor, program) = (built.get("presenced")?, built.get("suite")?);
-    let job = Job { monitor, program, args: &args, timeout: limit.into() };
+    let job = Job { monitor, program, args: &args, arch, timeout: limit.into() };
     let mut failed = Vec::new();
-    for &series in kernel.as_ref().map_or(Series::value_variants(), std::slice::from_ref) {
+    let kernels = match arch {
+        _ if !kernel.is_empty() => kernel,
+        Arch::Amd64 => vec![Series::V6_1, Series::V6_12],
+        // It has had fentry only since 6.4.
+        Arch::Arm64 => vec![Series::V6_12],
+    };
+    for series in kernels {
         let began = Instant::now();
         match job.run(sh, series) {
-            Ok(()) => eprintln!("Linux {series}: passed in {:.0?}", began.elapsed()),
+            Ok(()) => eprintln!("Linux {series} on {arch}: passed in {:.0?}", began.elapsed()),
             Err(error) => {
-                eprintln!("Linux {series}: {error:#}");
+                eprintln!("Linux {series} on {arch}: {error:#}");
                 failed.push(series.to_string());
             }
         }
@@ -94,32 +109,38 @@ pub fn test(sh: &Shell, TestArgs { kernel, limit, args }: TestArgs) -> Result<()
 }
 
 pub fn run(sh: &Shell, RunArgs { kernel, limit, args }: RunArgs) -> Result<()> {
-    let built = Executables::build(sh, "build --package presenced --package xtask")?;
+    let built = Executables::build(
+        sh,
+        "build --release --package presenced --package xtask",
+        Arch::NATIVE,
+    )?;
     let (monitor, program) = (built.get("presenced")?, built.get("xtask")?);
-    Job { monitor, program, args: &args, timeout: limit.into() }.run(sh, kernel)
+    Job { monitor, program, args: &args, arch: Arch::NATIVE, timeout: limit.into() }.run(sh, kernel)
 }
 
 impl Job<'_> {
     /// Streams the program's output, and fails unless it exits with 0.
     pub fn run(&self, sh: &Shell, series: Series) -> Result<()> {
-        let guest = Guest::new(sh, series)?;
+        let guest = Guest::new(sh, series, self.arch)?;
         let program = Path::new("/usr/local/bin")
             .join(self.program.file_name().context("the program has no name")?);
         guest.add_program(self.program, &program)?;
         guest.add_program(self.monitor, MONITOR)?;
-        if let Ok(node) = cmd!(sh, "node --print process.execPath").ignore_stderr().read() {
-            guest.add_program(Path::new(&node), "/usr/local/bin/node")?;
-        }
-        if let Ok(bindfs) = cmd!(sh, "sh -c 'command -v bindfs'").read() {
-            guest.add_program(Path::new(&bindfs), "/usr/local/bin/bindfs")?;
+        let mut required = vec!["ebpf-exit", "ebpf-close"];
+        required.extend(guest.kernel.has_9p.then_some("9p"));
+        if self.arch == Arch::NATIVE {
+            required.push("fuse");
+            if let Ok(node) = cmd!(sh, "node --print process.execPath").ignore_stderr().read() {
+                guest.add_program(Path::new(&node), "/usr/local/bin/node")?;
+            }
+            if let Ok(bindfs) = cmd!(sh, "sh -c 'command -v bindfs'").read() {
+                guest.add_program(Path::new(&bindfs), "/usr/local/bin/bindfs")?;
+            }
         }
         guest.add_file("xtask/guest/bare-init.sh", "/usr/sbin/init")?;
         let (program, args) = (program.to_string_lossy(), self.args.iter().map(String::as_str));
         let command = shlex::try_join([&*program].into_iter().chain(args))?;
-        let required = if series.has_9p() { ",9p" } else { "" };
-        let variables = format!(
-            "PRESENCED_BIN={MONITOR} PRESENCED_REQUIRE=ebpf-exit,ebpf-close,fuse{required}"
-        );
+        let variables = format!("PRESENCED_BIN={MONITOR} PRESENCED_REQUIRE={}", required.join(","));
         guest.write("/guest/job", &format!("{variables} exec {command}\n"))?;
         guest.boot(None, self.timeout)
     }

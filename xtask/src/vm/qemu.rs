@@ -14,32 +14,40 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::kernel::Kernel;
+use crate::arch::Arch;
 
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
 /// To attach a probe, the kernel puts a breakpoint in its own code for a moment. With a thread for
 /// each core, Debian 12's QEMU can go on running its translation of that, which kills the guest.
 const TCG: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "max"];
+/// That of Graviton 2. `max` has pointer authentication, which is very slow to emulate.
+const TCG_OF_ARM: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "neoverse-n1"];
 /// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic systemd.show_status=error";
 const KVM_PATIENCE: Duration = Duration::from_secs(5);
 const CONSOLE_LINES: usize = 60;
 
 pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, timeout: Duration) -> Result<()> {
-    let accelerator = if kvm_works(kernel) { KVM } else { TCG };
+    let accelerator = match kernel.arch {
+        _ if kernel.arch == Arch::NATIVE && kvm_works(kernel) => KVM,
+        Arch::Amd64 => TCG,
+        Arch::Arm64 => TCG_OF_ARM,
+    };
     eprintln!("Booting Linux {} with {}", kernel.release, accelerator[1]);
-    let mut command = qemu(kernel, accelerator);
+    let mut command =
+        qemu(kernel, accelerator, &["file,path=console", "stdio", "file,path=status"]);
     if kernel.has_9p {
         fs::create_dir(scratch.join("share"))?;
         command.args(["-virtfs", "local,path=share,mount_tag=share,security_model=none"]);
     }
     let mut child = command
         .current_dir(scratch)
-        .args(["-serial", "file:console", "-serial", "stdio", "-serial", "file:status", "-initrd"])
+        .arg("-initrd")
         .arg(initramfs)
         // Not inherited, because QEMU would make our own output non-blocking.
         .stdout(Stdio::piped())
         .spawn()
-        .context("cannot run qemu-system-x86_64, from Debian's qemu-system-x86")?;
+        .context("cannot run QEMU, from Debian's qemu-system-x86 or qemu-system-arm")?;
     let mut output = child.stdout.take().context("QEMU has no output")?;
     let ended = thread::scope(|scope| {
         scope.spawn(move || io::copy(&mut output, &mut io::stdout()));
@@ -63,8 +71,17 @@ pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, timeout: Duration
     Err(failure)
 }
 
-fn qemu(kernel: &Kernel, accelerator: [&str; 4]) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
+fn qemu(kernel: &Kernel, accelerator: [&str; 4], ports: &[&str]) -> Command {
+    let mut qemu = Command::new(format!("qemu-system-{}", kernel.arch.cpu()));
+    let (machine, serial) = match kernel.arch {
+        Arch::Amd64 => ("pc", "isa-serial"),
+        Arch::Arm64 => ("virt,gic-version=3", "pci-serial"),
+    };
+    qemu.args(["-machine", machine]);
+    for (index, port) in ports.iter().enumerate() {
+        qemu.args(["-chardev", &format!("{port},id=port{index}")]);
+        qemu.args(["-device", &format!("{serial},chardev=port{index}")]);
+    }
     qemu.args(accelerator)
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
         .args(["-smp", "2", "-m", "3G", "-append", COMMAND_LINE, "-kernel"])
@@ -79,8 +96,7 @@ fn kvm_works(kernel: &Kernel) -> bool {
     let trial = || -> io::Result<bool> {
         File::options().read(true).write(true).open("/dev/kvm")?;
         let console = tempfile::NamedTempFile::new()?;
-        let mut child = qemu(kernel, KVM)
-            .args(["-serial", "stdio"])
+        let mut child = qemu(kernel, KVM, &["stdio"])
             .stdout(console.reopen()?)
             .stderr(Stdio::null())
             .spawn()?;
@@ -88,7 +104,9 @@ fn kvm_works(kernel: &Kernel) -> bool {
         Ok(fs::read_to_string(console)?.contains("Unable to mount root fs"))
     };
     let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cpu.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) && trial().unwrap_or(false)
+    let may_work = kernel.arch == Arch::Arm64
+        || cpu.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"));
+    may_work && trial().unwrap_or(false)
 }
 
 /// `None` if the time ran out.

@@ -5,12 +5,10 @@ mod registries;
 
 use std::io::{Write, stdout};
 
+use presenced_api::client::Route;
 use serde::Serialize;
 
-use super::{
-    Completion, Exit, Failure,
-    client::{Client, Route},
-};
+use super::{Client, Completion, Exit, Failure};
 use crate::{
     config::{Config, ConfigArgs},
     text::{Inert, json_line},

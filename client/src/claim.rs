@@ -22,9 +22,9 @@ use rustix::{
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::{
+use crate::{
     Completion, Exit, Failure,
-    client::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY, Route},
 };
 
 /// Above the descriptors that scripts redirect.

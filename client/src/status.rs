@@ -4,13 +4,13 @@ use std::io::{Result, Write, stdout};
 
 use serde_json::Value;
 
-use super::{
+use crate::{
     Completion,
-    client::{Client, Route},
+    connection::{Client, Route},
     narrate::{age, table, text},
     query::Common,
 };
-use crate::text::Inert;
+use presenced_api::text::Inert;
 
 pub async fn run(client: &Client, args: Common) -> Completion {
     let answer = client.get(&args.narrow(Route::new("/v1/status"))).await?.success()?;

@@ -6,7 +6,7 @@ use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, Zoned, tz::TimeZone};
 use serde_json::{Value, json};
 
-use crate::text::Inert;
+use presenced_api::text::Inert;
 
 /// A value as inert text, with `-` for one that is unknown.
 pub fn text(value: &Value) -> String {
@@ -34,7 +34,7 @@ pub fn span(duration: Duration) -> String {
 }
 
 pub fn age(value: &Value) -> String {
-    time(value).map_or("-".to_owned(), |time| span(crate::events::Time::from(time).age()))
+    time(value).map_or("-".to_owned(), |time| span(presenced_api::Time::from(time).age()))
 }
 
 pub fn name(session: &Value) -> String {

@@ -5,11 +5,11 @@ use std::{
     io::Write,
 };
 
-use presenced_api::Outcome;
+use presenced_api::{Header, Outcome, text::json_line};
 use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::{cli::narrate, events::Header, text::json_line};
+use crate::narrate;
 
 const UNKNOWN: &str = "unknown";
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use anyhow::Context;
 use jiff::{Timestamp, Zoned, civil, tz::TimeZone};
 
-use crate::config::Period;
+use presenced_api::Period;
 
 #[derive(Clone, Copy)]
 pub enum Since {

@@ -15,12 +15,12 @@ use http_body_util::BodyExt;
 use hyper::{Method, Response, StatusCode, body::Incoming};
 
 use self::{consumer::Consumer, since::Since};
-use super::{
+use crate::{
     Completion, Exit, Failure,
-    client::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY, Route},
     usage,
 };
-use crate::events::{Filter, log::Log};
+use presenced_api::Filter;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,32 +67,40 @@ impl Args {
     }
 }
 
-pub async fn run(client: &Client, mut args: Args) -> Completion {
+/// A stopped monitor's log, after some event.
+pub struct Stored {
+    pub first_seq: Option<u64>,
+    /// Of whole lines.
+    pub batches: Box<dyn Iterator<Item = std::io::Result<Vec<u8>>>>,
+}
+
+/// Takes a state directory and a `seq`. Gives `None` if there is no log.
+pub type ReadLog = fn(&Path, u64) -> anyhow::Result<Option<Stored>>;
+
+pub async fn run(client: &Client, mut args: Args, read_log: ReadLog) -> Completion {
     args.filter.check().map_err(|message| usage(anyhow!(message)))?;
     args.filter = args.filter.without_blanks();
     let mut consumer = Consumer::new(&args)?;
     match &args.state_dir {
-        Some(dir) => read_stored(dir, &mut consumer)?,
+        Some(dir) => read_stored(dir, read_log, &mut consumer)?,
         None => read_stream(client, &mut consumer).await?,
     }
     consumer.finish()?;
     Ok(Exit::Yes)
 }
 
-fn read_stored(dir: &Path, consumer: &mut Consumer) -> Result<(), Failure> {
-    let log = Log::open(dir)?;
-    if log.is_absent() {
-        return Err(usage(anyhow!("{} has no event log", dir.display())));
-    }
+fn read_stored(dir: &Path, read_log: ReadLog, consumer: &mut Consumer) -> Result<(), Failure> {
     let since = consumer.position.unwrap_or(0);
-    match log.first_seq().filter(|first| since != 0 && since < first.saturating_sub(1)) {
+    let absent = || usage(anyhow!("{} has no event log", dir.display()));
+    let mut log = read_log(dir, since)?.ok_or_else(absent)?;
+    match log.first_seq.filter(|first| since != 0 && since < first.saturating_sub(1)) {
         Some(_) if consumer.args.is_hook() => consumer.skip_to_oldest(),
         Some(first) => {
             Err(anyhow!("the events after {since} are not kept: the log starts at {first}"))?
         }
         None => {}
     }
-    Ok(log.history(since).try_for_each(|batch| consumer.consume(&batch?))?)
+    Ok(log.batches.try_for_each(|batch| consumer.consume(&batch?))?)
 }
 
 async fn read_stream(client: &Client, consumer: &mut Consumer<'_>) -> Result<(), Failure> {

@@ -14,8 +14,8 @@ pub use presenced_api::client::Route;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use super::{Exit, Failure};
-use crate::{config::paths, text::parse_own_json};
+use crate::{Exit, Failure};
+use presenced_api::{METRICS_TYPE, text::parse_own_json};
 
 /// For a reply. The time that a starting monitor spends getting on with its first scan is added.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -42,7 +42,7 @@ impl ApiResponse {
     pub async fn read(response: Response<Incoming>) -> Result<Self, Failure> {
         let status = response.status();
         let kind = response.headers().get(CONTENT_TYPE);
-        let is_metrics = kind.is_some_and(|kind| kind == prometheus::TEXT_FORMAT);
+        let is_metrics = kind.is_some_and(|kind| kind == METRICS_TYPE);
         let text = response.into_body().collect().await.map_err(unreadable)?.to_bytes();
         // Some refusals have a status and nothing else.
         let is_bare = text.is_empty() && !status.is_success();
@@ -82,13 +82,13 @@ fn unreadable(cause: impl Display) -> Failure {
 }
 
 impl Client {
-    pub fn new(socket: Option<PathBuf>) -> Self {
-        let sockets = socket.map_or_else(paths::client_sockets, |socket| vec![socket]);
+    /// It tries the sockets in order.
+    pub fn new(sockets: Vec<PathBuf>) -> Self {
         Self { sockets, is_fleet: false, host: None }
     }
 
-    pub fn of_fleet(socket: Option<PathBuf>, host: Option<String>) -> Self {
-        Self { sockets: vec![socket.unwrap_or_else(paths::fleet_socket)], is_fleet: true, host }
+    pub fn of_fleet(socket: PathBuf, host: Option<String>) -> Self {
+        Self { sockets: vec![socket], is_fleet: true, host }
     }
 
     /// Whom it asks, for a message.

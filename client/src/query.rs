@@ -5,12 +5,12 @@ use std::io::{Write, stdout};
 use hyper::Method;
 use serde_json::Value;
 
-use super::{
+use crate::{
     Completion, Exit, Failure,
-    client::{ApiResponse, Client, Route},
+    connection::{ApiResponse, Client, Route},
     narrate::{self, age, table, text},
 };
-use crate::{events::State, text::Inert};
+use presenced_api::{State, text::Inert};
 
 #[derive(clap::Args)]
 pub struct List {

@@ -10,11 +10,8 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
 use super::{Args, cursor::Cursor, since::Since, summary::Summary};
-use crate::{
-    cli::{Failure, narrate},
-    events::Header,
-    text::parse_own_json,
-};
+use crate::{Failure, narrate};
+use presenced_api::{Header, text::parse_own_json};
 
 pub struct Consumer<'a> {
     pub args: &'a Args,

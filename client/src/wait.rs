@@ -4,16 +4,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use hyper::Method;
-use presenced_api::FLEET;
+use presenced_api::{FLEET, Period};
 use serde_json::Value;
 
-use super::{
+use crate::{
     Completion, Exit, Failure,
-    client::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY, Route},
     narrate,
     query::Named,
 };
-use crate::config::Period;
 
 /// How long `--json` waits for an outcome, as a program that removes its record is often exiting.
 const LINGER: Duration = Duration::from_millis(250);

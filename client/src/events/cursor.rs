@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::cli::{Failure, usage};
+use crate::{Failure, usage};
 
 /// More than any number takes.
 const SIZE_LIMIT: u64 = 64;

@@ -1,0 +1,350 @@
+openapi: 3.1.0
+info:
+  title: presenced
+  version: "1"
+  summary: HTTP on a UNIX socket. api.md and fleet.md say what the fields mean.
+  description: The caller is known by its uid. Ignore fields, event types and reasons that you do not know.
+  license: { name: MIT OR Apache-2.0, identifier: MIT OR Apache-2.0 }
+servers:
+  - { url: "http://localhost", description: "At /run/presenced/presenced.sock, or /run/presenced-fleet/fleet.sock" }
+
+paths:
+  /v1/sessions:
+    get:
+      operationId: list
+      summary: The sessions, as of one event
+      parameters:
+        - { name: registry, in: query, schema: { type: string } }
+        - { name: state, in: query, schema: { $ref: "#/components/schemas/State" } }
+        - $ref: "#/components/parameters/uid"
+        - $ref: "#/components/parameters/host"
+      responses:
+        "200":
+          description: Dead ones only with state=dead
+          content: { application/json: { schema: { $ref: "#/components/schemas/Listing" } } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/sessions/{registry}/{id}:
+    parameters:
+      - $ref: "#/components/parameters/registry"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/uid"
+    get:
+      operationId: lookUp
+      summary: Check one session, or wait for it to end
+      parameters:
+        - { name: generation, in: query, schema: { type: integer } }
+        - { name: wait, in: query, schema: { enum: [ended, exited] } }
+        - { name: timeout, in: query, schema: { type: string, examples: [30s] } }
+        - $ref: "#/components/parameters/host"
+      responses:
+        "200": { $ref: "#/components/responses/Session" }
+        default: { $ref: "#/components/responses/Error" }
+    put:
+      operationId: claim
+      summary: Take a claim in the registry local, or fleet. 200 is for the same owner again
+      requestBody:
+        content: { application/json: { schema: { $ref: "#/components/schemas/Claim" } } }
+      responses:
+        "200": { $ref: "#/components/responses/Session" }
+        "201": { $ref: "#/components/responses/Session" }
+        default: { $ref: "#/components/responses/Error" }
+    delete:
+      operationId: release
+      summary: Release a claim
+      parameters:
+        - { name: generation, in: query, required: true, schema: { type: integer } }
+      responses:
+        "204": { description: Released }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/sessions/{registry}/{id}/reap:
+    post:
+      operationId: reap
+      summary: The operator's removal. Not in the fleet
+      parameters:
+        - $ref: "#/components/parameters/registry"
+        - $ref: "#/components/parameters/id"
+        - $ref: "#/components/parameters/uid"
+      responses:
+        "200": { $ref: "#/components/responses/Session" }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/events:
+    get:
+      operationId: events
+      summary: The events after one
+      parameters:
+        - { name: since, in: query, schema: { type: integer } }
+        - { name: follow, in: query, schema: { type: boolean } }
+        - { name: registry, in: query, schema: { type: string } }
+        - { name: id, in: query, schema: { type: string } }
+        - { name: type, in: query, schema: { type: string, examples: ["dead,exited"] } }
+        - { name: outcome, in: query, schema: { type: string, examples: ["failed,crashed"] } }
+        - $ref: "#/components/parameters/uid"
+        - $ref: "#/components/parameters/host"
+      responses:
+        "200":
+          description: One to a line
+          headers:
+            Presenced-Since: { description: Where the stream started, schema: { type: integer } }
+          content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Event" } } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/explain:
+    get:
+      operationId: explain
+      summary: Why a file is still there. Not in the fleet
+      parameters:
+        - { name: path, in: query, required: true, schema: { type: string } }
+      responses:
+        "200":
+          description: What each registry that covers it makes of it
+          content: { application/json: { schema: { $ref: "#/components/schemas/Explanation" } } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/status:
+    get:
+      operationId: status
+      summary: Sources and counts
+      parameters:
+        - $ref: "#/components/parameters/uid"
+        - $ref: "#/components/parameters/host"
+      responses:
+        "200":
+          description: The monitor's, or the fleet's
+          content: { application/json: { schema: { $ref: "#/components/schemas/Status" } } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/progress:
+    get:
+      operationId: progress
+      summary: Whether it has started
+      responses:
+        "200":
+          description: At once
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [ready, advancing]
+                properties: { ready: { type: boolean }, advancing: { type: boolean } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/outline:
+    get:
+      operationId: outline
+      summary: What a copy of the sessions needs that no event tells. For observers, and not in the fleet
+      responses:
+        "200":
+          description: At once
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [registries, observers, edits]
+                properties:
+                  registries: { type: array, items: { type: string } }
+                  observers: { type: array, items: { type: integer } }
+                  edits: { type: integer }
+        default: { $ref: "#/components/responses/Error" }
+
+  /metrics:
+    get:
+      operationId: metrics
+      summary: The metrics
+      parameters:
+        - $ref: "#/components/parameters/uid"
+      responses:
+        "200": { description: Prometheus text, content: { text/plain: { schema: { type: string } } } }
+        default: { $ref: "#/components/responses/Error" }
+
+components:
+  parameters:
+    registry: { name: registry, in: path, required: true, schema: { type: string } }
+    id: { name: id, in: path, required: true, schema: { type: string } }
+    uid: { name: uid, in: query, description: "For root and observers: only this user's", schema: { type: integer } }
+    host: { name: host, in: query, description: "In the fleet: only this host's", schema: { type: string } }
+
+  responses:
+    Session:
+      description: The session
+      content: { application/json: { schema: { $ref: "#/components/schemas/Session" } } }
+    Error:
+      description: A refusal, or with 503, cannot tell
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error, message]
+            properties:
+              error: { type: string }
+              message: { type: string }
+              holder: { $ref: "#/components/schemas/Session" }
+
+  schemas:
+    Time: { type: string, format: date-time }
+    State: { enum: [alive, indeterminate, dead] }
+    Outcome: { enum: [clean, failed, crashed, killed, oom, null] }
+    FileKind: { enum: [record, socket, companion, directory] }
+
+    Process:
+      type: [object, "null"]
+      required: [pid, uid, comm]
+      properties:
+        pid: { type: [integer, "null"] }
+        uid: { type: integer }
+        comm: { type: [string, "null"] }
+
+    Exit:
+      type: [object, "null"]
+      required: [code, signal, core, oom, sender]
+      properties:
+        code: { type: [integer, "null"] }
+        signal: { type: [string, "null"] }
+        core: { type: boolean }
+        oom: { type: [boolean, "null"] }
+        sender: { $ref: "#/components/schemas/Process" }
+
+    Session:
+      type: object
+      required: [registry, id, generation, predecessor, state, reason, uid, pid, comm, endpoint, record, since, meta,
+        unresponsive, exit, outcome]
+      properties:
+        host: { type: string, description: In the fleet }
+        held_for_ms: { type: integer, description: "Of a fleet claim, on its holder's host" }
+        registry: { type: string }
+        id: { type: string }
+        generation: { type: integer }
+        predecessor: { type: [integer, "null"] }
+        state: { $ref: "#/components/schemas/State" }
+        reason: { type: [string, "null"] }
+        uid: { type: integer }
+        pid: { type: [integer, "null"] }
+        comm: { type: [string, "null"] }
+        endpoint: { type: [string, "null"] }
+        record: { type: [string, "null"] }
+        since: { $ref: "#/components/schemas/Time" }
+        meta: {}
+        unresponsive: { type: [string, "null"] }
+        exit: { $ref: "#/components/schemas/Exit" }
+        outcome: { $ref: "#/components/schemas/Outcome" }
+
+    Listing:
+      type: object
+      required: [seq, sessions]
+      properties:
+        seq: { type: integer }
+        sessions: { type: array, items: { $ref: "#/components/schemas/Session" } }
+
+    Claim:
+      type: object
+      properties:
+        pid: { type: [integer, string] }
+        endpoint: { type: string }
+        meta: {}
+        heartbeat: { type: [string, number] }
+        inherit: { type: integer }
+        proxy:
+          type: object
+          required: [uid, pid]
+          properties: { uid: { type: integer }, pid: { type: integer } }
+
+    Event:
+      description: Which of the optional fields it has depends on its type.
+      type: object
+      required: [v, seq, time, type]
+      properties:
+        v: { const: 1 }
+        seq: { type: integer }
+        time: { $ref: "#/components/schemas/Time" }
+        type:
+          type: string
+          examples: [alive, indeterminate, dead, withdrawn, exited, unresponsive, responsive, removed, kept, stuck,
+            started, stopped, gap, unreachable, reachable, forgotten]
+        host: { type: string }
+        registry: { type: string }
+        id: { type: [string, "null"] }
+        generation: { type: [integer, "null"] }
+        predecessor: { type: [integer, "null"] }
+        uid: { type: integer }
+        pid: { type: [integer, "null"] }
+        comm: { type: [string, "null"] }
+        reason: { type: [string, "null"] }
+        detail: { type: [string, "null"] }
+        meta: {}
+        record: { type: [string, "null"] }
+        endpoint: { type: [string, "null"] }
+        source: { type: string }
+        exit: { $ref: "#/components/schemas/Exit" }
+        outcome: { $ref: "#/components/schemas/Outcome" }
+        lifetime_ms: { type: [integer, "null"] }
+        cgroup: { type: [string, "null"] }
+        by: { $ref: "#/components/schemas/Process" }
+        path: { type: string }
+        kind: { $ref: "#/components/schemas/FileKind" }
+        origin: { enum: [autonomous, operator] }
+        since: { $ref: "#/components/schemas/Time" }
+        version: { type: string }
+        boot_id: { type: string }
+        sources: { type: array, items: { type: string } }
+        dry_run: { type: boolean }
+        lost: { type: [integer, "null"] }
+
+    Explanation:
+      type: object
+      required: [path, stalled, registries]
+      properties:
+        path: { type: string }
+        stalled: { type: array, items: { type: string } }
+        registries:
+          type: array
+          items:
+            type: object
+            required: [registry, kind, session, evidence, kept, why]
+            properties:
+              registry: { type: string }
+              kind: { $ref: "#/components/schemas/FileKind" }
+              session: { oneOf: [{ $ref: "#/components/schemas/Session" }, { type: "null" }] }
+              evidence: { type: array, items: { type: string } }
+              kept: { type: [string, "null"] }
+              why: { type: string }
+
+    Counts:
+      type: object
+      required: [alive, indeterminate, dead, unresponsive, oldest_indeterminate]
+      properties:
+        alive: { type: integer }
+        indeterminate: { type: integer }
+        dead: { type: integer }
+        unresponsive: { type: object, additionalProperties: { type: integer } }
+        oldest_indeterminate: { type: [string, "null"], format: date-time }
+        stalled: { type: boolean, description: Of a monitor's registry }
+        reap: { type: boolean, description: Of a monitor's registry }
+        last_scan: { type: [string, "null"], format: date-time, description: Of a monitor's registry }
+        errors: { type: array, items: { type: string }, description: Of a monitor's registry }
+        reachable: { type: boolean, description: Of a host }
+        lost: { type: [string, "null"], format: date-time, description: Of a host }
+
+    Status:
+      type: object
+      required: [version, pid, started, seq, registries]
+      oneOf: [{ required: [dry_run, sources, drops] }, { required: [host, etcd, obstacle, hosts] }]
+      properties:
+        version: { type: string }
+        pid: { type: integer }
+        started: { $ref: "#/components/schemas/Time" }
+        seq: { type: integer }
+        registries: { type: object, additionalProperties: { $ref: "#/components/schemas/Counts" } }
+        dry_run: { type: boolean }
+        drops: { type: object, additionalProperties: { type: integer } }
+        sources:
+          type: object
+          additionalProperties:
+            type: object
+            required: [active, detail]
+            properties: { active: { type: boolean }, detail: { type: string } }
+        host: { type: string }
+        etcd: { type: string }
+        obstacle: { type: [string, "null"] }
+        hosts: { type: object, additionalProperties: { $ref: "#/components/schemas/Counts" } }

@@ -1,0 +1,46 @@
+//! Optimised builds, for any architecture.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+use crate::arch::Arch;
+
+/// What one cargo command built, by target name.
+pub struct Executables(HashMap<String, PathBuf>);
+
+impl Executables {
+    pub fn release(sh: &Shell, package: &str, arch: Arch) -> Result<PathBuf> {
+        let built = Self::build(sh, &format!("build --release --package {package}"), arch)?;
+        Ok(built.get(package)?.to_owned())
+    }
+
+    pub fn build(sh: &Shell, command: &str, arch: Arch) -> Result<Self> {
+        let mut cargo = cmd!(sh, "cargo").args(command.split(' '));
+        if arch != Arch::NATIVE {
+            let (target, gcc) = (format!("{}-unknown-linux-gnu", arch.cpu()), arch.tool("gcc"));
+            let missing = format!("{arch} needs Debian's crossbuild-essential-{arch}");
+            cmd!(sh, "{gcc} --version").quiet().read().context(missing)?;
+            cmd!(sh, "rustup --quiet target add {target}").quiet().run()?;
+            let linker = format!("--config=target.{target}.linker='{gcc}'");
+            cargo = cargo.args(["--target", &target, &linker]);
+        }
+        let messages =
+            cargo.args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
+        let executables = messages.lines().filter_map(|line| {
+            let message: Value = serde_json::from_str(line).ok()?;
+            let name = message["target"]["name"].as_str()?;
+            Some((name.to_owned(), message["executable"].as_str()?.into()))
+        });
+        Ok(Self(executables.collect()))
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Path> {
+        self.0.get(name).map(PathBuf::as_path).with_context(|| format!("cargo built no `{name}`"))
+    }
+}
