@@ -15,7 +15,7 @@ use crate::{
     api,
     config::{Config, ConfigArgs, paths},
     events::{Journal, What},
-    evidence::{HOST, Host},
+    evidence::{HOST, Host, is_at_least},
     monitor::Monitor,
     sources::{Source, Sources},
     sys::{identity, priority, raw},
@@ -69,7 +69,8 @@ pub fn run(args: Args, socket: Option<PathBuf>) -> Completion {
         let journal = Arc::new(Journal::open(&state_dir, config.settings.limits)?);
         let sources =
             Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
-        identity::drop_capabilities()?;
+        // Before Linux 5.19, `unprivileged_bpf_disabled` also forbids the use of a map that is open.
+        identity::drop_capabilities(sources.probes.is_some() && !is_at_least(5, 19))?;
         journal.keep_up()?;
         let logbook = args.log_events.then(|| Logbook::start(journal.clone())).transpose()?;
 

@@ -46,7 +46,7 @@ pub fn start_once(watched: &ConfigArgs, dry_run: bool) -> Result<Monitor, Failur
         return Err(usage(anyhow!("{}: no such directory", dir.display())));
     }
     Host::check_proc()?;
-    identity::drop_capabilities()?;
+    identity::drop_capabilities(false)?;
     let journal = Arc::new(Journal::in_memory(config.settings.limits));
     let (sources, lookout) = Default::default();
     Ok(Monitor::start(Services { journal, sources, lookout, dry_run, once: true }, config)?)

@@ -74,8 +74,9 @@ fn look_up(uid: u32) -> Groups {
 }
 
 /// Gives up all but what a running monitor needs. Threads started later inherit the result.
-pub fn drop_capabilities() -> anyhow::Result<()> {
+pub fn drop_capabilities(keeps_bpf: bool) -> anyhow::Result<()> {
     let mut needed = CapabilitySet::SYS_NICE;
+    needed.set(CapabilitySet::BPF, keeps_bpf);
     if is_root() {
         needed |= CapabilitySet::SETUID
             | CapabilitySet::SETGID
