@@ -1,4 +1,4 @@
-//! The README's demos, each in temporary directories.
+//! The demos, each in temporary directories.
 
 use std::{
     fs,
