@@ -55,7 +55,8 @@ fn the_close_of_a_socket_in_flight_does_not_end_a_running_owner(world: World) {
 fn an_exec_from_another_thread_is_no_exit(world: World) {
     let (mut owner, monitor) = (world.announce("a"), world.start(REG));
     std::thread::scope(|threads| {
-        let execs = threads.spawn(|| owner.exec_from_threads(100));
+        // In batches, as an emulated guest can take longer for all than we wait for one answer.
+        let execs = threads.spawn(|| (0..10).for_each(|_| owner.exec_from_threads(10)));
         while !execs.is_finished() {
             assert_eq!(monitor.get("/v1/sessions/reg/a")["state"], "alive");
         }

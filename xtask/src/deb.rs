@@ -165,7 +165,9 @@ impl<'a> Tree<'a> {
         let pages = self.sh.read_dir("docs").unwrap_or_default();
         let pages = pages.iter().filter_map(|page| Some(Path::new("docs").join(page.file_name()?)));
         for page in pages.chain(["README.md".into()]) {
-            if page.extension().is_some_and(|kind| kind == "md" || kind == "yaml") && self.sh.path_exists(&page) {
+            if page.extension().is_some_and(|kind| kind == "md" || kind == "yaml")
+                && self.sh.path_exists(&page)
+            {
                 self.copy(&page, self.doc(&page))?;
             }
         }

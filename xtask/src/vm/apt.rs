@@ -1,6 +1,9 @@
 //! Debian's packages for any release and architecture, unpacked but never installed.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -15,11 +18,15 @@ pub struct Apt<'a> {
     sh: &'a Shell,
     dir: PathBuf,
     options: Vec<String>,
+    /// Guests that start side by side take turns.
+    _lock: File,
 }
 
 impl<'a> Apt<'a> {
     pub fn new(sh: &'a Shell, suite: &str, arch: Arch) -> Result<Self> {
         let dir = sh.create_dir(format!("{CACHE}/{suite}-{arch}"))?;
+        let lock = File::open(&dir)?;
+        lock.lock()?;
         let (lists, sources) = (sh.create_dir(dir.join("lists"))?, dir.join("sources.list"));
         let mirror = "deb http://deb.debian.org/debian";
         let mut list = format!("{mirror} {suite} main\n");
@@ -40,7 +47,7 @@ impl<'a> Apt<'a> {
         ];
         let options = Vec::from(options.map(|option| format!("-o{option}")));
         cmd!(sh, "apt-get -qq").args(&options).arg("update").quiet().run()?;
-        Ok(Self { sh, dir, options })
+        Ok(Self { sh, dir, options, _lock: lock })
     }
 
     pub fn names(&self, prefix: &str) -> Result<String> {
