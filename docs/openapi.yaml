@@ -155,6 +155,7 @@ paths:
       summary: The metrics
       parameters:
         - $ref: "#/components/parameters/uid"
+        - $ref: "#/components/parameters/host"
       responses:
         "200": { description: Prometheus text, content: { text/plain: { schema: { type: string } } } }
         default: { $ref: "#/components/responses/Error" }

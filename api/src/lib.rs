@@ -27,3 +27,6 @@ pub const SYSTEM_SOCKET: &str = "/run/presenced/presenced.sock";
 pub const FLEET_SOCKET: &str = "/run/presenced-fleet/fleet.sock";
 
 pub const METRICS_TYPE: &str = "text/plain; version=0.0.4";
+
+/// How long a session that is over can be looked up.
+pub const AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(600);

@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use hyper::Method;
-use presenced_api::{FLEET, LOCAL, Period};
+use presenced_api::{FLEET, LOCAL, Period, client::Route};
 use rustix::{
     io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd},
     process::{Resource, getrlimit},
@@ -24,7 +24,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     Completion, Exit, Failure,
-    connection::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY},
 };
 
 /// Above the descriptors that scripts redirect.

@@ -10,12 +10,11 @@ use anyhow::anyhow;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{Method, Response, StatusCode, body::Incoming, header::CONTENT_TYPE};
-pub use presenced_api::client::Route;
+use presenced_api::{METRICS_TYPE, client::Route, text::parse_own_json};
 use serde_json::Value;
 use tokio::net::UnixStream;
 
 use crate::{Exit, Failure};
-use presenced_api::{METRICS_TYPE, text::parse_own_json};
 
 /// For a reply. The time that a starting monitor spends getting on with its first scan is added.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -4,9 +4,8 @@ use std::{io::Write, time::Duration};
 
 use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, Zoned, tz::TimeZone};
-use serde_json::{Value, json};
-
 use presenced_api::text::Inert;
+use serde_json::{Value, json};
 
 /// A value as inert text, with `-` for one that is unknown.
 pub fn text(value: &Value) -> String {

@@ -3,14 +3,14 @@
 use std::io::{Write, stdout};
 
 use hyper::Method;
+use presenced_api::{State, client::Route, text::Inert};
 use serde_json::Value;
 
 use crate::{
     Completion, Exit, Failure,
-    connection::{ApiResponse, Client, Route},
+    connection::{ApiResponse, Client},
     narrate::{self, age, table, text},
 };
-use presenced_api::{State, text::Inert};
 
 #[derive(clap::Args)]
 pub struct List {

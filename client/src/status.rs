@@ -2,15 +2,15 @@
 
 use std::io::{Result, Write, stdout};
 
+use presenced_api::{client::Route, text::Inert};
 use serde_json::Value;
 
 use crate::{
     Completion,
-    connection::{Client, Route},
+    connection::Client,
     narrate::{age, table, text},
     query::Common,
 };
-use presenced_api::text::Inert;
 
 pub async fn run(client: &Client, args: Common) -> Completion {
     let answer = client.get(&args.narrow(Route::new("/v1/status"))).await?.success()?;

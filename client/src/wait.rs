@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use hyper::Method;
-use presenced_api::{FLEET, Period};
+use presenced_api::{FLEET, Period, client::Route};
 use serde_json::Value;
 
 use crate::{
     Completion, Exit, Failure,
-    connection::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY},
     narrate,
     query::Named,
 };

@@ -13,7 +13,7 @@ pub struct Identity {
     /// Lasts as long as the state directory. Only the same installation takes up a host's sessions.
     pub installation: String,
     /// Differs between copies of the state directory, and between boots. The lock lets only one
-    /// process have it, so a lease under this seat is a predecessor's and not a twin's.
+    /// process have it, so a lease under this seat is a predecessor's and not a clone's.
     pub seat: String,
     _lock: File,
 }

@@ -10,8 +10,8 @@ pub const FORMAT: &str = "1";
 
 /// A transaction is full once it has either. etcd allows 128 operations and 1.5 MiB, and the last
 /// session to be added can take 200 KB.
-pub const WRITE_LIMIT: usize = 100;
-pub const BYTE_LIMIT: usize = 256 << 10;
+pub const TXN_WRITES: usize = 100;
+pub const TXN_BYTES: usize = 256 << 10;
 
 pub struct Keys {
     /// It ends with a slash.

@@ -13,7 +13,7 @@ use crate::{
     etcd::Refused,
     event,
     fleet::Fleet,
-    keys::{BYTE_LIMIT, Host, Key, Keys, WRITE_LIMIT},
+    keys::{Host, Key, Keys, TXN_BYTES, TXN_WRITES},
     lease::GRACE,
     replica::{Replica, Versioned},
 };
@@ -83,8 +83,8 @@ fn plan(
 /// For a host with no lease: it loses its claims, some at a time, and after that is forgotten.
 pub fn next_step(keys: &Keys, replica: &Replica, name: &str, host: &Versioned<Host>) -> Txn {
     let (now, mut writes, mut events) = (Time::now(), Vec::new(), String::new());
-    for claim in replica.claims_of(name).take(WRITE_LIMIT) {
-        if events.len() < BYTE_LIMIT {
+    for claim in replica.claims_of(name).take(TXN_WRITES) {
+        if events.len() < TXN_BYTES {
             writes.push(keys.delete(claim.key()));
             events += &claim.loss();
         }

@@ -2,10 +2,9 @@
 
 use std::{fs, path::Path};
 
-/// The first is the API crate's.
-const ORDER: [&str; 13] = [
-    "text", "sys", "config", "registry", "evidence", "survey", "sources", "reaper", "events",
-    "worker", "monitor", "api", "cli",
+const ORDER: [&str; 12] = [
+    "sys", "config", "registry", "evidence", "survey", "sources", "reaper", "events", "worker",
+    "monitor", "api", "cli",
 ];
 
 fn source_of(path: &Path) -> String {
@@ -29,7 +28,7 @@ fn modules_in(path: &str) -> Vec<&str> {
 
 #[test]
 fn each_module_imports_only_those_before_it() {
-    for (index, module) in ORDER.iter().enumerate().skip(1) {
+    for (index, module) in ORDER.iter().enumerate() {
         let source = source_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module));
         for imported in source.split("crate::").skip(1).flat_map(modules_in) {
             assert!(ORDER[..=index].contains(&imported), "`{module}` imports `{imported}`");

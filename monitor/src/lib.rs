@@ -20,5 +20,3 @@ mod sources;
 mod survey;
 mod sys;
 mod worker;
-
-use presenced_api::text;

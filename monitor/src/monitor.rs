@@ -12,15 +12,15 @@ use std::{
 use anyhow::Result;
 use futures_util::future::join_all;
 use parking_lot::RwLock;
+use presenced_api::{Time, text::ShownPath};
 use presenced_core::Keep;
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use crate::{
     config::{Config, Settings},
-    events::{Row, Time, Words},
+    events::{Row, Words},
     evidence::HOST,
-    text::ShownPath,
     worker::{Explanation, Handle, Located, Services, Stalled},
 };
 

@@ -22,7 +22,7 @@ presenced events --json >/guest/events.jsonl
 pid=$(unit MainPID)
 
 step "The upgrade keeps them all, and the edited configuration"
-dpkg --force-confold --install /guest/next/presenced.deb >/dev/null
+dpkg --force-confold --install /guest/presenced.deb >/dev/null
 check changed MainPID "$pid"
 check source_is_active ebpf-exit
 check cmp "$config" /guest/edited.toml

@@ -162,16 +162,12 @@ impl<'a> Tree<'a> {
 
     /// They keep their places, so that the links between them work.
     fn add_documents(&self) -> Result<()> {
-        let pages = self.sh.read_dir("docs").unwrap_or_default();
+        let pages = self.sh.read_dir("docs")?;
         let pages = pages.iter().filter_map(|page| Some(Path::new("docs").join(page.file_name()?)));
-        for page in pages.chain(["README.md".into()]) {
-            if page.extension().is_some_and(|kind| kind == "md" || kind == "yaml")
-                && self.sh.path_exists(&page)
-            {
-                self.copy(&page, self.doc(&page))?;
-            }
-        }
-        Ok(())
+        let others = ["README.md", "CONTRIBUTING.md", "examples/peers.js", "examples/peers.py"];
+        pages
+            .chain(others.map(PathBuf::from))
+            .try_for_each(|file| self.copy(&file, self.doc(&file)))
     }
 
     /// The binary is linked statically with its crates, so their licences are listed too.

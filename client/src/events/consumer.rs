@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use presenced_api::{Header, text::parse_own_json};
 
 use super::{Args, cursor::Cursor, since::Since, summary::Summary};
 use crate::{Failure, narrate};
-use presenced_api::{Header, text::parse_own_json};
 
 pub struct Consumer<'a> {
     pub args: &'a Args,

@@ -13,14 +13,14 @@ use std::{
 use anyhow::anyhow;
 use http_body_util::BodyExt;
 use hyper::{Method, Response, StatusCode, body::Incoming};
+use presenced_api::{Filter, client::Route};
 
 use self::{consumer::Consumer, since::Since};
 use crate::{
     Completion, Exit, Failure,
-    connection::{ApiResponse, Client, RETRY, Route},
+    connection::{ApiResponse, Client, RETRY},
     usage,
 };
-use presenced_api::Filter;
 
 #[derive(clap::Args)]
 pub struct Args {

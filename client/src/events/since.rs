@@ -4,7 +4,6 @@ use std::str::FromStr;
 
 use anyhow::Context;
 use jiff::{Timestamp, Zoned, civil, tz::TimeZone};
-
 use presenced_api::Period;
 
 #[derive(Clone, Copy)]

@@ -84,7 +84,10 @@ pub async fn look_up(
         row = find()?;
     }
     let Some(row) = row else {
-        let lost = on.name().filter(|host| fleet.replica.borrow().lost_since(host).is_some());
+        let is_reachable = |host: &str| {
+            fleet.replica.borrow().hosts.get(host).is_some_and(|host| host.value.lost.is_none())
+        };
+        let lost = on.name().filter(|host| !is_reachable(host));
         return Err(match lost.filter(|_| query.generation.is_none()) {
             Some(host) => {
                 unavailable(HOST_UNREACHABLE, format!("{host} is unreachable, and may have it"))

@@ -23,11 +23,11 @@ pub struct Term {
 
 /// Another host with this name has a lease.
 #[derive(Debug)]
-pub struct Twin(String);
+pub struct NameTaken(String);
 
-impl std::error::Error for Twin {}
+impl std::error::Error for NameTaken {}
 
-impl std::fmt::Display for Twin {
+impl std::fmt::Display for NameTaken {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(
             f,
@@ -39,7 +39,7 @@ impl std::fmt::Display for Twin {
 
 pub async fn join(fleet: &Fleet) -> Result<(Term, Ledger<'_>)> {
     fleet.catch_up().await?;
-    rule_out_twin(fleet).await?;
+    rule_out_namesake(fleet).await?;
     let lease = fleet.lease.confirmed().await?;
     let (txn, host) = entry(fleet, lease)?;
     let reply = fleet.etcd.commit(txn).await?;
@@ -55,9 +55,9 @@ pub async fn join(fleet: &Fleet) -> Result<(Term, Ledger<'_>)> {
 
 /// A lease under another seat of this installation is a clone's, or is from before a reboot. Only a
 /// clone renews it.
-async fn rule_out_twin(fleet: &Fleet) -> Result<()> {
-    let (Fleet { etcd, keys, identity, host: name, .. }, began) = (fleet, Instant::now());
-    let mut least = i64::MAX;
+async fn rule_out_namesake(fleet: &Fleet) -> Result<()> {
+    let Fleet { etcd, keys, identity, host: name, .. } = fleet;
+    let (mut least, mut began, mut elections) = (i64::MAX, Instant::now(), None);
     loop {
         // The replica is current as of the journal, which the end of a lease does not write.
         let reply = etcd.get(keys.name(Key::Lease(name)), GetOptions::new(), PATIENCE).await?;
@@ -66,13 +66,18 @@ async fn rule_out_twin(fleet: &Fleet) -> Result<()> {
         let member = etcd.member();
         let mut leases = member.client.lease_client();
         let lease = etcd.ask(&member, PATIENCE, leases.time_to_live(other.lease(), None)).await?;
+        // A new leader of etcd starts every lease afresh.
+        let count = lease.header().map(|header| header.raft_term());
+        if std::mem::replace(&mut elections, count) != count {
+            (least, began) = (i64::MAX, Instant::now());
+        }
         let is_overdue = lease.ttl() > 0 && began.elapsed().as_secs() as i64 > lease.granted_ttl();
         let is_ours = |host: &Versioned<Host>| host.value.installation == identity.installation;
         if lease.ttl() > least
             || is_overdue
             || !fleet.replica.borrow().hosts.get(name).is_some_and(is_ours)
         {
-            return Err(Twin(name.to_string()).into());
+            return Err(NameTaken(name.to_string()).into());
         }
         least = lease.ttl();
         fleet.obstacle.raise(&anyhow!("waiting for the lease of this host's last boot to lapse"));

@@ -15,7 +15,7 @@ use presenced_core::EPILOGUE;
 
 use crate::{
     event::{self, Event},
-    keys::{BYTE_LIMIT, Claim, Host, Key, Keys, WRITE_LIMIT},
+    keys::{Claim, Host, Key, Keys, TXN_BYTES, TXN_WRITES},
     monitor::is_backing,
     replica::Replica,
 };
@@ -54,7 +54,7 @@ impl<'a> Ledger<'a> {
 
     pub fn is_full(&self) -> bool {
         let values: usize = self.writes.values().flatten().map(String::len).sum();
-        self.writes.len() >= WRITE_LIMIT || values + self.events.len() >= BYTE_LIMIT
+        self.writes.len() >= TXN_WRITES || values + self.events.len() >= TXN_BYTES
     }
 
     /// The next transaction, if there is anything to say.

@@ -21,7 +21,7 @@ use tokio::{
 
 pub use self::claims::{Answer, CLAIM_LIMIT, Order};
 use self::{
-    joining::{Term, Twin},
+    joining::{NameTaken, Term},
     ledger::Ledger,
 };
 use crate::{
@@ -51,7 +51,7 @@ pub async fn run(fleet: &Fleet, mut orders: Receiver<Order>) -> anyhow::Error {
     let (mut progressed, mut failed) = (Instant::now(), None::<Instant>);
     loop {
         let Err(error) = serve_term(fleet, &mut orders, &mut progressed).await;
-        if error.is::<Twin>() {
+        if error.is::<NameTaken>() {
             return error;
         }
         if fleet.lease.cut_off().is_none() {

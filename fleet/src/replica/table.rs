@@ -3,13 +3,11 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
-    time::Duration,
 };
 
-use presenced_api::{State, Time, View, text::json_line};
+use presenced_api::{AFTERLIFE, State, Time, View, text::json_line};
 
-/// How long an ended session can be looked up, and how much JSON each user's may come to.
-const AFTERLIFE: Duration = Duration::from_secs(600);
+/// How much JSON each user's ended sessions may come to.
 const ENDED_BYTES_LIMIT: usize = 16 << 20;
 
 /// The uid comes first, so that no user's question walks another's sessions.

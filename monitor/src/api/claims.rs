@@ -7,13 +7,12 @@ use axum::{
     response::IntoResponse,
 };
 use presenced_api::{
-    Meta,
+    LOCAL, Meta, Period,
     request::{ClaimBody, Fence, Name},
 };
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry};
 use crate::{
-    config::{LOCAL, Period},
     monitor::Monitor,
     registry::content::{ID_LIMIT, as_pid, is_endpoint, number},
     worker::{ClaimRequest, Claimed, Handle},

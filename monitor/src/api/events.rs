@@ -1,10 +1,10 @@
 //! `GET /v1/events`.
 
 use axum::extract::{Query, State};
-use presenced_api::{request::Position, server::stream};
+use presenced_api::{Filter, request::Position, server::stream};
 
 use super::{Caller, Error, Reply, WithMonitor, registry};
-use crate::events::{Filter, Reader};
+use crate::events::Reader;
 
 pub async fn stream(
     State(monitor): WithMonitor,

@@ -6,10 +6,10 @@ use axum::{
     Extension,
     extract::{Query, State},
 };
-use presenced_api::{request::Selection, server::listing};
+use presenced_api::{request::Selection, server::listing, text::json_line};
 
 use super::{Account, Caller, Reply, WithMonitor, registry};
-use crate::{events::Row, text::json_line};
+use crate::events::Row;
 
 pub async fn list(
     State(monitor): WithMonitor,

@@ -6,13 +6,15 @@ use axum::{
     extract::{Path, Query, State},
     http::StatusCode,
 };
-use presenced_api::request::{LookUp, Name, Until};
+use presenced_api::{
+    Actor, LOCAL, View,
+    request::{LookUp, Name, Until},
+};
 use presenced_core::{Doubt, EPILOGUE};
 
 use super::{Caller, Error, Reply, WithMonitor, json, registry};
 use crate::{
-    config::LOCAL,
-    events::{self, Actor, View, Words},
+    events::Words,
     evidence::process::Stat,
     monitor::Monitor,
     worker::{Handle, Refusal},
@@ -34,9 +36,9 @@ pub async fn look_up(
         let _ = tokio::time::timeout(timeout, wait(&monitor, &view, until)).await;
         view = latest(&monitor, view);
     }
-    if view.state != events::State::Dead && handle.is_stalled(Some(view.uid)) {
+    if view.state != presenced_api::State::Dead && handle.is_stalled(Some(view.uid)) {
         (view.state, view.reason) =
-            (events::State::Indeterminate, Some(Doubt::RegistryStalled.name().into()));
+            (presenced_api::State::Indeterminate, Some(Doubt::RegistryStalled.name().into()));
     }
     Ok(json(StatusCode::OK, &caller.shown(&view)))
 }
@@ -86,7 +88,7 @@ async fn find_generation(
         rows.find(|row| row.session.generation == generation).map(|row| row.session.clone())
     };
     let view = view.ok_or(Refusal::NotFound)?;
-    if view.state != events::State::Dead {
+    if view.state != presenced_api::State::Dead {
         // A stall shows in the reply.
         let _ = handle.recheck(id.clone(), view.uid).await;
     }
@@ -101,7 +103,7 @@ async fn find(
     caller: Caller,
 ) -> Result<View, Error> {
     let best = || best(monitor, handle, id, caller);
-    let is_alive = |view: &View| view.state == events::State::Alive;
+    let is_alive = |view: &View| view.state == presenced_api::State::Alive;
     let is_fresh = match (best().ok().flatten().filter(is_alive), caller.scope) {
         (Some(known), _) => handle.recheck(id.clone(), known.uid).await.is_ok(),
         (None, Some(uid)) => handle.recheck_newest(id.clone(), uid).await.is_ok(),
@@ -114,7 +116,7 @@ async fn find(
     let searched = handle.search(id.clone(), caller.scope).await;
     let view = best()?;
     // Every claim is in the table.
-    if view.as_ref().is_none_or(|view| view.state == events::State::Dead)
+    if view.as_ref().is_none_or(|view| view.state == presenced_api::State::Dead)
         && *handle.registry.name != *LOCAL
     {
         searched??;

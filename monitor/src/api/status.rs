@@ -10,14 +10,12 @@ use axum::{
     extract::{RawQuery, State},
     http::StatusCode,
 };
-use presenced_api::{Counts, Outline};
+use presenced_api::{Counts, Outline, Time, text::decode_path};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Account, Caller, Error, Reply, WithMonitor};
-use crate::{
-    events::Time, monitor::Monitor, sys::notify, text::decode_path, worker::is_making_progress,
-};
+use crate::{monitor::Monitor, sys::notify, worker::is_making_progress};
 
 #[derive(Default, Serialize)]
 pub struct RegistryStatus {

@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use presenced_api::client::Route;
+use presenced_api::{client::Route, text::json_line};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
@@ -15,7 +15,7 @@ use super::{
     narrate::{self, text},
     sweep,
 };
-use crate::{config::ConfigArgs, text::json_line};
+use crate::config::ConfigArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,15 +2,12 @@
 
 use std::{os::unix::net::UnixDatagram, sync::Arc, time::Duration};
 
-use presenced_api::server::stream::Events;
+use presenced_api::{Header, server::stream::Events, text::parse_own_json};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::narrate::{self, text};
-use crate::{
-    events::{Header, Journal, Reader},
-    text::parse_own_json,
-};
+use crate::events::{Journal, Reader};
 
 const JOURNALD: &str = "/run/systemd/journal/socket";
 /// For journald to take an entry, and for the last entries when the monitor stops.

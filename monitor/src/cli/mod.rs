@@ -17,12 +17,13 @@ use std::{
 
 use anyhow::anyhow;
 use clap::{Parser, Subcommand};
+use presenced_api::text::Inert;
 
 use presenced_client::{
     Client, Completion, Exit, Failure, claim, events, narrate, query, status, usage, wait,
 };
 
-use crate::{config::paths, events::log::Log, text::Inert};
+use crate::{config::paths, events::log::Log};
 
 /// Retract the presence records and UNIX sockets of dead processes, at once
 ///

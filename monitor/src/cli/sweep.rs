@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::anyhow;
+use presenced_api::text::{Inert, parse_own_json};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -21,7 +22,6 @@ use crate::{
     evidence::Host,
     monitor::Monitor,
     sys::identity,
-    text::{Inert, parse_own_json},
     worker::Services,
 };
 

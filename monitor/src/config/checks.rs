@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use presenced_api::META_LIMIT;
 use serde_json::Value;
 
 use super::{
-    Format, META_LIMIT, Registry, Role,
+    Format, Registry, Role,
     pattern::{Names, Pattern},
     template::{BUILT_IN, Regex, Template},
 };

@@ -18,7 +18,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-pub use presenced_api::{LOCAL, META_LIMIT, Period};
+use presenced_api::{LOCAL, Period};
 pub use presets::{PRESETS, Preset};
 pub use registry::{Format, Registry, Role};
 use serde::Deserialize;

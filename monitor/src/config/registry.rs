@@ -8,12 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use presenced_api::Period;
 use presenced_core::FileKind;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Period, Preset,
+    Preset,
     pattern::{Names, Pattern},
     template::{Regex, Template},
 };

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use presenced_api::{About, Actor, Context, ExitCause, Meta, Outcome, Time};
+use presenced_api::{
+    About, Actor, Context, ExitCause, Meta, Outcome, Time,
+    text::{BytePath, ShownPath, json_line},
+};
 use presenced_core::{FileKind, Origin, Symptom, Withdrawal};
 use serde::Serialize;
 
-use crate::{
-    sources::Source,
-    text::{BytePath, ShownPath, json_line},
-};
+use crate::sources::Source;
 
 /// The format of everything in the state directory.
 pub const FORMAT: u32 = 1;

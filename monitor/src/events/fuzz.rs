@@ -2,9 +2,10 @@
 
 use std::{fs, path::Path};
 
+use presenced_api::Header;
 use presenced_testkit::fuzz::fuzz;
 
-use super::{Header, Journal, What};
+use super::{Journal, What};
 use crate::config::Limits;
 
 fn opens_or_names_the_file(name: &str) {

@@ -10,8 +10,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use presenced_api::Header;
 
-use super::{Header, files};
+use super::files;
 use crate::sys::dir::is_named;
 
 /// The current file and three older ones share the size limit.

@@ -3,14 +3,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use presenced_api::Outcome;
+use presenced_api::{About, Outcome};
 use presenced_core::{Death, FileKind, Keep, Origin, Withdrawal};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounterVec, Opts, core::Collector, proto::MetricFamily,
 };
 use strum::VariantNames;
 
-use super::{About, What};
+use super::What;
 use crate::sources::Source;
 
 const DELAY_BUCKETS: &[f64] = &[0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0];

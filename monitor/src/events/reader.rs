@@ -3,10 +3,10 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
-use presenced_api::server::stream::Events;
+use presenced_api::{Header, server::stream::Events};
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Header, Journal, Subscription};
+use super::{Journal, Subscription};
 
 pub struct Reader {
     journal: Arc<Journal>,

@@ -2,11 +2,12 @@
 
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
-use presenced_api::{ExitCause, Time, View};
+use presenced_api::{
+    ExitCause, Time, View,
+    text::{BytePath, StoredPath},
+};
 use presenced_core::{Inheritance, Kind, Process, SocketId, Stamp};
 use serde::{Deserialize, Serialize};
-
-use crate::text::{BytePath, StoredPath};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {

@@ -14,13 +14,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use presenced_api::{Header, State};
 use rustix::{
     fs::{FallocateFlags, fallocate},
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Header, Row, State, event::FORMAT, files, table::Table};
+use super::{Row, event::FORMAT, files, table::Table};
 use crate::sys::dir::is_named;
 
 /// More than a line with `ended` takes.

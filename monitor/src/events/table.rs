@@ -7,14 +7,13 @@ use std::{
     num::NonZeroU64,
     ops::Bound::{Included, Unbounded},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use super::{Row, View};
-use crate::text::digest;
+use presenced_api::{View, text::digest};
 
-/// How long an ended session can be looked up once its files are gone.
-const AFTERLIFE: Duration = Duration::from_secs(600);
+use super::Row;
+
 /// How many ids are remembered beyond that, to name a later session's predecessor.
 const LINEAGE_LIMIT: usize = 50_000;
 
@@ -151,7 +150,7 @@ impl Table {
         let earlier = self.rows.replace(Entry(row.clone()));
         let is_queued = earlier.is_some_and(|Entry(row)| row.memory.finished.is_some());
         if let Some(finished) = row.memory.finished.filter(|_| !is_queued) {
-            let due = Instant::now() + AFTERLIFE.saturating_sub(finished.age());
+            let due = Instant::now() + presenced_api::AFTERLIFE.saturating_sub(finished.age());
             self.finished.entry(row.session.uid).or_default().push_back((due, row));
         }
     }

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use presenced_api::text::shared;
 use presenced_core::{Doubt, Liveness, Process};
 use procfs::FromRead;
 use rustix::{
@@ -21,10 +22,7 @@ use rustix::{
 };
 
 use super::HOST;
-use crate::{
-    sys::{doubt, errno},
-    text::shared,
-};
+use crate::sys::{doubt, errno};
 
 const PF_EXITING: u32 = 0x4;
 const PF_KTHREAD: u32 = 0x20_0000;

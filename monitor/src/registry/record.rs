@@ -2,6 +2,7 @@
 
 use std::{ffi::OsStr, os::fd::OwnedFd, path::Path};
 
+use presenced_api::text::digest;
 use presenced_core::{Openers, Stamp};
 use rustix::{
     buffer::spare_capacity,
@@ -17,7 +18,6 @@ use crate::{
         mounts::{self, Filesystem},
         raw,
     },
-    text::digest,
 };
 
 pub const SIZE_LIMIT: usize = 256 << 10;

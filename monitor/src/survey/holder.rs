@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use presenced_api::text::BytePath;
 use presenced_core::{Descriptor, Holder};
 
 use super::{
@@ -18,7 +19,6 @@ use super::{
 use crate::{
     evidence::process::{self, Descriptors, Pids, Stat, socket_at},
     sys::diag::{Bound, Diag},
-    text::BytePath,
 };
 
 /// A new session's holder is usually a new process, and its socket one of that process's last

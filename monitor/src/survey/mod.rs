@@ -15,6 +15,7 @@ mod sightings;
 
 use std::{path::PathBuf, sync::Arc};
 
+use presenced_api::text::BytePath;
 use presenced_core::{
     Answer, Doubt, Holder, HolderSearch, NameSearch, Naming, OwnerSearch, Question, Search,
 };
@@ -27,7 +28,7 @@ use self::{
     overlay::Uppers,
     pids::PidSearch,
 };
-use crate::{config::Registry, evidence::HOST, sys::doubt, text::BytePath};
+use crate::{config::Registry, evidence::HOST, sys::doubt};
 
 /// A session's question, with the particulars of its files.
 pub struct Inquiry {

@@ -11,6 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use presenced_api::text::digest;
 use rustix::{
     fs::{
         self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, Stat,
@@ -20,7 +21,6 @@ use rustix::{
 };
 
 use super::mounts::filesystem_of;
-use crate::text::digest;
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const LINK_LIMIT: u32 = 40;

@@ -60,7 +60,8 @@ pub fn handle_digest(fd: impl AsFd) -> Option<u64> {
                 libc::AT_EMPTY_PATH | flag,
             )
         };
-        (result == 0).then(|| crate::text::digest(&[&handle.bytes[..handle.length as usize]]))
+        (result == 0)
+            .then(|| presenced_api::text::digest(&[&handle.bytes[..handle.length as usize]]))
     })
 }
 

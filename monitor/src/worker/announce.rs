@@ -2,6 +2,10 @@
 
 use std::{borrow::Cow, num::NonZeroU64, path::Path, sync::Arc};
 
+use presenced_api::{
+    About, Actor, State, Time, View,
+    text::{ShownPath, StoredPath},
+};
 use presenced_core::{
     Death, Doubt, Ending, FileKind, Keep, Kind, NamedHost, Origin, Part, Symptom,
 };
@@ -12,10 +16,9 @@ use super::{
     tracked::{Profile, Tracked},
 };
 use crate::{
-    events::{About, Actor, Appearance, ClaimTerms, Memory, Row, State, Time, View, What, Words},
+    events::{Appearance, ClaimTerms, Memory, Row, What, Words},
     sources::Source,
     sys::clock,
-    text::{ShownPath, StoredPath},
 };
 
 impl Worker {

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use presenced_api::{Meta, request::Proxy};
+use presenced_api::{Meta, State, View, request::Proxy};
 use presenced_core::{ClaimStatus, Input, Liveness, Process, Session, Statement, Withdrawal};
 use rustix::io::Errno;
 
@@ -11,7 +11,6 @@ use super::{
     requests::Granted, tracked::Tracked,
 };
 use crate::{
-    events::{State, View},
     evidence::process::{self, Stat},
     sources::Key,
     survey, sys,

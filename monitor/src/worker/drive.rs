@@ -2,12 +2,13 @@
 
 use std::{collections::VecDeque, path::Path, sync::Arc};
 
+use presenced_api::Actor;
 use presenced_core::{Action, Input, Legacy, Objection};
 
 use super::{
     Worker, agenda::Timer, scout::Alias, senses::Pins, surveys::LockWatcher, tracked::Tracked,
 };
-use crate::{config::Role, events::Actor, evidence::process, sources::Key, sys};
+use crate::{config::Role, evidence::process, sources::Key, sys};
 
 /// How many looks may follow from one input before the rest wait their turn. A record that never
 /// stops changing has no end of successors.

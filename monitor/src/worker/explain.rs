@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
+use presenced_api::View;
 use presenced_core::{Endpoint, Evidence, FileKind, Keep, Kind, Liveness, Part, Verdict};
 use serde::Serialize;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{Handle, Stalled, Worker, crew::Delivery, link::STALL, tracked::Tracked};
 use crate::{
-    events::{View, Words},
+    events::Words,
     registry::hidden::HiddenName,
     sources::{Key, Source},
     sys::{

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use presenced_api::About;
 use presenced_core::{Input, Keep, Kind};
 
 use super::{
@@ -16,7 +17,6 @@ use super::{
 };
 use crate::{
     config::Role,
-    events::About,
     registry::{content::Flaw, tree::Relist},
     sources::Key,
 };

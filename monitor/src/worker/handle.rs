@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
+use presenced_api::Time;
 use tokio::sync::{OnceCell, oneshot};
 
 use super::{
@@ -15,10 +16,7 @@ use super::{
     link::{Health, Link, Message},
     scout::{self, Awaited},
 };
-use crate::{
-    config::{Registry, Settings},
-    events::Time,
-};
+use crate::config::{Registry, Settings};
 
 const STALL_POLL: Duration = Duration::from_millis(250);
 

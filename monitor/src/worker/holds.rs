@@ -2,6 +2,10 @@
 
 use std::{collections::HashSet, ffi::OsString, path::Path, sync::Arc, time::Duration};
 
+use presenced_api::{
+    About,
+    text::{ShownPath, as_path},
+};
 use presenced_core::{
     FileKind, HOLD, HiddenFile, Hold, HoldAction, HoldInput, Input, Keep, Locks, Origin, Part,
     Proof, Removal, Statement, Target,
@@ -11,7 +15,7 @@ use rustix::io::Errno;
 use super::{Worker, agenda::Timer, surveys::LockWatcher, tracked::Tracked};
 use crate::{
     config::Role,
-    events::{About, What},
+    events::What,
     reaper::{Hidden, Pinned},
     registry::{
         hidden::{HiddenName, is_hidden, unlabelled},
@@ -24,7 +28,6 @@ use crate::{
         fault,
         identity::as_user,
     },
-    text::{ShownPath, as_path},
 };
 
 pub struct Held {

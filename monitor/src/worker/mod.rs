@@ -43,7 +43,7 @@ pub use explain::{Explanation, Located};
 pub use handle::{Handle, Stalled};
 pub use link::is_making_progress;
 pub use lookout::Lookout;
-use presenced_api::Meta;
+use presenced_api::{Meta, text::as_path};
 use presenced_core::{Input, Keep, Policy, Process, Stamp, Statement, Withdrawal};
 pub use requests::Refusal;
 
@@ -66,7 +66,6 @@ use crate::{
     registry::{record::RecordFile, tree::Tree},
     sources::{Key, Sources, watcher::Watcher},
     sys::{self, priority},
-    text::as_path,
 };
 
 /// How many reports, or timers, are served before anything else gets a turn.

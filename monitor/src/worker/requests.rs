@@ -3,14 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use presenced_api::{Actor, View};
 use presenced_core::{Input, Objection};
 
 use super::{Handle, Stalled, Worker, agenda::Job, crew::Delivery, scout::Awaited};
-use crate::{
-    events::{Actor, View},
-    sources::Key,
-    survey::locks::LockTable,
-};
+use crate::{sources::Key, survey::locks::LockTable};
 
 /// How long root's question about an id waits for a user who is not known to have it.
 const STRANGERS_TURN: Duration = Duration::from_secs(2);

@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashSet, sync::Arc};
 
+use presenced_api::State;
 use presenced_core::{
     Doubt, Input, Kind, NamedHost, Remembered, Session, Standing, Statement, StoredOwner,
     Withdrawal,
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     config::Role,
-    events::{KnownOwner, Row, State, Words},
+    events::{KnownOwner, Row, Words},
     evidence::HOST,
     registry::plan::Goal,
     sources::Key,

@@ -14,6 +14,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use presenced_api::Time;
 use presenced_core::Legacy;
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::oneshot;
@@ -24,7 +25,6 @@ use super::{
 };
 use crate::{
     config::{Registry, Role, Settings},
-    events::Time,
     registry::{
         plan::Plan,
         tree::{Change, Relist, Tree},

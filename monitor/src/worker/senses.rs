@@ -2,7 +2,7 @@
 
 use std::{collections::hash_map::Entry, path::Path, time::Duration};
 
-use presenced_api::Meta;
+use presenced_api::{Meta, State, text::as_path};
 use presenced_core::{
     Content, Descriptor, Fault, Liveness, Observation, Part, Probe, Process, Reading, Senses,
     SocketId, Stamp,
@@ -15,7 +15,6 @@ use super::{
 };
 use crate::{
     config::{Format, Role},
-    events::State,
     evidence::{
         process::{self, Stat},
         socket::{self, SocketFile},
@@ -30,7 +29,6 @@ use crate::{
         doubt, fault,
         identity::as_user,
     },
-    text::as_path,
 };
 
 /// The files of one look. They stay pinned, so that no other file can take their identity.

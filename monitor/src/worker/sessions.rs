@@ -6,10 +6,11 @@ use std::{
     sync::Arc,
 };
 
+use presenced_api::text::digest;
 use presenced_core::{Legacy, Policy};
 
 use super::{flaws::Quota, tracked::Tracked};
-use crate::{registry::tree::under, sources::Key, text::digest};
+use crate::{registry::tree::under, sources::Key};
 
 #[derive(Default)]
 pub struct Sessions {

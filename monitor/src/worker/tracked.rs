@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use presenced_api::{ExitCause, Meta, Outcome};
+use presenced_api::{
+    ExitCause, Meta, Outcome,
+    text::{BytePath, as_path, digest, shared},
+};
 use presenced_core::{Kind, Process, Session};
 use presenced_ebpf::Exited;
 use rustix::time::ClockId;
@@ -24,7 +27,6 @@ use crate::{
         watcher::{Watcher, Watches},
     },
     sys::{clock, dir::Place},
-    text::{BytePath, as_path, digest, shared},
 };
 
 pub static BOOT: LazyLock<u64> = LazyLock::new(|| digest(&[HOST.boot_id.as_bytes()]));

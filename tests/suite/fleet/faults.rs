@@ -96,6 +96,7 @@ fn a_lost_host_loses_its_claims_and_is_forgotten_once(world: World) {
     assert_eq!(ledger.holder(1), standby.pid);
     c.expect("reg/x", json!({ "error": "unknown-session" }));
     assert_eq!(waiter.exit_code(), Some(3));
+    c.run(&["check", "reg/x", "--host", "a"]).says(3, &["a is unreachable"]);
     assert_eq!(types(&c.events("id=x")), ["alive", "indeterminate", "forgotten"]);
     let own: Vec<_> =
         c.events("host=a").into_iter().filter(|event| event["id"].is_null()).collect();
@@ -203,15 +204,15 @@ fn a_second_host_with_one_name_is_refused(world: World) {
     let (a, b) = (lab.host("a", LONG), lab.host("b", LONG));
     let ledger = Ledger::of(&[&a, &b]);
     let (_agents, _contest) = (announce(["x", "y"], &a, &b), contest(&ledger, &a, &b));
-    let mut twin = lab.unstarted("a", LONG);
-    let _theirs = twin.announce("theirs");
+    let mut namesake = lab.unstarted("a", LONG);
+    let _theirs = namesake.announce("theirs");
     for is_clone in [false, true] {
         let installation = |host: &Machine| host.path("run/fleet-state/installation");
-        is_clone.then(|| fs::copy(installation(&a), installation(&twin)).unwrap());
-        twin.launch();
-        assert_eq!(twin.daemon.as_mut().unwrap().exit_code(), Some(1));
+        is_clone.then(|| fs::copy(installation(&a), installation(&namesake)).unwrap());
+        namesake.launch();
+        assert_eq!(namesake.daemon.as_mut().unwrap().exit_code(), Some(1));
     }
-    assert_eq!(twin.fleet_log().matches("another host is in the fleet as `a`").count(), 2);
+    assert_eq!(namesake.fleet_log().matches("another host is in the fleet as `a`").count(), 2);
     assert_eq!(types(&b.events("")), ["alive"; 3]);
     ledger.judge(&[&a, &b]);
 }

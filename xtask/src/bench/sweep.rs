@@ -10,8 +10,6 @@ use super::{Scores, median};
 
 const SESSIONS: usize = 10_000;
 const ROUNDS: usize = 5;
-/// In seconds, for which a retracted record waits to be unlinked.
-const HOLD: f64 = 1.0;
 
 /// Seconds for the command to empty a new registry.
 fn time(binary: &Path, has_pid: bool, command: fn(&Sandbox) -> Command) -> Result<f64> {
@@ -47,7 +45,7 @@ pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
         let (mut floors, mut ours) = (Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
             floors.push(time(binary, has_pid, find)?);
-            ours.push(time(binary, has_pid, sweep)? - HOLD);
+            ours.push(time(binary, has_pid, sweep)? - presenced_core::HOLD.as_secs_f64());
         }
         let (floor, ours) = (median(&floors), median(&ours));
         println!("| records {records} | {floor:.2} s | {ours:.2} s |");

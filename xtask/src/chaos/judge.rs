@@ -86,9 +86,8 @@ impl Truth {
                     continue;
                 }
                 let number: usize = event["id"].as_str().context("an ending has no id")?.parse()?;
-                let time = humantime::parse_rfc3339(
-                    event["time"].as_str().context("an event has no time")?,
-                )?;
+                let time = event["time"].as_str().context("an event has no time")?;
+                let time = std::time::SystemTime::from(time.parse::<jiff::Timestamp>()?);
                 by_session[number] += 1;
                 if self.lives[number]
                     .ended

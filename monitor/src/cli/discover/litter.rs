@@ -6,9 +6,11 @@ use std::{
     path::Path,
 };
 
+use presenced_api::LOCAL;
+
 use super::{Suggestion, count, is_printable, walk::Walk};
 use crate::config::{
-    LOCAL, PRESETS,
+    PRESETS,
     pattern::{escape, literal, spell},
 };
 

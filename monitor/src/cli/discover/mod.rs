@@ -12,13 +12,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use presenced_api::text::Inert;
 
 use self::walk::Walk;
 use super::{Completion, Exit, trial::may_show, usage};
-use crate::{
-    evidence::{HOST, is_wsl},
-    text::Inert,
-};
+use crate::evidence::{HOST, is_wsl};
 
 #[derive(clap::Args)]
 pub struct Args {

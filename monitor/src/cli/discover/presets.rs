@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use presenced_api::text::as_path;
 use toml::{Table, Value};
 
 use super::{Suggestion, count, identity, is_printable, may_show, walk::Walk};
@@ -17,7 +18,6 @@ use crate::{
         pattern::{Pattern, leads_to, literal, spell},
     },
     registry::inventory::Inventory,
-    text::as_path,
 };
 
 /// Of one preset's directories in unusual places.

@@ -5,14 +5,14 @@ mod registries;
 
 use std::io::{Write, stdout};
 
-use presenced_api::client::Route;
+use presenced_api::{
+    client::Route,
+    text::{Inert, json_line},
+};
 use serde::Serialize;
 
 use super::{Client, Completion, Exit, Failure};
-use crate::{
-    config::{Config, ConfigArgs},
-    text::{Inert, json_line},
-};
+use crate::config::{Config, ConfigArgs};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
+use presenced_api::text::{Inert, as_path, shown};
 use presenced_core::{NamedHost, Statement};
 
 use super::{Diagnoses, Level};
@@ -10,7 +11,6 @@ use crate::{
     config::{PRESETS, Registry, Role},
     registry::inventory::Inventory,
     sys::dir::Dir,
-    text::{Inert, as_path, shown},
 };
 
 /// How many files or ids one finding names.

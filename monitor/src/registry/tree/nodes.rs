@@ -8,19 +8,17 @@ use std::{
     sync::Arc,
 };
 
+use presenced_api::text::digest;
 use rustix::{
     fs::inotify::WatchFlags,
     io::{Errno, Result},
 };
 
 use super::Change;
-use crate::{
-    sys::{
-        self,
-        dir::{Dir, DirId},
-        notify::{ENTRIES, Feed},
-    },
-    text::digest,
+use crate::sys::{
+    self,
+    dir::{Dir, DirId},
+    notify::{ENTRIES, Feed},
 };
 
 pub struct Node {
