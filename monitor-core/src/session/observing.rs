@@ -7,8 +7,8 @@ use super::{
     state::{Owner, Phase},
 };
 use crate::{
-    Content, Doubt, Endpoint, Keep, Liveness, Moment, NamedHost, Observation, Part, Probe, Reading,
-    Senses,
+    Content, Doubt, Endpoint, Keep, Kind, Liveness, Moment, NamedHost, Observation, Part, Probe,
+    Reading, Senses,
 };
 
 impl Session {
@@ -118,6 +118,8 @@ impl Session {
             // A watch that was set in mid-exit may have come too late.
             _ if evidence.owner.is_some_and(Liveness::is_in_mid_exit) => true,
             (None, Endpoint::None) => !sees_exit,
+            // It ends with its owner, though another process may keep its endpoint open.
+            (None, _) if self.kind() == Kind::Claim => !(sees_exit && sees_close),
             (None, _) => !sees_close,
         }
     }

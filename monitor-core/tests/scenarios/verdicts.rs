@@ -329,3 +329,10 @@ fn a_claim_is_granted_in_one_step_and_ends_with_its_owner() {
         ("", "finish")
     );
 }
+
+#[test]
+fn a_claim_with_an_endpoint_is_polled_unless_both_its_exit_and_its_close_are_seen() {
+    let claim = Scene::new(Kind::Claim, true, true).alive().session;
+    let sources = [(true, true), (true, false), (false, true)];
+    assert_eq!(sources.map(|(exit, close)| claim.needs_polling(exit, close)), [false, true, true]);
+}
