@@ -57,8 +57,8 @@ pub struct Hold {
     /// The version that was judged dead.
     judged: Stamp,
     until: Moment,
-    /// This run of the monitor moved it, and has not merely found it.
-    ours: bool,
+    /// After a look that fails, it stays hidden for another, and is not put back unseen.
+    looks_again: bool,
     has_failed: bool,
     /// It may be all that keeps a removed socket's directory.
     blocks_directory: bool,
@@ -68,7 +68,7 @@ impl Hold {
     /// For a file that was just moved aside. Nobody can write to a socket file, so it need not wait.
     pub fn begin(kind: FileKind, judged: Stamp, now: Moment) -> Self {
         let until = if kind == FileKind::Socket { now } else { now + HOLD };
-        Self { kind, judged, until, ours: true, has_failed: false, blocks_directory: false }
+        Self { kind, judged, until, looks_again: true, has_failed: false, blocks_directory: false }
     }
 
     /// The same, for the file that this proof has moved.
@@ -80,7 +80,9 @@ impl Hold {
 
     /// For a removal that a crash cut short. `None` if nothing may be touched.
     pub fn resume(kind: FileKind, judged: Stamp, policy: &Policy, now: Moment) -> Option<Self> {
-        policy.ban.is_none().then(|| Self { ours: false, ..Self::begin(kind, judged, now) })
+        // A lock directory may have lost its record already.
+        let looks_again = policy.lock_directory && kind == FileKind::Record;
+        policy.ban.is_none().then(|| Self { looks_again, ..Self::begin(kind, judged, now) })
     }
 
     /// If so, a clean stop need not wait for it.
@@ -115,10 +117,10 @@ impl Hold {
     fn judge(&mut self, seen: HiddenFile, locks: Option<Locks>, now: Moment) -> HoldAction {
         let proof = match seen {
             HiddenFile::Missing => return HoldAction::Finish,
-            HiddenFile::Failed(_) if self.ours && now < self.until => {
+            HiddenFile::Failed(_) if self.looks_again && now < self.until => {
                 return HoldAction::LookAt(self.until);
             }
-            HiddenFile::Failed(fault) if self.ours && self.kind != FileKind::Socket => {
+            HiddenFile::Failed(fault) if self.looks_again && self.kind != FileKind::Socket => {
                 return self.retry(fault, now);
             }
             // A successor may have written its companions just before its record.

@@ -89,3 +89,12 @@ fn what_an_earlier_run_hid_goes_back_unless_it_is_seen_to_be_dead() {
     assert_eq!(look(hold, HiddenFile::Failed(FAULT), None, 0), PutBack(Keep::Successor));
     assert_eq!(look(hold, file(5), None, 0), LookAt(START + HOLD));
 }
+
+#[test]
+fn a_lock_directory_that_an_earlier_run_hid_never_goes_back_unseen() {
+    let policy = Policy { lock_directory: true, ..Policy::default() };
+    let hold = &mut Hold::resume(FileKind::Record, 5, &policy, START).unwrap();
+    assert_eq!(look(hold, HiddenFile::Failed(FAULT), None, 0), LookAt(START + HOLD));
+    assert!(matches!(look(hold, HiddenFile::Failed(FAULT), None, 1000), Retry(..)));
+    assert!(matches!(look(hold, HiddenFile::Husk, None, 2000), Unlink(_)));
+}
