@@ -24,7 +24,7 @@ eventually prints 'not among the .observers.' journalctl --unit presenced-fleet
 sed -i '1i observers = ["presenced-fleet"]' "$config"
 systemctl reload presenced
 eventually prints 'in the fleet, as guest' journalctl --unit presenced-fleet
-check prints '^guest +yes' presenced --fleet status
+check prints '^guest .* yes$' presenced --fleet status
 check prints '^CapPrm:.0+$' grep CapPrm "/proc/$(systemctl show --value -p MainPID presenced-fleet)/status"
 
 step "A second host sees the first one's session, and its death"

@@ -69,6 +69,8 @@ impl Session {
                 (rebound && !seen.owner_has_ended())
                     || (rewritten && seen.owner == Some(Liveness::Runs))
                     || (rewritten && seen.is_bound() && !is_same_socket)
+                    // No search can be made for a record that may be another host's.
+                    || (rewritten && seen.elsewhere.is_some())
             }
             (true, false) => rebound || (rewritten && !is_same_socket),
         }

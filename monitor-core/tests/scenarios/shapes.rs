@@ -99,3 +99,13 @@ fn a_sockets_companions_go_just_before_it() {
         removed Socket, finish";
     assert_eq!(scene.look(), said);
 }
+
+#[test]
+fn a_dead_record_that_is_rewritten_where_no_search_can_be_trusted_is_a_successors() {
+    let mut scene = of_host(NamedHost::Unnamed).with(|scene| scene.policy.protected = true);
+    assert_eq!(scene.start(), "Dead(FoundDead), kept Record Protected");
+    scene.remote = true;
+    assert!(!scene.look().contains("Successor"));
+    scene.rewrite();
+    assert!(scene.look().contains("kept Record Successor"));
+}
