@@ -164,7 +164,10 @@ pub fn tick_ns() -> i64 {
 }
 
 pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
-    match pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty()) {
+    match pidfd_open(
+        i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::SRCH)?,
+        PidfdFlags::empty(),
+    ) {
         // The number is now a thread's, or only a process group's.
         Err(Errno::INVAL | Errno::NOENT) => Err(Errno::SRCH),
         other => other,
