@@ -42,19 +42,25 @@ impl Sub<Duration> for Moment {
 /// paused, or the monitor stopped, counts against nobody.
 #[derive(Clone, Debug, Default)]
 pub struct AwakeClock {
+    last_read: Moment,
     due: Moment,
     lost: Duration,
 }
 
 impl AwakeClock {
+    /// A reader that is later than this was paused, and not just kept waiting.
+    const PAUSE: Duration = Duration::from_millis(500);
+
     /// Lets it run until `due`, on the monotonic clock.
     pub fn run_until(&mut self, due: Moment) {
         self.due = due;
     }
 
     pub fn read(&mut self, monotonic: Moment) -> Moment {
-        self.lost += monotonic.since(self.due);
-        self.due = self.due.max(monotonic);
+        let late = monotonic.since(self.due);
+        // The pause can have begun at any time since the last reading.
+        self.lost += if late > Self::PAUSE { monotonic.since(self.last_read) } else { late };
+        (self.last_read, self.due) = (monotonic, self.due.max(monotonic));
         monotonic - self.lost
     }
 }

@@ -1,9 +1,11 @@
 //! Unresponsive owners: when it is said, and what it costs to know.
 
+use std::time::Duration;
+
 use crate::scene::*;
 
 const TEN_SECONDS: Thresholds = Thresholds {
-    unresponsive_after: std::time::Duration::from_secs(10),
+    unresponsive_after: Duration::from_secs(10),
     heartbeat: std::time::Duration::ZERO,
 };
 
@@ -180,4 +182,13 @@ fn the_clock_stands_still_while_its_reader_is_late() {
     assert_eq!((clock.read(at(1)), clock.read(at(3600))), (at(1), at(1)));
     clock.run_until(at(3602));
     assert_eq!(clock.read(at(3601)), at(2));
+}
+
+#[test]
+fn a_pause_may_have_begun_as_soon_as_the_clock_was_last_read() {
+    let mut clock = AwakeClock::default();
+    clock.run_until(at(20));
+    assert_eq!((clock.read(at(2)), clock.read(at(60))), (at(2), at(2)));
+    clock.run_until(at(80));
+    assert_eq!(clock.read(at(80) + Duration::from_millis(100)), at(22));
 }

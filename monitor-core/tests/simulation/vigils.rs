@@ -196,9 +196,10 @@ fn play(seed: u64) -> Vec<Symptom> {
             }
             server.step(load, &mut rng);
             monotonic = monotonic + STEP;
-        }
-        if rng.u32(..30) == 0 {
-            monotonic = monotonic + Duration::from_secs(3600);
+            if rng.u32(..120) == 0 {
+                monotonic = monotonic + Duration::from_secs(3600);
+                break;
+            }
         }
         let now = clock.read(monotonic);
         if matches!(server.conduct, Conduct::Serves | Conduct::Wedged(true)) && rng.u32(..4) == 0 {
