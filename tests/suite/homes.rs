@@ -48,7 +48,8 @@ fn host_with_unlisted(world: World, uid: u32) -> (World, PathBuf) {
     fs::create_dir("/run/nscd").unwrap();
     let (service, path) = (listener("/run/nscd/socket".as_ref()), home.display().to_string());
     thread::spawn(move || service.incoming().flatten().for_each(|it| _ = answer(it, uid, &path)));
-    let getent = |keys: &[&str]| Ran::of(world.program("getent").arg("passwd").args(keys)).out;
+    let program = need_program_for("nscd", "getent");
+    let getent = |keys: &[&str]| Ran::of(world.program(&program).arg("passwd").args(keys)).out;
     if !getent(&[&uid.to_string()]).contains("carol") {
         skip("nscd", "this C library does not ask it");
     }

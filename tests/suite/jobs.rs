@@ -98,7 +98,8 @@ fn a_descendant_can_let_go(world: World) {
     let worker =
         r#"(read -r _; exec {PRESENCED_CLAIM_FD}>&-; read -r _) <&0 & echo $! > run/worker"#;
     let mut command = world.presenced();
-    command.args(["claim", "job", "--inherit", "--", "bash", "-c", worker]).stdin(Stdio::piped());
+    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
+    command.args(["-c", worker]).stdin(Stdio::piped());
     let mut shell = Process::spawn(&mut command);
     let worker = Process::adopt(pid_in(&world, "run/worker"));
     world.expect(json!({ "type": "alive", "pid": worker.pid }));
@@ -128,7 +129,8 @@ fn a_failure_of_the_command_is_the_claims_outcome(world: World) {
     let monitor = world.start("");
     let mut command = world.program("sh");
     command.args(["-c", r#"ulimit -n 32; exec "$0" "$@""#]).arg(world.public_binary());
-    command.args(["claim", "job", "--inherit", "--", "bash", "-c", "read -r _ <&0 & exit 7"]);
+    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
+    command.args(["-c", "read -r _ <&0 & exit 7"]);
     let mut shell = Process::spawn(command.stdin(Stdio::piped()));
     wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
     monitor.stop();
@@ -141,7 +143,8 @@ fn a_descendant_cannot_take_the_claim_again(world: World) {
     let _monitor = world.start("");
     let script = r#"(read -r _; exec "$0" claim job -- touch run/twice 2> run/said) <&0 &"#;
     let mut command = world.presenced();
-    command.args(["claim", "job", "--inherit", "--", "bash", "-c", script]);
+    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
+    command.args(["-c", script]);
     let mut shell = Process::spawn(command.arg(world.public_binary()).stdin(Stdio::piped()));
     wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
     shell.child.as_mut().unwrap().stdin = None;

@@ -6,6 +6,7 @@
 mod api;
 mod causes;
 mod claims;
+mod clock;
 mod closing;
 mod commands;
 mod containers;
@@ -102,8 +103,10 @@ impl Suite {
     ) {
         self.0.push(Trial::ignorable_test(name.clone(), move || {
             // A thread of its own, so that a test can enter a private mount namespace.
-            let thread =
-                std::thread::Builder::new().name(name).spawn(move || test(World::new(mode, signs)));
+            let thread = std::thread::Builder::new().name(name).spawn(move || {
+                clock::rely_on();
+                test(World::new(mode, signs));
+            });
             match thread?.join().map_err(|panic| panic.downcast::<Skip>()) {
                 Ok(()) => Ok(Completion::Completed),
                 Err(Ok(skip)) if skip.is_required() => {

@@ -14,7 +14,7 @@ use rustix::{
 };
 use serde_json::json;
 
-use crate::{Suite, world::*};
+use crate::{Suite, clock::WallClock, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, a_stopped_full_or_not_yet_listening_server_is_alive);
@@ -274,16 +274,14 @@ fn a_server_never_sees_the_probe(world: World) {
 }
 
 fn a_step_of_the_wall_clock_changes_nothing(world: World) {
-    use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
-    need_guest("it sets the clock");
+    let clock = WallClock::take();
     let monitor = world.start(&format!("{REG}grace = '1h'"));
     let (live, dead) = (world.announce("live"), world.announce("dead"));
     world.expect_alive("dead", &dead);
     dead.kill();
     world.expect(json!({ "type": "kept", "reason": "grace" }));
-    for step in [86_400, -86_400] {
-        let now = clock_gettime(ClockId::Realtime);
-        clock_settime(ClockId::Realtime, Timespec { tv_sec: now.tv_sec + step, ..now }).unwrap();
+    for seconds in [86_400, -86_400] {
+        clock.step(seconds);
         assert_eq!(world.expect_unharmed(&monitor, "live", None)["pid"], live.pid);
         monitor.get("/v1/sessions/reg/dead");
         assert!(world.record("dead").exists());

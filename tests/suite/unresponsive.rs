@@ -5,14 +5,14 @@ use std::{
     os::{fd::OwnedFd, unix::net::UnixStream},
     process::Stdio,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::SystemTime,
+    time::{Duration, Instant, SystemTime},
 };
 
 use presenced_testkit::{Actor, Monitor, Op, actor::Process, as_user, wait_until};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::{Value, json};
 
-use crate::{Suite, world::*};
+use crate::{Suite, clock::WallClock, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, a_stopped_owner_is_reported_and_left_alone);
@@ -160,7 +160,7 @@ fn repeating(mut work: impl FnMut() + Send, meanwhile: impl FnOnce()) {
         threads.spawn(|| {
             while !is_over.load(Relaxed) {
                 work();
-                std::thread::sleep(std::time::Duration::from_millis(5));
+                std::thread::sleep(Duration::from_millis(5));
             }
         });
         let _stop = Stop(&is_over);
@@ -212,7 +212,7 @@ fn an_overloaded_server_whose_clients_leave_is_responsive(world: World) {
     let fall_behind = || {
         (0..2).for_each(|_| connect());
         server.accept().unwrap();
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(20));
     };
     repeating(fall_behind, || outlast(&world, &monitor, ROUNDS));
     assert_eq!(reports_in_reg(&world), 0);
@@ -260,25 +260,24 @@ fn the_time_for_which_the_monitor_was_paused_does_not_count(world: World) {
     let clock = World::new(Mode::All, EITHER);
     let timekeeper = start(&clock);
     let _owner = world.announce("a");
-    let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '3s'"));
+    let (began, heartbeat) = (Instant::now(), Duration::from_secs(2));
+    let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '{heartbeat:?}'"));
     monitor.process.freeze();
+    let frozen = Instant::now();
+    // On a slow machine its next check can be seconds away, and the pause has to last past that.
     outlast(&clock, &timekeeper, 2 * ROUNDS);
+    let pause = frozen.elapsed();
     monitor.process.thaw();
-    // The first report can only come at once if the pause has counted.
-    outlast(&world, &monitor, 2);
-    let reports = world.log().into_iter().filter(|event| event["type"] == "unresponsive");
-    assert_eq!(reports.map(|event| event["registry"].clone()).next().unwrap(), "local");
     expect_symptom(&world, "a", "silent");
+    assert!(began.elapsed() - pause >= heartbeat, "{:?} of {:?}", pause, began.elapsed());
 }
 
 fn a_step_of_the_wall_clock_silences_no_one(world: World) {
-    use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
-    need_guest("it sets the clock");
+    let clock = WallClock::take();
     let _owner = world.announce("a");
     let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '1h'\nunresponsive_after = '1s'"));
-    for step in [86_400, -86_400] {
-        let now = clock_gettime(ClockId::Realtime);
-        clock_settime(ClockId::Realtime, Timespec { tv_sec: now.tv_sec + step, ..now }).unwrap();
+    for seconds in [86_400, -86_400] {
+        clock.step(seconds);
         outlast(&world, &monitor, 3);
     }
     assert_eq!(reports_in_reg(&world), 0);
