@@ -24,6 +24,8 @@ printf '%s\n' root:x:0: nobody:x:65534: >/etc/group
 echo 127.0.0.1 localhost >/etc/hosts
 ip link set lo up
 
+# Where the kernel looks for it, when one module asks for another.
+ln -s /usr/bin/modprobe /sbin/modprobe
 depmod
 for module in /lib/modules/*/*.ko; do
     modprobe "$(basename "$module" .ko)"

@@ -21,7 +21,8 @@ impl Executables {
     }
 
     pub fn build(sh: &Shell, command: &str, arch: Arch) -> Result<Self> {
-        let mut cargo = cmd!(sh, "cargo").args(command.split(' '));
+        let mut words = command.split(' ');
+        let mut cargo = cmd!(sh, "cargo").args(words.next());
         if arch != Arch::NATIVE {
             let (target, gcc) = (format!("{}-unknown-linux-gnu", arch.cpu()), arch.tool("gcc"));
             let missing = format!("{arch} needs Debian's crossbuild-essential-{arch}");
@@ -30,8 +31,8 @@ impl Executables {
             let linker = format!("--config=target.{target}.linker='{gcc}'");
             cargo = cargo.args(["--target", &target, &linker]);
         }
-        let messages =
-            cargo.args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
+        cargo = cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
+        let messages = cargo.args(words).read()?;
         let executables = messages.lines().filter_map(|line| {
             let message: Value = serde_json::from_str(line).ok()?;
             let name = message["target"]["name"].as_str()?;

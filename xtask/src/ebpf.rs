@@ -88,7 +88,8 @@ fn linker(sh: &Shell) -> Result<PathBuf> {
         return Ok("bpf-linker".into());
     }
     let root = sh.current_dir().join("target/tools");
-    cmd!(sh, "cargo install bpf-linker --version {LINKER} --locked --root {root}").run()?;
+    // It builds sooner so, and LLVM does its work.
+    cmd!(sh, "cargo install bpf-linker --debug --version {LINKER} --locked --root {root}").run()?;
     Ok(root.join("bin/bpf-linker"))
 }
 

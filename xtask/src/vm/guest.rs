@@ -19,7 +19,7 @@ use super::{
 };
 use crate::arch::Arch;
 
-const MODULES: &[&str] = &["unix_diag", "overlay", "fuse"];
+const MODULES: &[&str] = &["unix_diag", "overlay", "fuse", "loop", "btrfs", "crc32c_generic"];
 const MODULES_OF_9P: &[&str] = &["9p", "9pnet_virtio", "virtio_pci"];
 /// What our programs link to. ldd cannot read those of another architecture.
 const RUST_LIBRARIES: [&str; 4] = ["ld-linux", "libc.so.", "libgcc_s.so.", "libm.so."];

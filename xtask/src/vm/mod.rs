@@ -24,6 +24,10 @@ use crate::{arch::Arch, cargo::Executables};
 pub const CACHE: &str = "target/vm";
 
 const MONITOR: &str = "/usr/local/bin/presenced";
+/// What tests run that busybox lacks.
+const TOOLS: [&str; 6] = ["bash", "bindfs", "curl", "flock", "getent", "mkfs.btrfs"];
+/// The tests that need these must not be skipped in a guest that has [`TOOLS`].
+const FEATURES_OF_TOOLS: [&str; 6] = ["btrfs", "curl", "flock", "fuse", "mkfs.btrfs", "nscd"];
 
 #[derive(clap::Args)]
 pub struct TestArgs {
@@ -70,7 +74,7 @@ impl From<Limit> for Duration {
 }
 
 /// A program to be run in a guest that has busybox and the monitor, and on this machine's
-/// architecture, Node and bindfs.
+/// architecture, [`TOOLS`] and Node.
 pub struct Job<'a> {
     pub monitor: &'a Path,
     pub program: &'a Path,
@@ -80,11 +84,9 @@ pub struct Job<'a> {
 }
 
 pub fn test(sh: &Shell, TestArgs { kernel, arch, limit, args }: TestArgs) -> Result<()> {
-    let built = Executables::build(
-        sh,
-        "test --no-run --profile guest --package presenced --test suite",
-        arch,
-    )?;
+    // The tests themselves would take longer to optimise than that saves.
+    let command = "rustc --profile guest --package presenced --test suite -- -Copt-level=0";
+    let built = Executables::build(sh, command, arch)?;
     let (monitor, program) = (built.get("presenced")?, built.get("suite")?);
     let job = Job { monitor, program, args: &args, arch, timeout: limit.into() };
     let mut failed = Vec::new();
@@ -126,15 +128,18 @@ impl Job<'_> {
             .join(self.program.file_name().context("the program has no name")?);
         guest.add_program(self.program, &program)?;
         guest.add_program(self.monitor, MONITOR)?;
-        let mut required = vec!["ebpf-exit", "ebpf-close"];
+        let mut required = vec!["ebpf-exit", "ebpf-close", "namespaces", "overlay"];
         required.extend(guest.kernel.has_9p.then_some("9p"));
         if self.arch == Arch::NATIVE {
-            required.push("fuse");
+            required.extend(FEATURES_OF_TOOLS);
+            for tool in TOOLS {
+                let found = cmd!(sh, "which {tool}").quiet().read();
+                let found = found.with_context(|| format!("the guest needs {tool}, from PATH"))?;
+                guest.add_program(Path::new(&found), format!("/usr/local/bin/{tool}"))?;
+            }
             if let Ok(node) = cmd!(sh, "node --print process.execPath").ignore_stderr().read() {
                 guest.add_program(Path::new(&node), "/usr/local/bin/node")?;
-            }
-            if let Ok(bindfs) = cmd!(sh, "sh -c 'command -v bindfs'").read() {
-                guest.add_program(Path::new(&bindfs), "/usr/local/bin/bindfs")?;
+                required.push("node");
             }
         }
         guest.add_file("xtask/guest/bare-init.sh", "/usr/sbin/init")?;

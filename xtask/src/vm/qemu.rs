@@ -19,11 +19,15 @@ use crate::arch::Arch;
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
 /// To attach a probe, the kernel puts a breakpoint in its own code for a moment. With a thread for
 /// each core, Debian 12's QEMU can go on running its translation of that, which kills the guest.
-const TCG: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "max"];
+/// The processor is a plain one: on `max` the kernel copies with `rep movsb`, a byte at a time here.
+const TCG: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "qemu64"];
 /// That of Graviton 2. `max` has pointer authentication, which is very slow to emulate.
 const TCG_OF_ARM: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "neoverse-n1"];
 /// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic systemd.show_status=error";
+/// With these, QEMU need not translate a program again for each run, or on arm64 drop its page
+/// translations at each system call.
+const FOR_SPEED: &str = "norandmaps kpti=0";
 const KVM_PATIENCE: Duration = Duration::from_secs(5);
 const CONSOLE_LINES: usize = 60;
 
@@ -84,7 +88,8 @@ fn qemu(kernel: &Kernel, accelerator: [&str; 4], ports: &[&str]) -> Command {
     }
     qemu.args(accelerator)
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
-        .args(["-smp", "2", "-m", "3G", "-append", COMMAND_LINE, "-kernel"])
+        .args(["-smp", "2", "-m", "3G", "-append", &format!("{COMMAND_LINE} {FOR_SPEED}")])
+        .arg("-kernel")
         .arg(kernel.image())
         .stdin(Stdio::null());
     qemu
