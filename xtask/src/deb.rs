@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell::{Bash, Fish, Zsh};
 use presenced::cli::Cli;
 use xshell::{Shell, cmd};
 
-use crate::{arch::Arch, cargo::Executables, product};
+use crate::{arch::Arch, cargo::Executables, depends, product};
 
 // Not through its crate, which would make every task need `protoc`.
 #[path = "../../fleet/src/args.rs"]
@@ -127,7 +127,7 @@ impl<'a> Tree<'a> {
     }
 
     fn root(&self) -> PathBuf {
-        self.scratch.path().join("debian").join(self.package.name)
+        self.scratch.path().to_owned()
     }
 
     fn doc(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -207,7 +207,7 @@ impl<'a> Tree<'a> {
             .replace("@VERSION@", version)
             .replace("@ARCHITECTURE@", &architecture)
             .replace("@MAINTAINER@", &maintainer(sh))
-            .replace("@LIBRARIES@", &self.libraries()?);
+            .replace("@LIBRARIES@", &depends::of(sh, &root.join("usr/bin").join(name), self.arch)?);
         let _inside = sh.push_dir(&root);
         let size = cmd!(sh, "du --summarize --apparent-size -k --exclude=DEBIAN").read()?;
         sh.write_file("DEBIAN/control", control.replace("@SIZE@", size.trim_end_matches("\t.")))?;
@@ -222,19 +222,5 @@ impl<'a> Tree<'a> {
             .ignore_stdout()
             .run()?;
         Ok(package)
-    }
-
-    /// The packages that hold the binary's shared libraries, with their least versions.
-    fn libraries(&self) -> Result<String> {
-        // dpkg-shlibdeps runs only in what looks like a source package.
-        let _inside = self.sh.push_dir(self.scratch.path());
-        self.sh.write_file("debian/control", "Source: presenced\n")?;
-        let name = self.package.name;
-        let search = self.arch.cross_libraries().map(|dir| format!("-l{dir}"));
-        let found = cmd!(self.sh, "dpkg-shlibdeps -O {search...} debian/{name}/usr/bin/{name}")
-            .env("DEB_HOST_ARCH", self.arch.to_string())
-            .read()?;
-        let list = found.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found nothing")?;
-        Ok(list.replace(&format!(":{}", self.arch), ""))
     }
 }

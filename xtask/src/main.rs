@@ -6,6 +6,7 @@ mod cargo;
 mod chaos;
 mod deb;
 mod demo;
+mod depends;
 mod ebpf;
 mod mutants;
 mod product;

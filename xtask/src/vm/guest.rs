@@ -17,12 +17,10 @@ use super::{
     kernel::{Kernel, Series},
     qemu,
 };
-use crate::arch::Arch;
+use crate::{arch::Arch, depends};
 
 const MODULES: &[&str] = &["unix_diag", "overlay", "fuse", "loop", "btrfs", "crc32c_generic"];
 const MODULES_OF_9P: &[&str] = &["9p", "9pnet_virtio", "virtio_pci"];
-/// What our programs link to. ldd cannot read those of another architecture.
-const RUST_LIBRARIES: [&str; 4] = ["ld-linux", "libc.so.", "libgcc_s.so.", "libm.so."];
 
 /// Boots into `/sbin/init`, which the caller supplies, and which must get `/guest/run-job` run.
 /// That runs the shell script `/guest/job`, reports to us, and powers off.
@@ -71,10 +69,11 @@ impl<'a> Guest<'a> {
     /// Adds the shared libraries that it needs, too.
     pub fn add_program(&self, from: &Path, to: impl AsRef<Path>) -> Result<()> {
         self.add_file(from, to)?;
+        // ldd cannot read a program of another architecture.
         if let Some(dir) = self.kernel.arch.cross_libraries() {
             for library in self.sh.read_dir(dir)? {
                 let name = library.file_name().unwrap_or_default().to_string_lossy();
-                if RUST_LIBRARIES.iter().any(|start| name.starts_with(start)) {
+                if depends::is_standard(&name) {
                     self.add_file(&library, format!("/usr/lib/{name}"))?;
                 }
             }

@@ -1,0 +1,77 @@
+//! The Debian packages that a program needs, read from the symbol versions that it uses.
+//!
+//! With a cross toolchain, dpkg-shlibdeps names that toolchain's packages and their versions.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::arch::Arch;
+
+/// Whether it is one of the shared libraries that every Rust program links to.
+pub fn is_standard(library: &str) -> bool {
+    ["ld-linux", "libc.so.", "libgcc_s.so.", "libm.so."].iter().any(|it| library.starts_with(it))
+}
+
+/// As the `Depends` field lists them.
+pub fn of(sh: &Shell, program: &Path, arch: Arch) -> Result<String> {
+    let objdump = arch.tool("objdump");
+    from_headers(&cmd!(sh, "{objdump} --private-headers {program}").env("LC_ALL", "C").read()?)
+}
+
+fn from_headers(headers: &str) -> Result<String> {
+    let mut least = BTreeMap::<_, Vec<u32>>::new();
+    for line in headers.lines() {
+        let words: Vec<_> = line.split_whitespace().collect();
+        if let ["NEEDED", library] = words[..] {
+            ensure!(is_standard(library), "{library} is from a package that we do not know");
+        }
+        let (package, version) = match words.last().and_then(|word| word.split_once('_')) {
+            Some(("GLIBC", version)) => ("libc6", version),
+            Some(("GCC", version)) => ("libgcc-s1", version),
+            _ => continue,
+        };
+        let version = version.split('.').map_while(|number| number.parse().ok()).collect();
+        let highest = least.entry(package).or_default();
+        *highest = highest.clone().max(version);
+    }
+    ensure!(!least.is_empty(), "objdump shows no symbol versions");
+    let entries = least.iter().map(|(package, version)| {
+        let version: Vec<_> = version.iter().map(u32::to_string).collect();
+        format!("{package} (>= {})", version.join("."))
+    });
+    Ok(entries.collect::<Vec<_>>().join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ARM64: &str = "
+Dynamic Section:
+  NEEDED               libgcc_s.so.1
+  NEEDED               libc.so.6
+  INIT_ARRAY           0x00000000004d1b68
+
+Version References:
+  required from libgcc_s.so.1:
+    0x09276060 0x00 08 GCC_4.2.0
+    0x0b792650 0x00 04 GCC_3.0
+  required from libc.so.6:
+    0x069691b4 0x00 03 GLIBC_2.34
+    0x0d696914 0x00 02 GLIBC_2.4
+    0x00fd0e42 0x00 05 GLIBC_ABI_DT_RELR
+";
+
+    #[test]
+    fn it_names_the_targets_packages_at_the_highest_versions_used() {
+        assert_eq!(from_headers(ARM64).unwrap(), "libc6 (>= 2.34), libgcc-s1 (>= 4.2.0)");
+    }
+
+    #[test]
+    fn another_library_is_refused() {
+        let error = from_headers(&format!("{ARM64}  NEEDED libz.so.1")).unwrap_err();
+        assert!(error.to_string().contains("libz.so.1"));
+    }
+}
