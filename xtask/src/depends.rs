@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::arch::Arch;
@@ -28,11 +28,13 @@ fn from_headers(headers: &str) -> Result<String> {
             ensure!(is_standard(library), "{library} is from a package that we do not know");
         }
         let (package, version) = match words.last().and_then(|word| word.split_once('_')) {
+            Some(("GLIBC", "ABI_DT_RELR")) => ("libc6", "2.36"),
             Some(("GLIBC", version)) => ("libc6", version),
             Some(("GCC", version)) => ("libgcc-s1", version),
             _ => continue,
         };
-        let version = version.split('.').map_while(|number| number.parse().ok()).collect();
+        let numbers: Result<_, _> = version.split('.').map(str::parse).collect();
+        let version = numbers.with_context(|| format!("which {package} has {version}?"))?;
         let highest = least.entry(package).or_default();
         *highest = highest.clone().max(version);
     }
@@ -61,12 +63,13 @@ Version References:
   required from libc.so.6:
     0x069691b4 0x00 03 GLIBC_2.34
     0x0d696914 0x00 02 GLIBC_2.4
-    0x00fd0e42 0x00 05 GLIBC_ABI_DT_RELR
 ";
 
     #[test]
     fn it_names_the_targets_packages_at_the_highest_versions_used() {
         assert_eq!(from_headers(ARM64).unwrap(), "libc6 (>= 2.34), libgcc-s1 (>= 4.2.0)");
+        let packed = from_headers(&format!("{ARM64}    0x00fd0e42 0x00 05 GLIBC_ABI_DT_RELR"));
+        assert!(packed.unwrap().starts_with("libc6 (>= 2.36)"));
     }
 
     #[test]

@@ -132,8 +132,9 @@ impl Job<'_> {
         required.extend(guest.kernel.has_9p.then_some("9p"));
         if self.arch == Arch::NATIVE {
             required.extend(FEATURES_OF_TOOLS);
+            let path = sh.var("PATH")? + ":/usr/sbin:/sbin";
             for tool in TOOLS {
-                let found = cmd!(sh, "which {tool}").quiet().read();
+                let found = cmd!(sh, "which {tool}").env("PATH", &path).quiet().read();
                 let found = found.with_context(|| format!("the guest needs {tool}, from PATH"))?;
                 guest.add_program(Path::new(&found), format!("/usr/local/bin/{tool}"))?;
             }
