@@ -259,9 +259,10 @@ fn a_claim_beats_by_repeating_its_request(world: World) {
 fn the_time_for_which_the_monitor_was_paused_does_not_count(world: World) {
     let clock = World::new(Mode::All, EITHER);
     let timekeeper = start(&clock);
-    let _owner = world.announce("a");
-    let (began, heartbeat) = (Instant::now(), Duration::from_secs(2));
+    let heartbeat = Duration::from_secs(2);
     let monitor = world.start(&format!("{QUICK}{REG}heartbeat = '{heartbeat:?}'"));
+    let (began, owner) = (Instant::now(), world.announce("a"));
+    world.expect_alive("a", &owner);
     monitor.process.freeze();
     let frozen = Instant::now();
     // On a slow machine its next check can be seconds away, and the pause has to last past that.
