@@ -36,6 +36,13 @@ fn pid_in(world: &World, name: &str) -> u32 {
     wait_for(name, || fs::read_to_string(world.path(name)).ok()?.strip_suffix('\n')?.parse().ok())
 }
 
+/// An inherited claim, whose script can wait on its standard input.
+fn claim_for_bash(mut presenced: Command, script: &str) -> Command {
+    presenced.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
+    presenced.args(["-c", script]).stdin(Stdio::piped());
+    presenced
+}
+
 fn start_job(world: &World, mut claim: Command, flags: &[&str]) -> Job {
     let script = "sleep 600 & echo $! > run/first; setsid sleep 600 & echo $! > run/second; wait";
     let shell =
@@ -97,10 +104,7 @@ fn a_descendant_can_let_go(world: World) {
     let _monitor = world.start("");
     let worker =
         r#"(read -r _; exec {PRESENCED_CLAIM_FD}>&-; read -r _) <&0 & echo $! > run/worker"#;
-    let mut command = world.presenced();
-    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
-    command.args(["-c", worker]).stdin(Stdio::piped());
-    let mut shell = Process::spawn(&mut command);
+    let mut shell = Process::spawn(&mut claim_for_bash(world.presenced(), worker));
     let worker = Process::adopt(pid_in(&world, "run/worker"));
     world.expect(json!({ "type": "alive", "pid": worker.pid }));
     shell.child.as_mut().unwrap().stdin.as_mut().unwrap().write_all(b"\n").unwrap();
@@ -129,9 +133,7 @@ fn a_failure_of_the_command_is_the_claims_outcome(world: World) {
     let monitor = world.start("");
     let mut command = world.program("sh");
     command.args(["-c", r#"ulimit -n 32; exec "$0" "$@""#]).arg(world.public_binary());
-    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
-    command.args(["-c", "read -r _ <&0 & exit 7"]);
-    let mut shell = Process::spawn(command.stdin(Stdio::piped()));
+    let mut shell = Process::spawn(&mut claim_for_bash(command, "read -r _ <&0 & exit 7"));
     wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
     monitor.stop();
     let _monitor = world.start("");
@@ -142,10 +144,8 @@ fn a_failure_of_the_command_is_the_claims_outcome(world: World) {
 fn a_descendant_cannot_take_the_claim_again(world: World) {
     let _monitor = world.start("");
     let script = r#"(read -r _; exec "$0" claim job -- touch run/twice 2> run/said) <&0 &"#;
-    let mut command = world.presenced();
-    command.args(["claim", "job", "--inherit", "--"]).arg(need_program("bash"));
-    command.args(["-c", script]);
-    let mut shell = Process::spawn(command.arg(world.public_binary()).stdin(Stdio::piped()));
+    let mut shell =
+        Process::spawn(claim_for_bash(world.presenced(), script).arg(world.public_binary()));
     wait_until("an heir", || world.count(json!({ "type": "alive" })) == 2);
     shell.child.as_mut().unwrap().stdin = None;
     world.expect(json!({ "type": "dead" }));

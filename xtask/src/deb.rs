@@ -93,13 +93,13 @@ pub struct Tree<'a> {
     sh: &'a Shell,
     package: &'a Package,
     arch: Arch,
-    scratch: tempfile::TempDir,
+    root: tempfile::TempDir,
 }
 
 impl<'a> Tree<'a> {
     pub fn stage(sh: &'a Shell, package: &'a Package, arch: Arch) -> Result<Self> {
         let (name, dir) = (package.name, Path::new(package.dir));
-        let tree = Self { sh, package, arch, scratch: tempfile::tempdir()? };
+        let tree = Self { sh, package, arch, root: tempfile::tempdir()? };
         let (program, strip) = (tree.root().join("usr/bin").join(name), arch.tool("strip"));
         tree.copy(&Executables::release(sh, name, arch)?, &program)?;
         cmd!(sh, "{strip} --remove-section=.comment {program}").quiet().run()?;
@@ -126,8 +126,8 @@ impl<'a> Tree<'a> {
         Ok(tree)
     }
 
-    fn root(&self) -> PathBuf {
-        self.scratch.path().to_owned()
+    fn root(&self) -> &Path {
+        self.root.path()
     }
 
     fn doc(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -208,7 +208,7 @@ impl<'a> Tree<'a> {
             .replace("@ARCHITECTURE@", &architecture)
             .replace("@MAINTAINER@", &maintainer(sh))
             .replace("@LIBRARIES@", &depends::of(sh, &root.join("usr/bin").join(name), self.arch)?);
-        let _inside = sh.push_dir(&root);
+        let _inside = sh.push_dir(root);
         let size = cmd!(sh, "du --summarize --apparent-size -k --exclude=DEBIAN").read()?;
         sh.write_file("DEBIAN/control", control.replace("@SIZE@", size.trim_end_matches("\t.")))?;
         let sums = cmd!(sh, "find lib usr -type f -exec md5sum").args(["{}", "+"]).read()?;

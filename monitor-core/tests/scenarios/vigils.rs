@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use crate::scene::*;
 
-const TEN_SECONDS: Thresholds = Thresholds {
-    unresponsive_after: Duration::from_secs(10),
-    heartbeat: std::time::Duration::ZERO,
-};
+const TEN_SECONDS: Thresholds =
+    Thresholds { unresponsive_after: Duration::from_secs(10), heartbeat: Duration::ZERO };
 
 fn at(seconds: u64) -> Moment {
     Moment::ZERO + ms(1000 * seconds)

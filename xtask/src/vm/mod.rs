@@ -24,10 +24,15 @@ use crate::{arch::Arch, cargo::Executables};
 pub const CACHE: &str = "target/vm";
 
 const MONITOR: &str = "/usr/local/bin/presenced";
-/// What tests run that busybox lacks.
-const TOOLS: [&str; 6] = ["bash", "bindfs", "curl", "flock", "getent", "mkfs.btrfs"];
-/// The tests that need these must not be skipped in a guest that has [`TOOLS`].
-const FEATURES_OF_TOOLS: [&str; 6] = ["btrfs", "curl", "flock", "fuse", "mkfs.btrfs", "nscd"];
+/// What tests run that busybox lacks, and the features that each lets a guest require.
+const TOOLS: [(&str, &str); 6] = [
+    ("bash", "bash"),
+    ("bindfs", "fuse"),
+    ("curl", "curl"),
+    ("flock", "flock"),
+    ("getent", "nscd"),
+    ("mkfs.btrfs", "mkfs.btrfs,btrfs"),
+];
 
 #[derive(clap::Args)]
 pub struct TestArgs {
@@ -131,12 +136,12 @@ impl Job<'_> {
         let mut required = vec!["ebpf-exit", "ebpf-close", "namespaces", "overlay"];
         required.extend(guest.kernel.has_9p.then_some("9p"));
         if self.arch == Arch::NATIVE {
-            required.extend(FEATURES_OF_TOOLS);
             let path = sh.var("PATH")? + ":/usr/sbin:/sbin";
-            for tool in TOOLS {
+            for (tool, features) in TOOLS {
                 let found = cmd!(sh, "which {tool}").env("PATH", &path).quiet().read();
                 let found = found.with_context(|| format!("the guest needs {tool}, from PATH"))?;
                 guest.add_program(Path::new(&found), format!("/usr/local/bin/{tool}"))?;
+                required.push(features);
             }
             if let Ok(node) = cmd!(sh, "node --print process.execPath").ignore_stderr().read() {
                 guest.add_program(Path::new(&node), "/usr/local/bin/node")?;
