@@ -12,6 +12,8 @@ const UNION: u32 = 5;
 pub struct Types<'a> {
     /// Each type's words, at its id minus one: name, info, size, then what its kind adds.
     types: Vec<&'a [[u8; 4]]>,
+    /// Those that a look-up searches, about a tenth of all.
+    structures: Vec<&'a [[u8; 4]]>,
     strings: &'a [u8],
 }
 
@@ -46,15 +48,15 @@ impl<'a> Types<'a> {
             };
             types.push(words.split_off(..3 + extra)?);
         }
-        Some(Self { types, strings: btf.get(header + string_start..)?.get(..string_length)? })
+        let structures =
+            types.iter().copied().filter(|words| kind(words) == Some(STRUCT)).collect();
+        let strings = btf.get(header + string_start..)?.get(..string_length)?;
+        Some(Self { types, structures, strings })
     }
 
     /// In bytes.
     pub fn offset(&self, structure: &str, member: &str) -> Option<u32> {
-        let mut structures = self
-            .types
-            .iter()
-            .filter(|words| kind(words) == Some(STRUCT) && self.is_named(words, structure));
+        let mut structures = self.structures.iter().filter(|words| self.is_named(words, structure));
         structures.find_map(|words| self.bit_offset(words, member)).map(|bits| bits / 8)
     }
 
