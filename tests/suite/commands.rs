@@ -226,7 +226,7 @@ fn explain_says_why_a_file_is_there(world: World) {
 
 fn the_service_manager_is_told(world: World) {
     let manager = std::os::unix::net::UnixDatagram::bind(world.path("run/notify")).unwrap();
-    manager.set_read_timeout(Some(presenced_testkit::PATIENCE)).unwrap();
+    manager.set_read_timeout(Some(presenced_testkit::patience())).unwrap();
     let mut command = world.presenced();
     command.env("NOTIFY_SOCKET", world.path("run/notify")).env("WATCHDOG_USEC", "9000000");
     let monitor = world.start_with(command, REG, &[]);

@@ -6,7 +6,7 @@ use std::{
     os::unix::net::UnixStream,
 };
 
-use presenced_testkit::{PATIENCE, as_user, wait_until};
+use presenced_testkit::{as_user, patience, wait_until};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::json;
 
@@ -79,7 +79,7 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
 
     for stream in [&head, &body, deaf.body.get_ref()] {
         let hung_up =
-            poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], PATIENCE.try_into().ok().as_ref());
+            poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], patience().try_into().ok().as_ref());
         assert_eq!(hung_up, Ok(1));
     }
     let mut reply = String::new();

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs, os::unix::net::UnixDatagram, path::Path};
 
-use presenced_testkit::{Monitor, Op, PATIENCE};
+use presenced_testkit::{Monitor, Op, patience};
 use serde_json::json;
 
 use crate::{Suite, world::*};
@@ -21,7 +21,7 @@ fn with_private_run(mut world: World) -> World {
 fn journald() -> UnixDatagram {
     fs::create_dir_all("/run/systemd/journal").unwrap();
     let socket = UnixDatagram::bind("/run/systemd/journal/socket").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(patience())).unwrap();
     socket
 }
 

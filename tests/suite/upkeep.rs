@@ -297,7 +297,7 @@ fn a_long_first_scan_is_waited_for(mut world: World) {
     records.iter().for_each(|path| fs::write(path, &record).unwrap());
     let _server = world.bindfs(&backing, &world.shared_dir("dirs/slow"), &["--read-rate=8k"]);
     let systemd = UnixDatagram::bind(world.path("run/notify")).unwrap();
-    systemd.set_read_timeout(Some(presenced_testkit::PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(presenced_testkit::patience())).unwrap();
     let notice = || {
         let mut buffer = [0; 256];
         let length = systemd.recv(&mut buffer).unwrap();

@@ -106,7 +106,7 @@ pub fn need_root() {
 }
 
 pub fn need_guest(why: &str) {
-    if std::env::var_os("PRESENCED_GUEST").is_none() {
+    if !presenced_testkit::in_guest() {
         skip("guest", format!("{why}, so `cargo xtask vm-test` runs it"));
     }
 }

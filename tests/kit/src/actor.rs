@@ -21,7 +21,7 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
-use crate::{LockKind, Op, PATIENCE, Publish, SocketKind, ops::CONTROL, wait_until};
+use crate::{LockKind, Op, Publish, SocketKind, ops::CONTROL, patience, wait_until};
 
 /// A process that we started, killed when this is dropped.
 pub struct Process {
@@ -56,7 +56,10 @@ impl Process {
     /// Returns once all of its threads are gone.
     pub fn await_end(&self) {
         let ended = rustix::io::retry_on_intr(|| {
-            poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], PATIENCE.try_into().ok().as_ref())
+            poll(
+                &mut [PollFd::new(&self.pidfd, PollFlags::IN)],
+                patience().try_into().ok().as_ref(),
+            )
         });
         assert_eq!(ended, Ok(1), "process {} did not end", self.pid);
     }
@@ -114,7 +117,7 @@ impl Stage {
         rustix::net::sockopt::set_socket_timeout(
             &listener,
             rustix::net::sockopt::Timeout::Recv,
-            Some(PATIENCE),
+            Some(patience()),
         )
         .unwrap();
         Arc::new(Self { listener, path })
@@ -129,7 +132,7 @@ impl Stage {
 
     fn admit(&self) -> UnixStream {
         let (line, _) = self.listener.accept().expect("no actor reported");
-        line.set_read_timeout(Some(PATIENCE)).unwrap();
+        line.set_read_timeout(Some(patience())).unwrap();
         line
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::patience;
 
 pub struct Response {
     pub status: u16,
@@ -19,7 +19,7 @@ pub struct Response {
 /// Sends a request and does not wait. HTTP/1.0 spares us chunked replies.
 pub fn send(socket: &Path, method: &str, route: &str, body: &str) -> io::Result<UnixStream> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(patience()))?;
     // A refusal may come, and the socket close, before the request is out.
     let _ = stream.write_all(
         format!("{method} {route} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())

@@ -20,8 +20,16 @@ pub use monitor::Monitor;
 pub use ops::{Op, Publish, SocketKind, act_if_asked, set_realtime};
 pub use sandbox::Sandbox;
 
-/// Generous, because an emulated guest is slow. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// Whether this is one of xtask's QEMU guests.
+pub fn in_guest() -> bool {
+    std::env::var_os("PRESENCED_GUEST").is_some()
+}
+
+/// After how long a wait counts as a hang. An emulated guest that is busy with other tests can take
+/// a minute to remove thousands of files, so it gets several times that.
+pub fn patience() -> Duration {
+    Duration::from_secs(if in_guest() { 300 } else { 60 })
+}
 
 /// Polls until `condition` gives a value.
 #[track_caller]
@@ -31,7 +39,7 @@ pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = condition() {
             return value;
         }
-        assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
+        assert!(started.elapsed() < patience(), "timed out waiting for {what}");
         std::thread::sleep(
             (started.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)),
         );

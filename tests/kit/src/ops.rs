@@ -177,7 +177,7 @@ impl State {
             }
             if let Op::Relay = op {
                 self.reply(Ok(0));
-                relay(Instant::now() + crate::PATIENCE);
+                relay(Instant::now() + crate::patience());
                 // SAFETY: ends this thread alone, and no other uses what it owns.
                 unsafe { libc::syscall(libc::SYS_exit, 0) };
             }
@@ -266,7 +266,7 @@ impl State {
                     libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0)
                 })?;
                 if pid == 0 {
-                    std::thread::sleep(2 * crate::PATIENCE);
+                    std::thread::sleep(2 * crate::patience());
                     std::process::exit(0);
                 }
                 return Ok(pid);

@@ -72,7 +72,7 @@ pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
         let ratio = typical(&|without, with| with / without);
         println!("| {name} | {without:.2} µs | {added:.2} µs | {ratio:.3}× |");
         // Under emulation, only the ratio means anything.
-        if std::env::var_os("PRESENCED_GUEST").is_none() {
+        if !presenced_testkit::in_guest() {
             scores.at_most(&format!("Added to an unwatched {name}"), added, " µs", 1.0);
         }
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use presenced_testkit::{PATIENCE, Sandbox, actor::Process, wait_until};
+use presenced_testkit::{Sandbox, actor::Process, patience, wait_until};
 
 pub struct Bus {
     _daemon: Process,
@@ -39,7 +39,7 @@ impl Bus {
 
     pub fn connect(&self) -> Result<UnixStream> {
         let mut stream = UnixStream::connect(&self.socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         // "30" is uid 0, as hexadecimal text.
         stream.write_all(b"\0AUTH EXTERNAL 30\r\n")?;
         let mut greeting = [0; 64];

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use presenced_testkit::{Monitor, Op, PATIENCE, Sandbox, actor::Process, wait_until};
+use presenced_testkit::{Monitor, Op, Sandbox, actor::Process, patience, wait_until};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     fs::inotify,
@@ -111,7 +111,7 @@ pub fn time<const N: usize>(act: impl FnOnce(), signs: [BorrowedFd; N]) -> Resul
         let waiting: Vec<_> = (0..N).filter(|index| times[*index].is_none()).collect();
         let mut polled: Vec<_> =
             waiting.iter().map(|index| PollFd::new(&signs[*index], PollFlags::IN)).collect();
-        ensure!(poll(&mut polled, Some(&PATIENCE.try_into()?))? > 0, "nothing happened");
+        ensure!(poll(&mut polled, Some(&patience().try_into()?))? > 0, "nothing happened");
         let now = started.elapsed().as_secs_f64() * 1000.0;
         waiting
             .iter()

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use presenced_testkit::{PATIENCE, Sandbox, etcd::Member};
+use presenced_testkit::{Sandbox, etcd::Member, patience};
 
 /// "peer", in base64.
 const KEY: &str = "cGVlcg==";
@@ -35,7 +35,7 @@ impl Etcd {
     /// Next readable when the key is deleted.
     pub fn watch(&self) -> Result<TcpStream> {
         let mut stream = TcpStream::connect(&self.members[0].address)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         let body = format!(r#"{{"create_request":{{"key":"{KEY}"}}}}"#);
         write!(
             stream,

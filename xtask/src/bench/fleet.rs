@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use presenced_testkit::{
-    Actor, PATIENCE, Sandbox, actor::Process, etcd::Member, fleet::Host, wait_until,
+    Actor, Sandbox, actor::Process, etcd::Member, fleet::Host, patience, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -188,7 +188,7 @@ fn join(host: &mut Host, sessions: usize) -> Result<f64> {
     let started = Instant::now();
     host.launch();
     while count_alive(host) != sessions {
-        ensure!(started.elapsed() < PATIENCE, "it has no full view: {}", host.fleet_log());
+        ensure!(started.elapsed() < patience(), "it has no full view: {}", host.fleet_log());
         sleep(Duration::from_millis(1));
     }
     Ok(started.elapsed().as_secs_f64())

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 use presenced_testkit::{
-    Monitor, Op, PATIENCE, Sandbox, as_user,
+    Monitor, Op, Sandbox, as_user,
     loads::{CONFIG, CULPRIT, DOUBTS, LOADS, Load},
-    mounts, set_realtime,
+    mounts, patience, set_realtime,
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -52,12 +52,12 @@ fn reclaim_newcomer(sandbox: &Sandbox, monitor: &Monitor, id: &str) -> Result<f6
     let found = as_user(BYSTANDER, || monitor.get(&format!("/v1/sessions/reg/{id}")));
     ensure!(found["state"] == "alive", "a living session was given as {found}");
     server.signal(Signal::KILL);
-    while files.iter().any(|file| file.exists()) && started.elapsed() < PATIENCE {
+    while files.iter().any(|file| file.exists()) && started.elapsed() < patience() {
         std::thread::sleep(POLL);
     }
     let delay = started.elapsed();
     set_realtime(0)?;
-    ensure!(delay < PATIENCE, "a session was never reclaimed");
+    ensure!(delay < patience(), "a session was never reclaimed");
     std::thread::sleep(PAUSE);
     Ok(delay.as_secs_f64() * 1000.0)
 }

@@ -68,7 +68,7 @@ pub struct RunArgs {
 #[derive(Clone, Copy, clap::Args)]
 pub struct Limit {
     /// Give a guest up after this long
-    #[arg(long, default_value_t = 1800, value_name = "SECONDS")]
+    #[arg(long, default_value_t = 3600, value_name = "SECONDS")]
     timeout: u64,
 }
 
