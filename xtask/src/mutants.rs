@@ -1,6 +1,9 @@
 //! Shows that the tests can fail: takes out one safeguard at a time, in a copy of the tree.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -130,27 +133,20 @@ pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
     let is_wanted = |mutant: &&Mutant| {
         dirs.is_empty() || dirs.iter().any(|dir| Path::new(mutant.file).starts_with(dir))
     };
+    // All of these first, because each edit means another build.
+    let tests: BTreeSet<_> = MUTANTS.iter().filter(is_wanted).map(|mutant| mutant.test).collect();
+    for test in tests {
+        ensure!(passes(sh, test)?, "`cargo test {test}` fails with every safeguard in place");
+    }
     let mut survivors = 0;
     for Mutant { safeguard, file, from, to, test } in MUTANTS.iter().filter(is_wanted) {
         let original = sh.read_file(root.join(file))?;
         ensure!(original.matches(from).count() == 1, "{file} no longer has `{from}` exactly once");
-        let passes = || {
-            let arguments = test.split(' ');
-            cmd!(sh, "cargo test --quiet --no-run")
-                .args(arguments.clone())
-                .quiet()
-                .ignore_stderr()
-                .run()?;
-            let output =
-                cmd!(sh, "cargo test --quiet").args(arguments).quiet().ignore_status().output()?;
-            anyhow::Ok(output.status.success())
-        };
-        ensure!(passes()?, "`cargo test {test}` fails with {safeguard} in place");
         sh.write_file(file, original.replace(from, to))?;
         if file.starts_with("monitor-ebpf") {
             crate::ebpf::build(sh, false)?;
         }
-        let survived = passes()?;
+        let survived = passes(sh, test)?;
         println!(
             "without {safeguard}: {} by `cargo test {test}`",
             if survived { "NOT CAUGHT" } else { "caught" }
@@ -161,4 +157,11 @@ pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
     }
     ensure!(survivors == 0, "{survivors} safeguards can be taken out unnoticed");
     Ok(())
+}
+
+/// A mutant that does not compile is an error, and not a catch.
+fn passes(sh: &Shell, test: &str) -> Result<bool> {
+    let cargo_test = || cmd!(sh, "cargo test --quiet").args(test.split(' ')).quiet();
+    cargo_test().arg("--no-run").ignore_stderr().run()?;
+    Ok(cargo_test().ignore_status().output()?.status.success())
 }
