@@ -4,11 +4,13 @@ use std::{
     fs,
     io::{Read, Write},
     os::unix::net::UnixStream,
+    time::Instant,
 };
 
-use presenced_testkit::{as_user, patience, wait_until};
+use presenced_api::server::PATIENCE;
+use presenced_testkit::{as_user, http::Response, patience, wait_until};
 use rustix::event::{PollFd, PollFlags, poll};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Suite, world::*};
 
@@ -72,10 +74,21 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
     let [deaf, slow] = [(); 2].map(|()| monitor.open("GET", "/v1/events?follow=true", ""));
     let staging = world.shared_dir("staging");
     (0..EVENTS).for_each(|n| dead_socket(&staging.join(format!("{n}.sock"))));
+    // Reads every event, resuming if it is cut off. Returns whether it was.
+    let catch_up = |stream: Response| {
+        let number = |event: Value| event["seq"].as_u64().unwrap();
+        let mut numbers: Vec<_> = stream.take(EVENTS).map(number).collect();
+        let missing = EVENTS - numbers.len();
+        let route = format!("/v1/events?follow=true&since={}", numbers.last().unwrap());
+        numbers.extend(monitor.open("GET", &route, "").take(missing).map(number));
+        assert_eq!(numbers, (2..).take(EVENTS).collect::<Vec<u64>>());
+        missing > 0
+    };
+    let began = Instant::now();
     fs::rename(&staging, world.path("reg")).unwrap();
     wait_until("a backlog", || monitor.get("/v1/status")["seq"].as_u64() > Some(EVENTS as u64 / 2));
-    let numbers: Vec<_> = slow.take(EVENTS).map(|event| event["seq"].as_u64().unwrap()).collect();
-    assert_eq!(numbers, (2..).take(EVENTS).collect::<Vec<u64>>());
+    // On a slow machine, the wait for the backlog alone can outlast the monitor's patience.
+    assert!(!catch_up(slow) || began.elapsed() >= PATIENCE);
 
     for stream in [&head, &body, deaf.body.get_ref()] {
         let hung_up =
@@ -85,5 +98,5 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
     let mut reply = String::new();
     body.read_to_string(&mut reply).unwrap();
     assert!(reply.contains(" 408 "), "{reply}");
-    assert!(deaf.count() < EVENTS);
+    assert!(catch_up(deaf));
 }
