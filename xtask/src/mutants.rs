@@ -13,7 +13,7 @@ struct Mutant {
     file: &'static str,
     from: &'static str,
     to: &'static str,
-    /// Arguments for `cargo test`.
+    /// Arguments for `cargo test`. It must fail with no race to win, as CI runs it on a busy host.
     test: &'static str,
 }
 
@@ -23,7 +23,7 @@ const MUTANTS: &[Mutant] = &[
         file: "monitor/src/evidence/socket.rs",
         from: "dir.wait_for_binds()?;",
         to: "",
-        test: "--lib a_socket_in_mid_bind_is_never_unbound",
+        test: "--lib evidence::socket",
     },
     Mutant {
         safeguard: "the identity check on a socket",
@@ -138,7 +138,7 @@ pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
     for test in tests {
         ensure!(passes(sh, test)?, "`cargo test {test}` fails with every safeguard in place");
     }
-    let mut survivors = 0;
+    let mut survivors = Vec::new();
     for Mutant { safeguard, file, from, to, test } in MUTANTS.iter().filter(is_wanted) {
         let original = sh.read_file(root.join(file))?;
         ensure!(original.matches(from).count() == 1, "{file} no longer has `{from}` exactly once");
@@ -151,11 +151,11 @@ pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
             "without {safeguard}: {} by `cargo test {test}`",
             if survived { "NOT CAUGHT" } else { "caught" }
         );
-        survivors += u32::from(survived);
+        survivors.extend(survived.then_some(*safeguard));
         sh.write_file(file, original)?;
         sh.copy_file(root.join(crate::ebpf::OBJECT), crate::ebpf::OBJECT)?;
     }
-    ensure!(survivors == 0, "{survivors} safeguards can be taken out unnoticed");
+    ensure!(survivors.is_empty(), "the tests pass without {}", survivors.join(", or "));
     Ok(())
 }
 

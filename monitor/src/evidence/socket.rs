@@ -88,16 +88,27 @@ fn is_bound(pin: &OwnedFd) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use std::{
-        os::unix::net::UnixListener,
-        sync::{
-            Barrier,
-            atomic::{AtomicBool, Ordering::SeqCst},
-        },
+        io::Write, iter::repeat_with, os::unix::net::UnixListener, path::Path, sync::Barrier,
     };
 
-    use rustix::fs::inotify;
+    use rustix::{
+        fs::inotify::{self, WatchFlags},
+        thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    };
 
     use super::*;
+
+    fn watch(dir: &Path, events: WatchFlags) -> OwnedFd {
+        let watcher = inotify::init(inotify::CreateFlags::CLOEXEC).unwrap();
+        inotify::add_watch(&watcher, dir, events).unwrap();
+        watcher
+    }
+
+    fn stay_on(cpu: usize) {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only).unwrap();
+    }
 
     #[test]
     fn the_shortcut_confirms_only_a_bound_socket() {
@@ -110,39 +121,66 @@ mod tests {
         assert!(!confirms(&dir, name, id));
     }
 
+    /// The kernel reports the reading that takes the lock, so this needs no race.
+    #[test]
+    fn a_refusal_waits_for_the_directorys_lock() {
+        let root = tempfile::tempdir().unwrap();
+        let _listener = UnixListener::bind(root.path().join("live")).unwrap();
+        let (dir, mode) = (Dir::open(root.path()).unwrap(), fs::Mode::RWXU);
+        fs::mknodat(&dir, "dead", FileType::Socket, mode, 0).unwrap();
+        let readings = watch(root.path(), WatchFlags::ACCESS);
+        for (name, is_bound) in [("live", true), ("dead", false)] {
+            assert_eq!(probe(&dir, name.as_ref(), None).unwrap().bound, is_bound);
+            let has_waited = rustix::io::ioctl_fionread(&readings).unwrap() > 0;
+            assert_eq!(has_waited, !is_bound, "{name}");
+        }
+    }
+
     #[test]
     fn a_socket_in_mid_bind_is_never_unbound() {
         let root = tempfile::tempdir().unwrap();
         // Each watcher is told of the new file before `bind` goes on, which widens the window.
-        let _watchers: Vec<_> = (0..40)
-            .map(|_| {
-                let watcher = inotify::init(inotify::CreateFlags::CLOEXEC).unwrap();
-                inotify::add_watch(&watcher, root.path(), inotify::WatchFlags::CREATE).unwrap();
-                watcher
-            })
-            .collect();
+        let _watchers = [(); 40].map(|()| watch(root.path(), WatchFlags::CREATE));
         let dir = Dir::open(root.path()).unwrap();
-        let (probed, wrong) = (Barrier::new(2), AtomicBool::new(false));
-        let names = || (0..2000).map(|round| format!("{round}.sock"));
-        std::thread::scope(|threads| {
+        // A busy host would put both threads on one CPU, where neither can overtake the other.
+        let allowed = sched_getaffinity(None).unwrap();
+        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+        let (turn, rounds) = (Barrier::new(2), 0..2000);
+        let overtake = |round: usize| {
+            let name = round.to_string();
+            // A look-up of a cached name takes no lock, so it can overtake `bind`.
+            let _ = dir.pin(name.as_ref());
+            turn.wait();
+            let look = || match round % 2 {
+                0 => probe(&dir, name.as_ref(), None).map(|file| file.bound),
+                // The control, which does not wait for the lock, shows that the window is hit.
+                _ => dir.pin(name.as_ref()).and_then(|(pin, _)| is_bound(&pin)),
+            };
+            let seemed_bound = repeat_with(look).flatten().next();
+            turn.wait();
+            seemed_bound == Some(false)
+        };
+        let (probes, controls): (Vec<_>, Vec<_>) = std::thread::scope(|threads| {
             threads.spawn(|| {
-                for name in names() {
-                    // A look-up of a cached name takes no lock, so it can overtake `bind`.
-                    let _ = dir.pin(name.as_ref());
-                    probed.wait();
-                    let file = std::iter::repeat_with(|| probe(&dir, name.as_ref(), None))
-                        .flatten()
-                        .next();
-                    wrong.fetch_or(!file.unwrap().bound, SeqCst);
-                    probed.wait();
+                stay_on(cpus[0]);
+                for round in rounds.clone() {
+                    turn.wait();
+                    let _listener =
+                        UnixListener::bind(root.path().join(round.to_string())).unwrap();
+                    turn.wait();
                 }
             });
-            for name in names() {
-                probed.wait();
-                let _listener = UnixListener::bind(root.path().join(name)).unwrap();
-                probed.wait();
-            }
+            let prober = threads.spawn(|| {
+                stay_on(cpus[cpus.len() - 1]);
+                rounds.clone().filter(|round| overtake(*round)).partition(|round| round % 2 == 0)
+            });
+            prober.join().unwrap()
         });
-        assert!(!wrong.into_inner(), "a live socket was probed as unbound");
+        assert_eq!(probes.len(), 0, "live sockets were probed as unbound");
+        if controls.is_empty() {
+            // A unit test has no other way to be skipped as it runs. `eprintln` would be captured.
+            let why = "skipped: nothing overtook a `bind`, which takes two CPUs";
+            writeln!(std::io::stderr(), "a_socket_in_mid_bind_is_never_unbound {why}").unwrap();
+        }
     }
 }
