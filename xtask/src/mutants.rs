@@ -13,17 +13,17 @@ struct Mutant {
     file: &'static str,
     from: &'static str,
     to: &'static str,
-    /// Arguments for `cargo test`. It must fail with no race to win, as CI runs it on a busy host.
+    /// Arguments for `cargo test`. They pick a test that needs no race, since CI's host is busy.
     test: &'static str,
 }
 
 const MUTANTS: &[Mutant] = &[
     Mutant {
-        safeguard: "the directory barrier",
+        safeguard: "the wait for the directory's lock",
         file: "monitor/src/evidence/socket.rs",
         from: "dir.wait_for_binds()?;",
         to: "",
-        test: "--lib evidence::socket",
+        test: "--lib a_refusal_waits_for_the_directorys_lock",
     },
     Mutant {
         safeguard: "the identity check on a socket",

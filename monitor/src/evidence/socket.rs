@@ -87,9 +87,7 @@ fn is_bound(pin: &OwnedFd) -> Result<bool> {
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        io::Write, iter::repeat_with, os::unix::net::UnixListener, path::Path, sync::Barrier,
-    };
+    use std::{io::Write, os::unix::net::UnixListener, path::Path, sync::mpsc};
 
     use rustix::{
         fs::inotify::{self, WatchFlags},
@@ -121,65 +119,71 @@ mod tests {
         assert!(!confirms(&dir, name, id));
     }
 
-    /// The kernel reports the reading that takes the lock, so this needs no race.
+    /// `wait_for_binds` takes the lock by reading the directory, which inotify reports as `ACCESS`.
     #[test]
     fn a_refusal_waits_for_the_directorys_lock() {
         let root = tempfile::tempdir().unwrap();
         let _listener = UnixListener::bind(root.path().join("live")).unwrap();
-        let (dir, mode) = (Dir::open(root.path()).unwrap(), fs::Mode::RWXU);
-        fs::mknodat(&dir, "dead", FileType::Socket, mode, 0).unwrap();
+        let dir = Dir::open(root.path()).unwrap();
+        fs::mknodat(&dir, "dead", FileType::Socket, fs::Mode::RWXU, 0).unwrap();
         let readings = watch(root.path(), WatchFlags::ACCESS);
-        for (name, is_bound) in [("live", true), ("dead", false)] {
-            assert_eq!(probe(&dir, name.as_ref(), None).unwrap().bound, is_bound);
+        for (name, is_refused) in [("live", false), ("dead", true)] {
+            assert_eq!(probe(&dir, name.as_ref(), None).unwrap().bound, !is_refused);
             let has_waited = rustix::io::ioctl_fionread(&readings).unwrap() > 0;
-            assert_eq!(has_waited, !is_bound, "{name}");
+            assert_eq!(has_waited, is_refused, "{name}");
         }
+    }
+
+    /// How often `look` takes a socket for unbound, when it looks as soon as `bind` makes the file.
+    fn times_fooled(look: fn(&Dir, &OsStr) -> Result<bool>) -> usize {
+        let root = tempfile::tempdir().unwrap();
+        let (path, dir) = (root.path(), Dir::open(root.path()).unwrap());
+        // Each watcher is told of the new file before `bind` goes on, which widens the window.
+        let _watchers = [(); 40].map(|()| watch(path, WatchFlags::CREATE));
+        // A busy host may put both threads on one CPU, where neither can overtake the other.
+        let allowed = sched_getaffinity(None).unwrap();
+        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+        let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
+        std::thread::scope(|threads| {
+            let (order, orders) = mpsc::channel();
+            let binder = threads.spawn(move || {
+                stay_on(first);
+                let mut latest = None;
+                for name in orders {
+                    latest.replace(UnixListener::bind(path.join(name)).unwrap());
+                }
+            });
+            let looker = threads.spawn(move || {
+                stay_on(last);
+                let seems_unbound = |name: &String| {
+                    // A look-up of a cached name takes no lock, so it can overtake `bind`.
+                    let _ = dir.pin(name.as_ref());
+                    order.send(name.clone()).unwrap();
+                    loop {
+                        match look(&dir, name.as_ref()) {
+                            Err(Errno::NOENT) if !binder.is_finished() => {}
+                            bound => return !bound.unwrap(),
+                        }
+                    }
+                };
+                (0..500).map(|round| round.to_string()).filter(seems_unbound).count()
+            });
+            looker.join().unwrap()
+        })
     }
 
     #[test]
     fn a_socket_in_mid_bind_is_never_unbound() {
-        let root = tempfile::tempdir().unwrap();
-        // Each watcher is told of the new file before `bind` goes on, which widens the window.
-        let _watchers = [(); 40].map(|()| watch(root.path(), WatchFlags::CREATE));
-        let dir = Dir::open(root.path()).unwrap();
-        // A busy host would put both threads on one CPU, where neither can overtake the other.
-        let allowed = sched_getaffinity(None).unwrap();
-        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
-        let (turn, rounds) = (Barrier::new(2), 0..2000);
-        let overtake = |round: usize| {
-            let name = round.to_string();
-            // A look-up of a cached name takes no lock, so it can overtake `bind`.
-            let _ = dir.pin(name.as_ref());
-            turn.wait();
-            let look = || match round % 2 {
-                0 => probe(&dir, name.as_ref(), None).map(|file| file.bound),
-                // The control, which does not wait for the lock, shows that the window is hit.
-                _ => dir.pin(name.as_ref()).and_then(|(pin, _)| is_bound(&pin)),
-            };
-            let seemed_bound = repeat_with(look).flatten().next();
-            turn.wait();
-            seemed_bound == Some(false)
+        assert_eq!(times_fooled(|dir, name| Ok(probe(dir, name, None)?.bound)), 0);
+        // The same steps without the wait must be fooled, or else there was no race.
+        let hasty = |dir: &Dir, name: &OsStr| {
+            let (pin, stat) = dir.pin(name)?;
+            identify(&pin, &stat)?;
+            Ok(is_bound(&pin)? || is_bound(&pin)?)
         };
-        let (probes, controls): (Vec<_>, Vec<_>) = std::thread::scope(|threads| {
-            threads.spawn(|| {
-                stay_on(cpus[0]);
-                for round in rounds.clone() {
-                    turn.wait();
-                    let _listener =
-                        UnixListener::bind(root.path().join(round.to_string())).unwrap();
-                    turn.wait();
-                }
-            });
-            let prober = threads.spawn(|| {
-                stay_on(cpus[cpus.len() - 1]);
-                rounds.clone().filter(|round| overtake(*round)).partition(|round| round % 2 == 0)
-            });
-            prober.join().unwrap()
-        });
-        assert_eq!(probes.len(), 0, "live sockets were probed as unbound");
-        if controls.is_empty() {
+        if times_fooled(hasty) == 0 {
             // A unit test has no other way to be skipped as it runs. `eprintln` would be captured.
-            let why = "skipped: nothing overtook a `bind`, which takes two CPUs";
+            let why = "skipped: no look overtook a `bind`, as on a single CPU";
             writeln!(std::io::stderr(), "a_socket_in_mid_bind_is_never_unbound {why}").unwrap();
         }
     }
