@@ -111,12 +111,23 @@ fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C) -> Option<()> {
     if live_threads != 0 {
         return None;
     }
+    let monotonic_ns = now();
+    // The sockets are examined before the event is filled in, which is less work for the verifier.
+    let mut sockets = HeldSockets::default();
+    let mut doomed = 0;
+    if EXAMINES_SOCKETS {
+        // SAFETY: the verifier keeps a map value valid until the program returns.
+        if let Some(held) = unsafe { HELD_SOCKETS.get(pid) } {
+            sockets = *held;
+            doomed = doomed::sockets(task, signal, &sockets);
+        }
+    }
     let leader: u64 = field!(task, task_group_leader)?;
     let oom_mm: u64 = field!(signal, signal_oom_mm)?;
     let status: u32 = field!(signal, signal_group_exit_code)?;
     let fatal_signal = status & 0x7F;
-    let mut event = Exited {
-        monotonic_ns: now(),
+    let event = Exited {
+        monotonic_ns,
         start_boottime_ns: field!(leader, task_start_boottime)?,
         pid,
         status,
@@ -124,16 +135,9 @@ fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C) -> Option<()> {
         padding: 0,
         comm: field!(leader, task_comm)?,
         sender: *history.slot_for(fatal_signal),
-        sockets: HeldSockets::default(),
-        doomed: 0,
+        sockets,
+        doomed,
     };
-    if EXAMINES_SOCKETS {
-        // SAFETY: the verifier keeps a map value valid until the program returns.
-        if let Some(sockets) = unsafe { HELD_SOCKETS.get(pid) } {
-            event.sockets = *sockets;
-            event.doomed = doomed::sockets(task, signal, &event.sockets);
-        }
-    }
     // Racing threads, and both exit probes, can get this far. Only the one that deletes the entry
     // goes on to report.
     PROCESSES.remove(pid).ok()?;
