@@ -30,6 +30,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// A tick that has nothing to do is put off by up to this long, since each wake-up costs CPU time.
+const IDLE_DELAY: Duration = Duration::from_secs(4);
 
 /// Events that follow each other closely are read this often, and not each with a wake-up of its own.
 const READ_INTERVAL: Duration = Duration::from_millis(1);
@@ -149,8 +151,10 @@ impl WatcherThread {
         let until_next_read = READ_INTERVAL.checked_sub(self.last_read.elapsed());
         let timeout = if self.tree.is_busy() {
             Duration::ZERO
+        } else if let Some(until_next_read) = until_next_read {
+            until_next_read
         } else {
-            until_next_read.unwrap_or(self.next_tick.saturating_duration_since(Instant::now()))
+            self.wake_for_tick_at().saturating_duration_since(Instant::now())
         };
         if !timeout.is_zero() {
             self.shared.progress.begin_sleep();
@@ -172,6 +176,13 @@ impl WatcherThread {
             self.shared.waker.reset();
         }
         Readiness { has_new_mounts, has_events }
+    }
+
+    fn wake_for_tick_at(&self) -> Instant {
+        if !self.pool.unserved_users().is_empty() {
+            return self.next_tick;
+        }
+        self.tree.next_routine_work().clamp(self.next_tick, self.next_tick + IDLE_DELAY)
     }
 
     /// A waiter may have mounted something after the last `sleep` and before it asked.
@@ -263,7 +274,7 @@ impl WatcherThread {
         }
     }
 
-    /// Does the work that is due each second: it retries workers that could not start, polls the
+    /// Does the work that may be due each second: it retries workers that could not start, polls the
     /// directories that inotify does not cover, and starts a routine scan if it is time.
     fn tick(&mut self) {
         self.next_tick = Instant::now() + TICK;

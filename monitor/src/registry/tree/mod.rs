@@ -122,9 +122,13 @@ impl Schedule {
         self.round_cost = Duration::ZERO;
     }
 
-    fn is_due(&self) -> bool {
+    fn due_at(&self) -> Instant {
         let interval = self.round_cost * self.cost_factor;
-        self.round_began.elapsed() >= interval.clamp(self.min_interval, Self::MAX_INTERVAL)
+        self.round_began + interval.clamp(self.min_interval, Self::MAX_INTERVAL)
+    }
+
+    fn is_due(&self) -> bool {
+        Instant::now() >= self.due_at()
     }
 }
 
@@ -201,6 +205,16 @@ impl DirTree {
     /// Whether it is time for a routine scan.
     pub fn is_due_a_scan(&self) -> bool {
         !self.is_scanning && self.next_scan.is_none() && self.scan_schedule.is_due()
+    }
+
+    /// Returns when the next routine scan is due, or the next poll if any directory is polled.
+    pub fn next_routine_work(&self) -> Instant {
+        let scan = self.scan_schedule.due_at();
+        if self.directories.polled().next().is_some() {
+            scan.min(self.poll_schedule.due_at())
+        } else {
+            scan
+        }
     }
 
     /// If it is time, queues the directories whose changes inotify does not report.
