@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwn
 use serde_json::Value;
 
 use crate::{
-    ExitCause, Meta, Outcome,
+    ExitCause, Label, Meta, Outcome,
     text::{BytePath, ShownPath},
 };
 
@@ -89,7 +89,7 @@ pub struct View {
     /// The generation of the previous session that had this id.
     pub predecessor: Option<NonZeroU64>,
     pub state: State,
-    pub reason: Option<Cow<'static, str>>,
+    pub reason: Option<Arc<str>>,
     pub uid: u32,
     pub pid: Option<u32>,
     pub comm: Option<Arc<str>>,
@@ -136,6 +136,11 @@ pub struct Context {
 }
 
 impl View {
+    /// Returns the `reason` in the form that an event has it.
+    pub fn reason_label(&self) -> Option<Label> {
+        self.reason.as_deref().map(|reason| reason.to_owned().into())
+    }
+
     pub fn about(&self) -> About {
         About {
             registry: self.registry.clone(),

@@ -1,7 +1,7 @@
 //! Applies events to the fleet's copy of a session, and writes the events that the fleet makes
 //! itself. A monitor's events are passed on as they are, and are not written here.
 
-use std::{collections::HashMap, num::NonZeroU64};
+use std::{collections::HashMap, num::NonZeroU64, sync::Arc};
 
 use presenced_api::{About, Appearance, Envelope, Event, State, Time, View, text::json_line};
 use serde::{Serialize, Serializer};
@@ -64,7 +64,7 @@ fn enter_state(state: State, envelope: &Envelope, earlier: Option<&View>) -> Opt
         generation: generation?,
         predecessor: earlier.and_then(|earlier| earlier.predecessor),
         state,
-        reason: envelope.event.reason(),
+        reason: envelope.event.reason().map(Arc::from),
         uid,
         pid,
         comm,
@@ -86,7 +86,7 @@ pub fn of_host(time: Time, host: &str, event: Event) -> String {
 /// Returns the line of the event that would put a session into the state that it is in.
 pub fn of_state(time: Time, host: &str, view: &View) -> String {
     let mut appearance = Appearance {
-        reason: view.reason.clone(),
+        reason: view.reason_label(),
         detail: None,
         predecessor: view.predecessor.map(u64::from),
         endpoint: view.endpoint.clone(),
@@ -104,7 +104,7 @@ pub fn of_state(time: Time, host: &str, view: &View) -> String {
             return withdrawal(time, host, view, "unwatched");
         }
         State::Dead => Event::Dead {
-            reason: view.reason.clone().unwrap_or_default(),
+            reason: view.reason_label().unwrap_or_default(),
             source: None,
             exit: view.exit.clone(),
             outcome: view.outcome,

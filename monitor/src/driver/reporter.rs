@@ -5,11 +5,16 @@
 //! with each session's latest state. A session ends as `dead` if its *owner*, the process behind
 //! it, is proven gone, and otherwise as `withdrawn`.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::MutexGuard;
 use presenced_api::{
-    About, Actor, Appearance, Event, Meta, State, Time, View, label, text::ShownPath,
+    About, Actor, Appearance, Event, Meta, State, Time, View, label,
+    text::{ShownPath, shared},
 };
 use presenced_core::{
     Death, Doubt, Ending, FileKind, FileVersion, KeepReason, Kind, LoggedFile, Origin, Process,
@@ -24,7 +29,7 @@ use crate::{
     evidence::process,
     pool::Pool,
     sources::{Report, Source},
-    sys::{as_path, clock},
+    sys::{as_path, clock, shrink_if_sparse},
 };
 
 pub struct Reporter {
@@ -32,7 +37,7 @@ pub struct Reporter {
     registry: Arc<str>,
     event_store: Arc<EventStore>,
     pool: Arc<Pool>,
-    sessions: BTreeMap<SessionKey, Box<Details>>,
+    sessions: HashMap<SessionKey, Box<Details>>,
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
     /// the session's own, because a successor's must never appear in its predecessor's ending.
     new_fields: BTreeMap<SessionKey, (FileVersion, Option<Meta>)>,
@@ -49,7 +54,7 @@ impl Reporter {
             registry: tools.registry().name.clone(),
             event_store: tools.services.event_store.clone(),
             pool: tools.threads.pool.clone(),
-            sessions: BTreeMap::new(),
+            sessions: HashMap::new(),
             new_fields: BTreeMap::new(),
             found_cgroups: BTreeMap::new(),
             last_retraction: Duration::ZERO,
@@ -62,6 +67,7 @@ impl Reporter {
 
     pub fn forget(&mut self, key: SessionKey) {
         self.sessions.remove(&key);
+        shrink_if_sparse(&mut self.sessions);
         self.new_fields.remove(&key);
         self.found_cgroups.remove(&key);
     }
@@ -169,7 +175,7 @@ impl Reporter {
         self.found_cgroups.remove(&key);
         self.details_mut(key).note_announcement(doubt.is_none());
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
-        let row = self.make_row(key, session, state, doubt.map(|doubt| doubt.name().into()));
+        let row = self.make_row(key, session, state, doubt.map(|doubt| shared(doubt.name())));
         match self.details(key).row() {
             Some(earlier) if **earlier == row => {}
             Some(earlier) if !is_news(&earlier.session, &row.session) => self.store_row(key, row),
@@ -181,7 +187,7 @@ impl Reporter {
     pub fn announce_stuck(&mut self, key: SessionKey, session: &Session) {
         if let Some(row) = self.remake_row(key, session) {
             self.record(key, row, |view| Event::Stuck {
-                reason: view.reason.clone(),
+                reason: view.reason_label(),
                 since: view.since,
             });
         }
@@ -222,7 +228,7 @@ impl Reporter {
             Ending::Dead(death) => death.into(),
             Ending::Withdrawn(_) => row::WITHDRAWN,
         };
-        let mut row = self.make_row(key, session, State::Dead, Some(Cow::Borrowed(reason)));
+        let mut row = self.make_row(key, session, State::Dead, Some(shared(reason)));
         let details = self.details(key);
         let profile = details.profile();
         let has_exited = matches!(ending, Ending::Dead(Death::ProcessExit | Death::FoundDead));
@@ -326,7 +332,7 @@ impl Reporter {
         key: SessionKey,
         session: &Session,
         state: State,
-        reason: Option<Cow<'static, str>>,
+        reason: Option<Arc<str>>,
     ) -> Row {
         self.accept_new_fields(key, session);
         row::make(&self.registry, session, self.details(key), state, reason)

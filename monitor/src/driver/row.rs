@@ -1,7 +1,7 @@
 //! Makes the row that the event store keeps for a session: what the API shows of it, and what the next
 //! run of the monitor needs in order to know it again. `restore.rs` goes the other way.
 
-use std::{borrow::Cow, num::NonZeroU64, sync::Arc};
+use std::{num::NonZeroU64, sync::Arc};
 
 use presenced_api::{
     State, Time, View,
@@ -20,7 +20,7 @@ pub fn make(
     session: &Session,
     details: &Details,
     state: State,
-    reason: Option<Cow<'static, str>>,
+    reason: Option<Arc<str>>,
 ) -> Row {
     let profile = details.profile();
     let earlier = details.row().map(|row| &row.session);

@@ -1,7 +1,10 @@
 //! The watches that each of one user's sessions has: on its owner's exit, on its socket's close, and on
 //! the directory that its socket is in.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use presenced_core::{Holder, Outcome, Process, SessionKey};
 
@@ -15,7 +18,7 @@ use crate::{
         Source,
         watcher::{Watcher, Watches},
     },
-    sys::dir::DirEntryId,
+    sys::{dir::DirEntryId, shrink_if_sparse},
 };
 
 /// The name at which a session has its socket, with the watch on that name's directory.
@@ -32,14 +35,14 @@ struct Entry {
 
 pub struct SessionWatches {
     slot: Slot,
-    sessions: BTreeMap<SessionKey, Box<Entry>>,
+    sessions: HashMap<SessionKey, Box<Entry>>,
     /// These are on the owners of sessions that have ended, and outlast the sessions' own.
     exit_waits: BTreeMap<SessionKey, Watches>,
 }
 
 impl SessionWatches {
     pub fn new(slot: Slot) -> Self {
-        Self { slot, sessions: BTreeMap::new(), exit_waits: BTreeMap::new() }
+        Self { slot, sessions: HashMap::new(), exit_waits: BTreeMap::new() }
     }
 
     pub fn tokens(&self, key: SessionKey) -> Tokens {
@@ -111,6 +114,7 @@ impl SessionWatches {
 
     pub fn remove(&mut self, uid: u32, key: SessionKey, tools: &mut Tools) {
         let Some(entry) = self.sessions.remove(&key) else { return };
+        shrink_if_sparse(&mut self.sessions);
         tools.watcher.unwatch(self.tokens(key).session, entry.kernel);
         if let Some(endpoint) = entry.endpoint {
             tools.endpoints().index().remove(endpoint.entry, (uid, key));

@@ -67,7 +67,7 @@ struct Line<'a> {
     forgotten_id: Option<(u64, u64)>,
     /// The generation of a session that ended while the disk was full, and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
-    ended: Option<(u64, Option<Cow<'static, str>>)>,
+    ended: Option<(u64, Option<Arc<str>>)>,
 }
 
 impl<'a> Line<'a> {

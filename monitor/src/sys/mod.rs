@@ -13,6 +13,8 @@ pub mod waker;
 
 use std::{
     cell::Cell,
+    collections::HashMap,
+    hash::Hash,
     os::fd::{AsFd, AsRawFd},
     path::Path,
     time::Duration,
@@ -68,4 +70,11 @@ pub fn doubt(error: Errno) -> Doubt {
 /// Copies a path into the form that the engine uses. [`as_path`] goes the other way.
 pub fn file_path(path: &Path) -> FilePath {
     path.as_os_str().as_encoded_bytes().into()
+}
+
+/// Gives back the memory of a hash map that is mostly empty. A map keeps its capacity when entries go.
+pub fn shrink_if_sparse<K: Eq + Hash, V>(map: &mut HashMap<K, V>) {
+    if map.len() <= map.capacity() / 4 {
+        map.shrink_to_fit();
+    }
 }

@@ -21,6 +21,7 @@ use crate::sys::{
     self,
     dir::{Dir, DirId},
     notify::{ENTRIES, InotifyQueue},
+    shrink_if_sparse,
 };
 
 /// One directory that some glob leads through.
@@ -310,13 +311,6 @@ impl Directories {
                 shrink_if_sparse(&mut readable.other_owners);
             }
         }
-    }
-}
-
-/// A hash map keeps its capacity when entries go. One that is still in good use is left alone.
-fn shrink_if_sparse<K: Eq + std::hash::Hash, V>(map: &mut HashMap<K, V>) {
-    if map.len() <= map.capacity() / 4 {
-        map.shrink_to_fit();
     }
 }
 
