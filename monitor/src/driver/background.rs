@@ -39,8 +39,8 @@ impl Asker {
 pub enum LockQuery {
     /// What does /proc/locks say of this file?
     One(FileId),
-    /// Which of these sessions' records are locked?
-    Many(Vec<(SessionKey, FileId)>),
+    /// Which of the sessions in `keys` have a locked record?
+    Many { keys: Vec<SessionKey>, all_records: Vec<(SessionKey, FileId)> },
 }
 
 /// Is any of these files in use?
@@ -87,6 +87,8 @@ impl Background {
         self.search_count += 1;
         self.searches.add((asker, key, job));
         if is_first_scan && self.searches.gathered_count() >= GROUP {
+            // A session that learns of its owner before it learns of its locks is checked once more.
+            self.locks.send_gathered();
             self.searches.send_gathered();
         }
     }
@@ -136,9 +138,16 @@ fn answer_lock_queries(batch: Vec<(Asker, LockQuery)>, deliver: &mut dyn FnMut(A
     for (asker, query) in batch {
         let answer = match query {
             LockQuery::One(file) => Answer::LocksOnRecord(table.report(file)),
-            LockQuery::Many(records) => {
-                let reports = records.into_iter().map(|(key, file)| (key, table.report(file)));
-                Answer::LockedRecords(reports.filter(|(_, r)| r.locks == Locks::Held).collect())
+            LockQuery::Many { mut keys, all_records } => {
+                keys.sort_unstable();
+                let mut locked = Vec::new();
+                for (key, file) in all_records {
+                    let report = table.report(file);
+                    if report.locks == Locks::Held && keys.binary_search(&key).is_ok() {
+                        locked.push((key, report));
+                    }
+                }
+                Answer::LockedRecords(locked)
             }
         };
         deliver(asker.answered(answer));

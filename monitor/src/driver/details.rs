@@ -26,8 +26,9 @@ pub struct Details {
     row: Option<Arc<Row>>,
     /// The profile, if it has changed since. Otherwise it is read from the row, which saves memory.
     changed_profile: Option<Box<Profile>>,
-    /// The record's device and inode when it was last read, by which /proc/locks names it.
-    pub record_id: Option<FileId>,
+    /// The record's device and inode when it was last read, by which /proc/locks names it. Both are
+    /// zero until then, and no file has those.
+    pub record_id: FileId,
     /// When the session began, in milliseconds since boot.
     pub began: u64,
     dying: Option<Box<Dying>>,
@@ -70,7 +71,7 @@ impl Details {
         Self {
             row: None,
             changed_profile: None,
-            record_id: None,
+            record_id: FileId::default(),
             began: clock(ClockId::Boottime).as_millis() as u64,
             dying: None,
         }

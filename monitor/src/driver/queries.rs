@@ -28,14 +28,13 @@ const MANY_SEARCHES: usize = 64;
 
 pub fn prepare(id: QueryId, query: Query, driver: &Driver, tools: &mut Tools) {
     let asker = Asker { uid: driver.uid, query: id };
-    let record_id = |key| driver.reporter.details(key).record_id;
     match query {
         Query::Search(key, request) => {
             let job = search_job(key, *request, driver, tools);
             tools.background.add_search(asker, key, job, driver.engine.is_in_first_scan());
         }
         Query::LocksOnRecord(key) => {
-            let file = record_id(key).unwrap_or_default();
+            let file = driver.reporter.details(key).record_id;
             tools.background.add_lock_query(asker, LockQuery::One(file));
         }
         Query::LocksOnHiddenFile(path) => {
@@ -43,8 +42,8 @@ pub fn prepare(id: QueryId, query: Query, driver: &Driver, tools: &mut Tools) {
             tools.background.add_lock_query(asker, LockQuery::One(file));
         }
         Query::LockedRecords(keys) => {
-            let records = keys.into_iter().filter_map(|key| Some((key, record_id(key)?))).collect();
-            tools.background.add_lock_query(asker, LockQuery::Many(records));
+            let all_records = driver.reporter.all_records();
+            tools.background.add_lock_query(asker, LockQuery::Many { keys, all_records });
         }
         Query::Usage(paths) => match usage_queries(&paths, driver.uid) {
             Ok(files) => {

@@ -28,6 +28,7 @@ use crate::{
     events::{EventStore, LockedEventStore, Reason, Row},
     evidence::process,
     pool::Pool,
+    registry::record::FileId,
     sources::{Report, Source},
     sys::{as_path, clock, shrink_if_sparse},
 };
@@ -37,7 +38,7 @@ pub struct Reporter {
     registry: Arc<str>,
     event_store: Arc<EventStore>,
     pool: Arc<Pool>,
-    sessions: HashMap<SessionKey, Box<Details>>,
+    sessions: HashMap<SessionKey, Details>,
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
     /// the session's own, because a successor's must never appear in its predecessor's ending.
     new_fields: BTreeMap<SessionKey, (FileVersion, Option<Meta>)>,
@@ -62,7 +63,7 @@ impl Reporter {
     }
 
     pub fn add(&mut self, key: SessionKey) -> &mut Details {
-        self.sessions.entry(key).or_insert_with(|| Box::new(Details::new()))
+        self.sessions.entry(key).or_insert_with(Details::new)
     }
 
     pub fn forget(&mut self, key: SessionKey) {
@@ -78,6 +79,11 @@ impl Reporter {
 
     pub fn details_mut(&mut self, key: SessionKey) -> &mut Details {
         self.sessions.get_mut(&key).expect("the engine names a key only between Add and Forget")
+    }
+
+    /// Returns every session's record. That is much faster than looking most of them up by key.
+    pub fn all_records(&self) -> Vec<(SessionKey, FileId)> {
+        self.sessions.iter().map(|(key, details)| (*key, details.record_id)).collect()
     }
 
     /// Returns the session that has this generation, among those in `keys`.
@@ -112,8 +118,8 @@ impl Reporter {
     /// Keeps what an observation has seen on its way that only events need.
     pub fn take_extras(&mut self, key: SessionKey, extras: Extras) {
         let details = self.details_mut(key);
-        if extras.record_id.is_some() {
-            details.record_id = extras.record_id;
+        if let Some(record_id) = extras.record_id {
+            details.record_id = record_id;
         }
         if let Some(owner) = &extras.owner {
             details.set_comm(&owner.comm);

@@ -35,7 +35,7 @@ struct Entry {
 
 pub struct SessionWatches {
     slot: Slot,
-    sessions: HashMap<SessionKey, Box<Entry>>,
+    sessions: HashMap<SessionKey, Entry>,
     /// These are on the owners of sessions that have ended, and outlast the sessions' own.
     exit_waits: BTreeMap<SessionKey, Watches>,
 }
