@@ -35,8 +35,8 @@ const WAIT_FOR_EACH_USER: Duration = Duration::from_secs(2);
 pub struct Handle {
     pub registry: Arc<Registry>,
     threads: RegistryThreads,
-    /// Whether the first scan was complete when it ended.
-    first_scan: Arc<OnceCell<bool>>,
+    /// How the wait for the first scan ended.
+    first_scan: Arc<OnceCell<Result<(), Refusal>>>,
 }
 
 impl Handle {
@@ -95,14 +95,19 @@ impl Handle {
     /// [`Self::search`] or [`Self::catch_up`].
     pub async fn scanned(&self, user: Option<u32>) -> Result<(), Refusal> {
         let was_complete = match self.first_scan.get() {
-            Some(was_complete) => *was_complete,
+            Some(first_scan) => first_scan.is_ok(),
             None if user.is_some() => return self.catch_up(user).await,
-            None => *self.first_scan.get_or_init(|| self.wait_for_first_scan()).await,
+            None => self.first_scan.get_or_init(|| self.wait_for_first_scan()).await.is_ok(),
         };
         if !was_complete && self.is_stalled(user) { Err(Refusal::Stalled) } else { Ok(()) }
     }
 
-    async fn wait_for_first_scan(&self) -> bool {
+    /// Whether a stall ended the wait for the first scan. The registry may have recovered since.
+    pub fn stalled_in_first_scan(&self) -> bool {
+        matches!(self.first_scan.get(), Some(Err(Refusal::Stalled)))
+    }
+
+    async fn wait_for_first_scan(&self) -> Result<(), Refusal> {
         let scanned = self.catch_up(None).await;
         if matches!(scanned, Err(Refusal::Behind)) {
             let name = &self.registry.name;
@@ -110,7 +115,7 @@ impl Handle {
                 "some files of the registry `{name}` keep changing, and have no verdict yet"
             );
         }
-        scanned.is_ok()
+        scanned
     }
 
     /// Returns once the event store has the present state of this user's known sessions with this id.

@@ -5,6 +5,8 @@
 //! one of its threads is stuck in a filesystem.
 
 mod handle;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::BTreeMap,
@@ -114,17 +116,23 @@ impl Monitor {
         }
     }
 
-    /// Logs the registries that are stalled, and returns whether there are any.
+    /// Logs the registries that are stalled, or whose first scan a stall has cut short. Returns whether
+    /// there are any.
     pub fn report_stalls(&self) -> bool {
-        let mut is_any_stalled = false;
+        let mut has_any_stalled = false;
         for handle in self.registries() {
+            let name = &handle.registry.name;
             if handle.is_stalled(None) {
-                let name = &handle.registry.name;
                 log::warn!("the registry `{name}` is stalled: its filesystem is not answering");
-                is_any_stalled = true;
+                has_any_stalled = true;
+            } else if handle.stalled_in_first_scan() {
+                log::warn!(
+                    "the registry `{name}` was stalled for a while, so some files may have no verdict yet"
+                );
+                has_any_stalled = true;
             }
         }
-        is_any_stalled
+        has_any_stalled
     }
 
     /// Returns once the new configuration is in force, except in the stalled registries whose names it

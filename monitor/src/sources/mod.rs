@@ -12,7 +12,7 @@ mod pidfds;
 mod relay;
 mod report;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 pub mod watcher;
 
 use std::{collections::BTreeMap, sync::Arc};
