@@ -114,8 +114,12 @@ impl RegistryThreads {
                 response.unwrap_or(Err(Refusal::Stopping)).map(Some)
             }
             None if self.pool.is_stopping() => Err(Refusal::Stopping),
-            // The user needs a worker and none could be started, or the directory watcher is stuck.
-            None if when == Delivery::Always || self.is_stalled(Some(uid)) => Err(Refusal::Stalled),
+            // The user needs a worker and none could be started. The directory watcher will try again.
+            None if when == Delivery::Always => {
+                self.watcher.wake();
+                Err(Refusal::Stalled)
+            }
+            None if self.is_stalled(Some(uid)) => Err(Refusal::Stalled),
             None => Ok(None),
         }
     }

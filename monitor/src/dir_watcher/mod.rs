@@ -122,6 +122,11 @@ impl DirWatcher {
         receiver
     }
 
+    /// Ends a long idle sleep, so that the watcher notices work that is due each second.
+    pub fn wake(&self) {
+        self.waker.wake();
+    }
+
     pub fn stop(&self) {
         self.tasks.lock().must_stop = true;
         self.waker.wake();

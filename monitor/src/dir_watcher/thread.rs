@@ -30,7 +30,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
-/// A tick that has nothing to do is put off by up to this long, since each wake-up costs CPU time.
+/// Each wake-up costs CPU time, so a tick is put off by up to this long if no worker is missing and no
+/// directory is due to be read.
 const IDLE_DELAY: Duration = Duration::from_secs(4);
 
 /// Events that follow each other closely are read this often, and not each with a wake-up of its own.

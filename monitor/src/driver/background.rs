@@ -39,7 +39,8 @@ impl Asker {
 pub enum LockQuery {
     /// What does /proc/locks say of this file?
     One(FileId),
-    /// Which of the sessions in `keys` have a locked record?
+    /// Which of the sessions in `keys` have a locked record? `all_records` says which file that is, for
+    /// these sessions and for others.
     Many { keys: Vec<SessionKey>, all_records: Vec<(SessionKey, FileId)> },
 }
 
@@ -87,7 +88,7 @@ impl Background {
         self.search_count += 1;
         self.searches.add((asker, key, job));
         if is_first_scan && self.searches.gathered_count() >= GROUP {
-            // A session that learns of its owner before it learns of its locks is checked once more.
+            // The lock queries go first. If their answers came last, each session would need an extra check.
             self.locks.send_gathered();
             self.searches.send_gathered();
         }

@@ -81,7 +81,8 @@ impl Reporter {
         self.sessions.get_mut(&key).expect("the engine names a key only between Add and Forget")
     }
 
-    /// Returns every session's record. That is much faster than looking most of them up by key.
+    /// Returns the device and inode of every session's record. That is much faster than looking most of
+    /// them up by key.
     pub fn all_records(&self) -> Vec<(SessionKey, FileId)> {
         self.sessions.iter().map(|(key, details)| (*key, details.record_id)).collect()
     }

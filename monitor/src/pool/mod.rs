@@ -60,7 +60,7 @@ struct Roster {
     config: WatchConfig,
     workers: Vec<Arc<Inbox>>,
     by_user: BTreeMap<u32, Arc<Inbox>>,
-    /// No worker could be started for these users. The directory watcher tries again at each tick.
+    /// No worker could be started for these users. The directory watcher tries again each second.
     unserved: BTreeSet<u32>,
     is_closed: bool,
 }
