@@ -6,7 +6,6 @@
 use std::{
     collections::BTreeMap,
     io::{BufWriter, Write},
-    sync::Arc,
 };
 
 use anyhow::anyhow;
@@ -23,7 +22,6 @@ use super::{
 use crate::{
     config::{Config, ConfigArgs},
     driver::Services,
-    events::EventStore,
     evidence::Host,
     monitor::Monitor,
     sys::identity,
@@ -53,15 +51,7 @@ pub fn start_once(watched: &ConfigArgs, dry_run: bool) -> Result<Monitor, Failur
     Host::check_proc()?;
     let keeps_bpf = false;
     identity::drop_capabilities(keeps_bpf)?;
-    let event_store = Arc::new(EventStore::in_memory(config.settings.limits));
-    let services = Services {
-        event_store,
-        sources: Arc::default(),
-        hang_state: Arc::default(),
-        runtime: tokio::runtime::Handle::current(),
-        dry_run,
-        is_one_pass: true,
-    };
+    let services = Services::for_one_pass(config.settings.limits, dry_run);
     Ok(Monitor::start(services, config)?)
 }
 

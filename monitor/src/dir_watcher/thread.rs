@@ -30,8 +30,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
-/// Each wake-up costs CPU time, so a tick is put off by up to this long if no worker is missing and no
-/// directory is due to be read.
+/// Each wake-up costs CPU time, so the thread sleeps up to this much longer than `TICK` when it has no
+/// worker to start again and no directory to read.
 const IDLE_DELAY: Duration = Duration::from_secs(4);
 
 /// Events that follow each other closely are read this often, and not each with a wake-up of its own.
@@ -155,7 +155,7 @@ impl WatcherThread {
         } else if let Some(until_next_read) = until_next_read {
             until_next_read
         } else {
-            self.wake_for_tick_at().saturating_duration_since(Instant::now())
+            self.next_wake_up().saturating_duration_since(Instant::now())
         };
         if !timeout.is_zero() {
             self.shared.progress.begin_sleep();
@@ -179,7 +179,8 @@ impl WatcherThread {
         Readiness { has_new_mounts, has_events }
     }
 
-    fn wake_for_tick_at(&self) -> Instant {
+    /// Returns when the thread must wake up by itself, if no event or task wakes it sooner.
+    fn next_wake_up(&self) -> Instant {
         if !self.pool.unserved_users().is_empty() {
             return self.next_tick;
         }

@@ -38,6 +38,7 @@ pub struct Reporter {
     registry: Arc<str>,
     event_store: Arc<EventStore>,
     pool: Arc<Pool>,
+    /// A B-tree would take more memory, because keys that only count up leave its nodes half empty.
     sessions: HashMap<SessionKey, Details>,
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
     /// the session's own, because a successor's must never appear in its predecessor's ending.

@@ -11,7 +11,7 @@ use presenced_core::{CarryOver, Config, FilePath, Role};
 use super::{background::Background, rules::RegistryRules};
 use crate::{
     catch_up::RegistryThreads,
-    config::Registry,
+    config::{Limits, Registry},
     dir_watcher::{Endpoints, LeftSocket},
     events::EventStore,
     hang_checks::SharedHangState,
@@ -32,6 +32,20 @@ pub struct Services {
     pub dry_run: bool,
     /// The monitor makes one pass and ends, as for the `sweep` command.
     pub is_one_pass: bool,
+}
+
+impl Services {
+    /// A monitor that makes one pass, as for `sweep`, needs no kernel source and stores nothing.
+    pub fn for_one_pass(limits: Limits, dry_run: bool) -> Self {
+        Self {
+            event_store: Arc::new(EventStore::in_memory(limits)),
+            sources: Arc::default(),
+            hang_state: Arc::default(),
+            runtime: tokio::runtime::Handle::current(),
+            dry_run,
+            is_one_pass: true,
+        }
+    }
 }
 
 pub struct Tools {

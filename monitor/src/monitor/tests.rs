@@ -1,6 +1,6 @@
 //! Tests of the monitor whose order of events cannot be forced from outside its process.
 
-use std::{fs, sync::Arc};
+use std::fs;
 
 use presenced_testkit::{
     mounts::{self, HungMount},
@@ -11,7 +11,6 @@ use super::Monitor;
 use crate::{
     config::{Config, ConfigArgs},
     driver::Services,
-    events::EventStore,
     sources::testing::say_skipped,
 };
 
@@ -31,14 +30,8 @@ async fn a_stall_in_the_first_scan_is_reported_even_after_it_has_ended() {
     let text = format!("[[registry]]\nname = 'reg'\nrecords = ['{}/*.json']", point.display());
     fs::write(&file, text).unwrap();
     let config = Config::load(&ConfigArgs { config: Some(file), ..ConfigArgs::default() }).unwrap();
-    let services = Services {
-        event_store: Arc::new(EventStore::in_memory(config.settings.limits)),
-        sources: Arc::default(),
-        hang_state: Arc::default(),
-        runtime: tokio::runtime::Handle::current(),
-        dry_run: true,
-        is_one_pass: true,
-    };
+    let dry_run = true;
+    let services = Services::for_one_pass(config.settings.limits, dry_run);
     let monitor = Monitor::start(services, config).unwrap();
     let registry = monitor.registry("reg").unwrap();
 
