@@ -88,9 +88,16 @@ pub async fn look_up(
         (query.generation.is_some() && row.has_ended())
             || fleet.held_for_ms(&fleet.replica.borrow(), row).is_some()
     };
-    let mut row = find().ok().flatten().filter(is_certain);
-    if row.is_none() {
-        fleet.catch_up_and_check_names(Some(&registry), on.name()).await?;
+    let mut row = find().ok().flatten();
+    if !row.as_ref().is_some_and(is_certain) {
+        let catching_up = fleet.catch_up_and_check_names(Some(&registry), on.name());
+        if let Some(row) = &row
+            && query.generation.is_some()
+        {
+            unless_lost_early(&fleet, &row.key(), catching_up).await?;
+        } else {
+            catching_up.await?;
+        }
         row = find()?;
     }
     let Some(row) = row else {
@@ -123,10 +130,24 @@ pub async fn look_up(
             if *fleet.is_stopping.borrow() {
                 return Err(no_etcd("presenced-fleet is stopping"));
             }
-            fleet.catch_up_and_check_names(None, None).await?;
+            unless_lost_early(&fleet, &key, fleet.catch_up_and_check_names(None, None)).await?;
         }
     }
     fleet.reply(StatusCode::OK, &*latest().ok_or_else(Error::unknown_session)?, caller)
+}
+
+/// Runs `catching_up`, unless this host declares the claim at `key` lost meanwhile. It does that when
+/// etcd is out of reach, so the holder must not wait for etcd to hear of it.
+async fn unless_lost_early(
+    fleet: &Fleet,
+    key: &RowKey,
+    catching_up: impl Future<Output = Result<(), Error>>,
+) -> Result<(), Error> {
+    tokio::select! {
+        biased;
+        () = fleet.until(|replica| replica.has_early_loss_at(key)) => Ok(()),
+        result = catching_up => result,
+    }
 }
 
 /// Chooses among rows: alive before indeterminate before dead, and then the newest. It fails with

@@ -120,7 +120,7 @@ impl Replica {
         }
         let Some(key) = key_of(&event) else { return line };
         // This host's readers have been told that the claim is lost, and must hear no more of it.
-        if self.claim_at(&key).is_some_and(|claim| self.is_lost_early(claim)) {
+        if self.has_early_loss_at(&key) {
             return String::new();
         }
         let earlier = self.table.get(&key);
@@ -212,6 +212,11 @@ impl Replica {
     /// Returns whether this host has declared the claim lost before etcd knows of it.
     pub fn is_lost_early(&self, claim: &Claim) -> bool {
         self.lost_early.contains(&claim.session.generation)
+    }
+
+    /// Returns whether this row is a claim that this host has declared lost, and that etcd still has.
+    pub fn has_early_loss_at(&self, key: &RowKey) -> bool {
+        self.claim_at(key).is_some_and(|claim| self.is_lost_early(claim))
     }
 
     /// Copies from the replica that this one replaces which claims were declared lost, so that they

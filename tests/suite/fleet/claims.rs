@@ -12,9 +12,11 @@ use std::{
     io::{BufRead, BufReader},
     os::unix::process::CommandExt,
     process::Stdio,
+    thread,
+    time::Instant,
 };
 
-use presenced_testkit::{actor::Process, as_user, wait_until};
+use presenced_testkit::{actor::Process, as_user, patience, wait_until};
 use serde_json::json;
 
 use super::{lab::*, recorder::Recorder};
@@ -28,6 +30,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(an_inherited_claim_lasts_until_the_last_child_is_gone);
     suite.once(restarts_within_the_lease_lose_none);
     suite.once(wait_tells_a_holder_whose_daemon_is_gone);
+    suite.once(a_holder_without_etcd_is_answered_at_every_moment);
 }
 
 /// Starts a standby for `fleet/job`. Once it has the claim, it prints its token and keeps running.
@@ -211,4 +214,33 @@ fn wait_tells_a_holder_whose_daemon_is_gone(world: World) {
     let told = waiter.child.as_mut().unwrap().try_wait().unwrap();
     assert_eq!(told.and_then(|status| status.code()), Some(3));
     assert!(fs::read_to_string(a.path("wait.log")).unwrap().contains("fleet/job may be lost"));
+}
+
+/// A claim's guarantee runs out up to a timer tick before the claim is withdrawn. A look-up in
+/// between must get the withdrawal, and must not wait for etcd.
+fn a_holder_without_etcd_is_answered_at_every_moment(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let a = lab.host("a", SHORT);
+    let holder = a.actor();
+    let (status, granted) = a.claim("job", &holder);
+    assert_eq!(status, 201, "{granted}");
+    let token = &granted["generation"];
+    lab.cut("a");
+    // Each thread asks with no pause, so that some request falls into that tick.
+    let ask_until_ended = |query: &str| {
+        let route = format!("/v1/sessions/fleet/job?generation={token}{query}");
+        let began = Instant::now();
+        loop {
+            assert!(began.elapsed() < patience(), "the claim was never withdrawn");
+            let claim = a.get(&route);
+            if claim["state"] != "alive" {
+                assert_fits(&claim, json!({ "state": "dead", "reason": "withdrawn" }));
+                return;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| ask_until_ended(""));
+        scope.spawn(|| ask_until_ended("&wait=ended&timeout=1ms"));
+    });
 }
