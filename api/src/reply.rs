@@ -79,6 +79,14 @@ pub struct Status {
     pub host: Option<String>,
     /// The URL of the etcd member that the host is using.
     pub etcd: Option<String>,
+    pub etcd_version: Option<String>,
+    /// If this is false, the counts and `hosts` are what was last known.
+    pub etcd_reachable: Option<bool>,
+    #[serde(default)]
+    pub etcd_full: bool,
+    /// What needs an operator.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     /// Why the host is not publishing its sessions.
     pub obstacle: Option<String>,
     pub hosts: Option<BTreeMap<String, HostStatus>>,

@@ -40,7 +40,12 @@ impl Time {
 
     /// Returns how long ago this was, or zero if the clock has since been set back.
     pub fn age(self) -> std::time::Duration {
-        std::time::Duration::from_micros((Self::now().0 - self.0).try_into().unwrap_or(0))
+        Self::now().since(self)
+    }
+
+    /// Returns how much later this is than `earlier`, or zero if it is not later.
+    pub fn since(self, earlier: Self) -> std::time::Duration {
+        std::time::Duration::from_micros((self.0 - earlier.0).try_into().unwrap_or(0))
     }
 }
 

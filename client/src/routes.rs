@@ -133,6 +133,13 @@ impl Client {
         Ok(())
     }
 
+    /// Has the fleet drop a lost host, and its sessions.
+    pub async fn forget_host(&self, host: &str) -> Result<(), Error> {
+        let route = Route::new("/v1/hosts").segment(host);
+        self.with_timeout(self.send(Method::DELETE, route, Bytes::new())).await?;
+        Ok(())
+    }
+
     /// Opens a stream of events. If those after `position.since` are no longer all kept, the error
     /// has the code `gone`. A reader that resumes must also check [`EventStream::is_other_log_than`].
     /// The client's timeout does not apply.

@@ -1,12 +1,13 @@
 //! `presenced claim`, which takes a claim and then execs a command. The command keeps this process's
-//! pid, so it is the claim's owner.
+//! pid, so it is the claim's owner. With `--supervise`, this process stays the owner, and the command
+//! runs below it.
 //!
 //! A *claim* is a name that only one of a user's processes can hold. The monitor releases it when
 //! that process exits.
 
 use std::{
     ffi::{CString, OsString},
-    io::{self, ErrorKind},
+    io,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, net::UnixDatagram, process::CommandExt},
@@ -19,7 +20,6 @@ use std::{
 use anyhow::{Context, anyhow};
 use presenced_api::{
     Period,
-    reply::Session,
     request::{ClaimBody, Until},
 };
 use presenced_client::{Client, RETRY_INTERVAL, SessionKey};
@@ -30,7 +30,10 @@ use rustix::{
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Completion, Exit, Failure};
+use crate::{
+    Completion, Exit, Failure,
+    supervise::{self, Grant, Job, uptime},
+};
 
 /// The lowest descriptor for the socket of `--inherit`. It is above those that scripts redirect.
 const LOWEST_INHERITED_FD: u64 = 64;
@@ -55,6 +58,14 @@ pub struct Args {
     #[arg(long)]
     inherit: bool,
 
+    /// Stay as COMMAND's parent, and stop all its descendants when it exits or the claim is lost
+    #[arg(long)]
+    supervise: bool,
+
+    /// The longest that they get between SIGTERM and SIGKILL
+    #[arg(long, value_name = "DURATION", default_value = "1s", requires = "supervise")]
+    kill_after: Period,
+
     /// A socket that COMMAND will bind, and that goes when the claim ends
     #[arg(long, value_name = "PATH")]
     endpoint: Option<PathBuf>,
@@ -68,7 +79,29 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub async fn run(client: &Client, args: Args) -> Completion {
+/// A claim that this process holds, with the command that is yet to run under it.
+pub struct Held {
+    job: Job,
+    is_supervised: bool,
+    /// The socket must stay open until the exec.
+    _inherited_socket: Option<OwnedFd>,
+}
+
+impl Held {
+    /// Runs the command. No async runtime may be left, since a supervisor forks.
+    pub fn run(mut self) -> Completion {
+        if self.is_supervised {
+            return supervise::run(self.job);
+        }
+        let error = self.job.command.exec();
+        Err(Failure::to_run(&self.job.command, &error))
+    }
+}
+
+pub async fn take(client: &Client, args: Args) -> Result<Held, Failure> {
+    if args.supervise {
+        supervise::check_host()?;
+    }
     let mut body = ClaimBody { meta: args.meta.clone(), ..ClaimBody::default() };
     if let Some(endpoint) = &args.endpoint {
         let endpoint = std::path::absolute(endpoint)?;
@@ -76,22 +109,21 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     }
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    // The socket must stay open until the exec.
-    let inherited_socket;
-    if args.inherit {
-        inherited_socket = make_inherited_socket().context("cannot make a socket to inherit")?;
-        body.inherit = Some(inherited_socket.as_raw_fd() as u32);
-        command.env("PRESENCED_CLAIM_FD", inherited_socket.as_raw_fd().to_string());
+    let mut inherited_socket = None;
+    if args.inherit || args.supervise {
+        let socket = make_inherited_socket().context("cannot make a socket to inherit")?;
+        body.inherit = Some(socket.as_raw_fd() as u32);
+        command.env("PRESENCED_CLAIM_FD", socket.as_raw_fd().to_string());
+        inherited_socket = Some(socket);
     }
 
-    let claim = acquire(client, &args, &body).await.map_err(|Failure(exit, error)| {
+    let grant = acquire(client, &args, &body).await.map_err(|Failure(exit, error)| {
         let context = format!("cannot claim {}/{}", client.claim_registry(), args.name);
         Failure(exit, error.context(context))
     })?;
-    let error = command.env("PRESENCED_GENERATION", claim.view.generation.to_string()).exec();
-    let exit =
-        if error.kind() == ErrorKind::NotFound { Exit::NoSuchCommand } else { Exit::CannotExecute };
-    Err(Failure(exit, anyhow!("cannot run {}: {error}", args.command[0].display())))
+    command.env("PRESENCED_GENERATION", grant.reply.value.view.generation.to_string());
+    let job = Job { client: client.clone(), grant, command, kill_after: args.kill_after.0 };
+    Ok(Held { job, is_supervised: args.supervise, _inherited_socket: inherited_socket })
 }
 
 /// Makes a socket that survives exec. The monitor keeps the claim while any process has it open.
@@ -104,7 +136,7 @@ fn make_inherited_socket() -> io::Result<OwnedFd> {
 }
 
 /// Asks for the claim. With `--wait`, it asks again when the holder ends or the server is back.
-async fn acquire(client: &Client, args: &Args, body: &ClaimBody) -> Result<Session, Failure> {
+async fn acquire(client: &Client, args: &Args, body: &ClaimBody) -> Result<Grant, Failure> {
     let deadline = args.timeout.map(|limit| Instant::now() + limit.0);
     let time_left = || deadline.map_or(Duration::MAX, |end| end.duration_since(Instant::now()));
     let timed_out = |cause: anyhow::Error| Failure(Exit::CannotTell, cause.context("timed out"));
@@ -115,10 +147,19 @@ async fn acquire(client: &Client, args: &Args, body: &ClaimBody) -> Result<Sessi
     loop {
         // The process asks under the command's name, so that the claim's first event has that as
         // its `comm`. While it waits it has its own name, so that `pkill` can tell the two apart.
-        rustix::thread::set_name(&command_name)?;
+        if !args.supervise {
+            rustix::thread::set_name(&command_name)?;
+        }
+        let asked = uptime();
         let limit = time_left().max(SHORTEST_REQUEST_TIMEOUT);
         let error = match timeout(limit, client.claim(&args.name, body)).await {
-            Ok(Ok(reply)) => return Ok(reply.value),
+            Ok(Ok(reply)) => {
+                let grant = Grant { reply, asked };
+                if args.supervise && grant.is_stale() {
+                    continue;
+                }
+                return Ok(grant);
+            }
             Ok(Err(error)) => error,
             Err(_) => return Err(timed_out(anyhow!("{} has not answered", client.server()))),
         };

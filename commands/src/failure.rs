@@ -1,5 +1,8 @@
 //! The exit status of a command, and which status each error leads to.
 
+use std::{io, process::Command};
+
+use anyhow::anyhow;
 use presenced_client::Error;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +17,15 @@ pub enum Exit {
 
 /// An error to print, with the status to exit with.
 pub struct Failure(pub Exit, pub anyhow::Error);
+
+impl Failure {
+    /// Returns the failure for a program that could not be started, with the status that a shell gives.
+    pub(crate) fn to_run(command: &Command, error: &io::Error) -> Self {
+        let is_missing = error.kind() == io::ErrorKind::NotFound;
+        let exit = if is_missing { Exit::NoSuchCommand } else { Exit::CannotExecute };
+        Self(exit, anyhow!("cannot run {}: {error}", command.get_program().display()))
+    }
+}
 
 /// What a command returns. `Ok(Exit::No)` is an answer that needs no error message.
 pub type Completion = Result<Exit, Failure>;

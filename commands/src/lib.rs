@@ -3,18 +3,18 @@
 //! They run with their caller's rights, and this crate cannot reach the code that judges or removes
 //! files. `monitor/src/cli` parses the command line and calls them.
 
-#![forbid(unsafe_code)]
-
 pub mod check;
 pub mod claim;
 pub mod events;
 mod failure;
+pub mod forget;
 pub mod list;
 pub mod metrics;
 pub mod narrate;
 mod options;
 pub mod reap;
 pub mod status;
+mod supervise;
 pub mod wait;
 
 pub use self::{

@@ -72,13 +72,26 @@ fn print_monitor(status: &Status) -> Result<()> {
 fn print_fleet(status: &Status, hosts: &BTreeMap<String, HostStatus>) -> Result<()> {
     let own_host = text_or_dash(status.host.as_ref());
     let etcd = text_or_dash(status.etcd.as_ref());
-    print_first_line("presenced-fleet", status, &format!(", on {own_host}, with etcd at {etcd}"))?;
+    let version =
+        status.etcd_version.as_ref().map_or(String::new(), |it| format!(" ({})", Inert(it)));
+    print_first_line(
+        "presenced-fleet",
+        status,
+        &format!(", on {own_host}, with etcd at {etcd}{version}"),
+    )?;
+    if status.etcd_reachable == Some(false) {
+        writeln!(stdout(), "etcd is unreachable, so this is only what was last known.\n")?;
+    } else if status.etcd_full {
+        writeln!(stdout(), "etcd is full, so this is only what was last published.\n")?;
+    }
 
     let mut rows = Vec::new();
     for (name, host) in hosts {
         let mut row = name_and_counts(name, &host.counts);
         if host.reachable {
             row.push("yes".to_owned());
+        } else if host.lost.is_none() {
+            row.push("no".to_owned());
         } else {
             row.push(format!("no, for {}", age(host.lost)));
         }
@@ -104,6 +117,9 @@ fn print_problems(status: &Status) -> Result<()> {
     }
     if let Some(obstacle) = &status.obstacle {
         writeln!(stdout(), "this host is not publishing: {}", Inert(obstacle))?;
+    }
+    for warning in &status.warnings {
+        writeln!(stdout(), "warning: {}", Inert(warning))?;
     }
     for (queue, count) in &status.drops {
         if *count != 0 {

@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", env = "PRESENCED_FLEET_SOCKET", default_value = FLEET_SOCKET)]
     pub socket: PathBuf,
 
-    /// Where this host's identity is kept
+    /// Where this host keeps its identity, and the highest revision of etcd that it has seen
     #[arg(long, value_name = "DIR", default_value = "/var/lib/presenced-fleet")]
     pub state_dir: PathBuf,
 
@@ -58,6 +58,14 @@ pub struct Args {
     /// Its private key, as PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
     pub key: Option<PathBuf>,
+
+    /// The etcd user to log in as
+    #[arg(long, value_name = "NAME", requires = "password_file")]
+    pub user: Option<String>,
+
+    /// The file that has that user's password
+    #[arg(long, value_name = "FILE", requires = "user")]
+    pub password_file: Option<PathBuf>,
 }
 
 const EXIT_STATUS: &str = "Exit status: 0 after SIGTERM or SIGINT; 1 if it cannot go on, as when \

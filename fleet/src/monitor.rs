@@ -1,139 +1,175 @@
-//! Talks to this host's monitor, through `presenced-client` and with the lease's length as a timeout.
-//!
-//! It also names the backing claims. For each fleet claim held on this host, `presenced-fleet` takes
-//! a `local` claim on the holder's behalf, so that the monitor reports the holder's death.
+//! Carries out the engine's requests to this host's monitor, with the lease's length as a timeout.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
+use futures_util::FutureExt;
 use presenced_api::{
-    Filter, LOCAL, Outline, State, View,
+    Filter, State,
     request::{ClaimBody, Position},
 };
-use presenced_client::{Client, Error, EventStream, Refusal};
-use tokio::time::timeout;
+use presenced_client::{Client, Error, EventStream};
+use presenced_fleet_core::{
+    Input, RequestId,
+    monitor::{Claimed, Listing, Refusal, Reply, Request},
+};
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    task::JoinHandle,
+    time::timeout,
+};
 
-use crate::keys::Claim;
+use crate::fleet::Fleet;
 
-/// The start of the id of every backing claim.
-const BACKING_PREFIX: &str = "fleet:";
+/// One reply of events stops growing at this size.
+const EVENT_BYTES: usize = 256 << 10;
 
-/// Returns the id of the backing claim for a user's fleet claim.
-pub fn backing_id(uid: u32, id: &str) -> String {
-    format!("{BACKING_PREFIX}{uid}:{id}")
-}
-
-/// Returns whether one of the monitor's sessions is a backing claim of ours.
-pub fn is_backing(uid: u32, registry: &str, id: &str) -> bool {
-    registry == LOCAL
-        && id.starts_with(BACKING_PREFIX)
-        && uid == rustix::process::geteuid().as_raw()
-}
-
-impl Claim {
-    pub fn backing_id(&self) -> String {
-        backing_id(self.session.uid, &self.session.id)
-    }
+pub struct Monitor {
+    caller: Caller,
+    /// The task that has the stream of events, and the way to ask it for the next ones.
+    stream: Option<(JoinHandle<()>, UnboundedSender<RequestId>)>,
 }
 
 #[derive(Clone)]
-pub struct Monitor {
+struct Caller {
     client: Client,
     socket: PathBuf,
     timeout: Duration,
-}
-
-/// The monitor's sessions as of one event.
-pub struct Snapshot {
-    pub seq: u64,
-    /// The id of the log that `seq` belongs to. An older monitor gives none.
-    pub log: Option<String>,
-    pub sessions: Vec<View>,
+    fleet: Arc<Fleet>,
 }
 
 impl Monitor {
-    pub fn new(socket: PathBuf, timeout: Duration) -> Self {
-        Self { client: Client::of_monitor(vec![socket.clone()]).without_timeout(), socket, timeout }
+    pub fn new(socket: PathBuf, timeout: Duration, fleet: Arc<Fleet>) -> Self {
+        let client = Client::of_monitor(vec![socket.clone()]).without_timeout();
+        Self { caller: Caller { client, socket, timeout, fleet }, stream: None }
     }
 
-    /// Runs a request under the timeout, and names the socket in its error.
-    async fn run<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T> {
-        let cause = match timeout(self.timeout, request).await {
-            Ok(Ok(reply)) => return Ok(reply),
-            Ok(Err(Error::Unreachable(_, cause))) => anyhow!("{cause}"),
-            Ok(Err(error)) if error.has_code("unknown-route") => {
-                anyhow!("it is too old for a fleet")
+    /// Starts a request. Its reply goes to the engine.
+    pub fn start(&mut self, id: RequestId, request: Request) {
+        let caller = self.caller.clone();
+        match request {
+            Request::Outline => self.spawn(id, async move {
+                let outline = caller.run(caller.client.outline()).await;
+                Reply::Outline(outline.map(|reply| reply.value))
+            }),
+            Request::List(state) => {
+                self.spawn(id, async move { Reply::List(caller.run(caller.list(state)).await) });
             }
-            Ok(Err(error)) => error.into(),
-            Err(_) => anyhow!("no answer within {:?}", self.timeout),
-        };
-        Err(cause.context(format!("cannot use the monitor at {}", self.socket.display())))
-    }
-
-    pub async fn outline(&self) -> Result<Outline> {
-        Ok(self.run(self.client.outline()).await?.value)
-    }
-
-    /// Lists the sessions that have not ended.
-    pub async fn living(&self) -> Result<Snapshot> {
-        self.list(None).await
-    }
-
-    /// Lists the ended sessions that the monitor still remembers.
-    pub async fn dead(&self) -> Result<Snapshot> {
-        self.list(Some(State::Dead)).await
-    }
-
-    async fn list(&self, state: Option<State>) -> Result<Snapshot> {
-        let reply = self.run(self.client.list(None, state)).await?;
-        let sessions = reply.value.sessions.into_iter().map(|session| session.view).collect();
-        Ok(Snapshot { seq: reply.value.seq, log: reply.log, sessions })
-    }
-
-    /// Follows the events after `since` in the log with the id `log`. It returns `None` if those
-    /// events are no longer all kept, or if the monitor now has another log.
-    pub async fn follow(&self, since: u64, log: Option<&str>) -> Result<Option<EventStream>> {
-        let position = Position { since: Some(since), follow: true };
-        self.run(async {
-            match self.client.events(position, &Filter::default()).await {
-                Ok(stream) if stream.is_other_log_than(log) => Ok(None),
-                Ok(stream) => Ok(Some(stream)),
-                Err(error) if error.has_code("gone") => Ok(None),
-                Err(error) => Err(error),
+            Request::Claim { id: name, body } => {
+                self.spawn(
+                    id,
+                    async move { Reply::Claim(caller.run(caller.claim(&name, &body)).await) },
+                )
             }
-        })
-        .await
+            Request::Release { id: name, generation } => self.spawn(id, async move {
+                Reply::Release(caller.run(caller.release(&name, generation)).await)
+            }),
+            Request::Follow { since, log } => {
+                let (reads, receiver) = unbounded_channel();
+                let task = tokio::spawn(caller.follow(id, since, log, receiver));
+                if let Some((earlier, _)) = self.stream.replace((task, reads)) {
+                    earlier.abort();
+                }
+            }
+            Request::NextEvents => {
+                if let Some((_, reads)) = &self.stream {
+                    let _ = reads.send(id);
+                }
+            }
+        }
     }
 
-    /// Takes a backing claim. The inner error is the monitor's refusal.
-    pub async fn claim(&self, id: &str, body: &ClaimBody) -> Result<Result<View, Box<Refusal>>> {
-        self.run(async {
-            match self.client.claim(id, body).await {
-                Ok(reply) => Ok(Ok(reply.value.view)),
-                Err(Error::Refused(refusal)) => Ok(Err(refusal)),
-                Err(error) => Err(error),
-            }
-        })
-        .await
-    }
-
-    /// Releases a backing claim. It also succeeds if that claim has already ended.
-    pub async fn release(&self, id: &str, generation: u64) -> Result<()> {
-        self.run(async {
-            match self.client.release(id, generation).await {
-                Err(error) if error.has_code("held") || error.has_code("unknown-session") => Ok(()),
-                other => other,
-            }
-        })
-        .await
+    fn spawn(&self, id: RequestId, request: impl Future<Output = Reply> + Send + 'static) {
+        let fleet = self.caller.fleet.clone();
+        tokio::spawn(async move { fleet.handle(Input::Monitor(id, request.await)) });
     }
 }
 
-/// Returns the next line of the monitor's events. A stream that follows ends only when the monitor
-/// stops or cuts it off, so its end is an error. Cancelling this loses nothing.
-pub async fn next_line(stream: &mut EventStream) -> Result<Vec<u8>> {
-    match stream.next_line().await {
-        Ok(Some(line)) => Ok(line.to_vec()),
-        Ok(None) | Err(_) => Err(anyhow!("the monitor has ended its stream of events")),
+impl Caller {
+    /// Runs a request under the timeout, and names the socket in its error.
+    async fn run<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
+        let cause = match timeout(self.timeout, request).await {
+            Ok(Ok(reply)) => return Ok(reply),
+            Ok(Err(Error::Unreachable(_, cause))) => cause.to_string(),
+            Ok(Err(error)) if error.has_code("unknown-route") => {
+                "it is too old for a fleet".to_owned()
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer within {:?}", self.timeout),
+        };
+        Err(format!("cannot use the monitor at {}: {cause}", self.socket.display()))
     }
+
+    async fn list(&self, state: Option<State>) -> Result<Listing, Error> {
+        let reply = self.client.list(None, state).await?;
+        let sessions = reply.value.sessions.into_iter().map(|session| session.view).collect();
+        Ok(Listing { seq: reply.value.seq, log: reply.log, sessions })
+    }
+
+    async fn claim(&self, name: &str, body: &ClaimBody) -> Result<Claimed, Error> {
+        let refusal = match self.client.claim(name, body).await {
+            Ok(reply) => return Ok(Claimed::Granted(reply.value.view.into())),
+            Err(Error::Refused(refusal)) => *refusal,
+            Err(error) => return Err(error),
+        };
+        if let Some(holder) = refusal.holder {
+            return Ok(Claimed::Held { generation: holder.view.generation });
+        }
+        let presenced_client::Refusal { status, code, message, .. } = refusal;
+        Ok(Claimed::Refused(Refusal { status, code, message }))
+    }
+
+    async fn release(&self, name: &str, generation: u64) -> Result<(), Error> {
+        match self.client.release(name, generation).await {
+            Err(error) if error.has_code("held") || error.has_code("unknown-session") => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Opens the stream of events, and then answers each request for the next ones.
+    async fn follow(
+        self,
+        id: RequestId,
+        since: u64,
+        log: Option<String>,
+        mut reads: UnboundedReceiver<RequestId>,
+    ) {
+        let opened = self.run(self.open_stream(since, log.as_deref())).await;
+        let is_open = opened.as_ref().map(Option::is_some).map_err(String::clone);
+        self.fleet.handle(Input::Monitor(id, Reply::Follow(is_open)));
+        let Ok(Some(mut stream)) = opened else { return };
+        while let Some(id) = reads.recv().await {
+            let events = next_events(&mut stream).await;
+            self.fleet.handle(Input::Monitor(id, Reply::NextEvents(events)));
+        }
+    }
+
+    async fn open_stream(
+        &self,
+        since: u64,
+        log: Option<&str>,
+    ) -> Result<Option<EventStream>, Error> {
+        let position = Position { since: Some(since), follow: true };
+        match self.client.events(position, &Filter::default()).await {
+            Ok(stream) if stream.is_other_log_than(log) => Ok(None),
+            Ok(stream) => Ok(Some(stream)),
+            Err(error) if error.has_code("gone") => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// Waits for an event, and returns it with the others that have arrived, so that they can share a
+/// transaction. The stream ends only when the monitor stops or cuts it off, so its end is an error.
+async fn next_events(stream: &mut EventStream) -> Result<Vec<u8>, String> {
+    let Ok(Some(first)) = stream.next_lines().await else {
+        return Err("the monitor has ended its stream of events".to_owned());
+    };
+    let mut lines = first.to_vec();
+    while lines.len() < EVENT_BYTES {
+        // Yielding lets the connection's task read more from the socket.
+        tokio::task::yield_now().await;
+        let Some(Ok(Some(more))) = stream.next_lines().now_or_never() else { break };
+        lines.extend(more);
+    }
+    Ok(lines)
 }

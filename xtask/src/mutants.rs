@@ -142,6 +142,27 @@ const MUTANTS: &[Mutant] = &[
         test: "--test simulation random_runs",
     },
     Mutant {
+        safeguard: "the quorum's proof of a renewal",
+        file: "fleet-core/src/lease.rs",
+        from: "ticket: quorum.ask(), renewal: Some(*sent)",
+        to: "ticket: Ticket::default(), renewal: Some(*sent)",
+        test: "-p presenced-fleet-core a_holder_that_has_only_a_stalled_leader",
+    },
+    Mutant {
+        safeguard: "the new lease after each of etcd's elections",
+        file: "fleet-core/src/lease.rs",
+        from: "|lease| lease.term != check.term",
+        to: "|lease| lease.term > check.term",
+        test: "-p presenced-fleet-core a_deposed_leader_cannot_revoke",
+    },
+    Mutant {
+        safeguard: "a holder's time to stop, before its loss is published",
+        file: "fleet-core/src/guarantee.rs",
+        from: "self.holders_stopped_at = cx.after(TIME_TO_STOP);",
+        to: "",
+        test: "-p presenced-fleet-core a_holder_that_is_told_of_its_loss",
+    },
+    Mutant {
         safeguard: "the eBPF exit probe's check that no thread is left",
         file: "monitor-ebpf/src/probes/main.rs",
         from: "live_threads != 0",

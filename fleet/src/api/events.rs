@@ -8,13 +8,14 @@ use std::{io, sync::Arc};
 
 use axum::extract::{Query, State};
 use presenced_api::{Filter, Header, request::Position};
+use presenced_fleet_core::{Engine, Replica};
 use presenced_server::{
     Caller, Error, Reply,
     stream::{self, Events},
 };
 
-use super::WithFleet;
-use crate::{fleet::Fleet, replica::Replica};
+use super::scope::catch_up_and_check_names;
+use crate::fleet::{Fleet, WithFleet};
 
 /// The most events in one piece of the reply.
 const PIECE: usize = 64;
@@ -37,9 +38,10 @@ pub async fn stream(
 ) -> Reply {
     let filter = filter.without_blanks();
     filter.check().map_err(Error::bad_request)?;
-    fleet.catch_up_and_check_names(filter.registry.as_deref(), filter.host.as_deref()).await?;
+    catch_up_and_check_names(&fleet, filter.registry.as_deref(), filter.host.as_deref()).await?;
     let (cursor, last) = {
-        let history = &fleet.replica.borrow().history;
+        let engine = fleet.engine();
+        let history = &engine.replica().history;
         let cursor = since.unwrap_or(if follow { history.seq } else { 0 });
         if since.is_some_and(|since| !history.can_resume_after(since)) {
             return Err(Error::gone(cursor));
@@ -47,7 +49,7 @@ pub async fn stream(
         let last = if follow { None } else { Some(history.seq) };
         (cursor, last)
     };
-    let log_id = fleet.replica.borrow().log_id.clone();
+    let log_id = fleet.engine().replica().log_id.clone();
     Ok(stream::reply(fleet.clone(), caller, filter, Reader { fleet, cursor, log_id, last }))
 }
 
@@ -63,10 +65,11 @@ impl Events for Reader {
         self.cursor
     }
 
-    /// If etcd goes out of reach, the stream ends after the events that are here, so that silence
+    /// If etcd goes out of reach or is full, the stream ends after the events that are here, so that silence
     /// is not mistaken for nothing happening.
     async fn read(&mut self, mut each: impl FnMut(&Header, &[u8]) + Send) -> io::Result<bool> {
-        let has_news = |Replica { history, log_id, .. }: &Replica| {
+        let has_news = |engine: &Engine| {
+            let Replica { history, log_id, .. } = engine.replica();
             self.is_other_log(log_id)
                 || !history.has_all_after(self.cursor)
                 || history.after(self.cursor).next().is_some()
@@ -77,10 +80,12 @@ impl Events for Reader {
             tokio::select! {
                 biased;
                 () = self.fleet.until(has_news) => {}
-                () = self.fleet.until_out_of_date() => return Ok(false),
+                () = self.fleet.until(|engine| !engine.is_in_contact()) => return Ok(false),
+                () = self.fleet.until_stopping() => return Ok(false),
             }
         }
-        let replica = self.fleet.replica.borrow();
+        let engine = self.fleet.engine();
+        let replica = engine.replica();
         // Reconnecting gives the reader the new id.
         if self.is_other_log(&replica.log_id) {
             return Err(io::Error::other("the fleet has begun a new log"));

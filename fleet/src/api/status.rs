@@ -1,26 +1,27 @@
-//! The fleet's `/v1/status`, `/v1/progress` and `/metrics`.
-//!
-//! They describe the *replica*, this host's copy of what all hosts have published to etcd. A host
-//! is *lost*, or unreachable, once its etcd lease has expired.
+//! The fleet's `/v1/status` and `/v1/progress`. They answer whatever state etcd is in, since that is
+//! when an operator needs them. A host is *lost*, or unreachable, once its etcd lease has expired.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
     extract::{Query, State},
-    http::{StatusCode, header::CONTENT_TYPE},
-    response::IntoResponse,
+    http::StatusCode,
 };
-use presenced_api::{Counts, METRICS_TYPE, Time};
-use presenced_server::{Caller, Reply, json};
+use presenced_api::{Counts, Time};
+use presenced_fleet_core::{Health, Replica, Request};
+use presenced_server::{Caller, Error, Reply, json};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{OnHost, WithFleet, registries};
-use crate::replica::Replica;
+use super::{
+    refusals::error_for,
+    scope::{OnHost, check_host, registries},
+};
+use crate::fleet::{Fleet, WithFleet};
 
 #[derive(Serialize)]
-struct HostStatus {
-    reachable: bool,
+pub struct HostStatus {
+    pub reachable: bool,
     lost: Option<Time>,
     #[serde(flatten)]
     counts: Counts,
@@ -28,16 +29,38 @@ struct HostStatus {
 
 type ByName<T> = BTreeMap<Arc<str>, T>;
 
-/// Counts the sessions that the caller may see, by host and by registry.
-fn count(replica: &Replica, caller: Caller, on: &OnHost) -> (ByName<HostStatus>, ByName<Counts>) {
+/// Brings the engine up to date as far as etcd allows, and returns its health.
+pub async fn check_health(fleet: &Fleet, on: &OnHost) -> Result<Health, Error> {
+    fleet.ask(Request::CheckHealth).await.map_err(error_for)?;
+    let engine = fleet.engine_now();
+    let health = engine.health();
+    // A replica that is out of date cannot show that there is no such host.
+    if health.etcd_problem.is_none() {
+        check_host(engine.replica(), on.name())?;
+    }
+    Ok(health)
+}
+
+/// Returns the hosts that the request is about, with no sessions counted yet.
+pub fn hosts(replica: &Replica, health: &Health, on: &OnHost) -> ByName<HostStatus> {
     let mut hosts = ByName::new();
     for (name, host) in &replica.hosts {
         if on.name().is_none_or(|only| *only == **name) {
             let lost = host.value.lost;
-            let status = HostStatus { reachable: lost.is_none(), lost, counts: Counts::default() };
-            hosts.insert(name.clone(), status);
+            // A full etcd cannot mark a host as lost.
+            let is_unmarked = health.is_etcd_full && !replica.leases.contains(name);
+            let reachable = lost.is_none() && !is_unmarked;
+            hosts.insert(name.clone(), HostStatus { reachable, lost, counts: Counts::default() });
         }
     }
+    hosts
+}
+
+pub async fn status(State(fleet): WithFleet, caller: Caller, Query(on): Query<OnHost>) -> Reply {
+    let health = check_health(&fleet, &on).await?;
+    let engine = fleet.engine();
+    let replica = engine.replica();
+    let mut hosts = hosts(replica, &health, &on);
     let mut registries: ByName<_> =
         registries(replica).into_iter().map(|name| (name, Counts::default())).collect();
     for row in replica.table.rows(caller.scope) {
@@ -46,21 +69,19 @@ fn count(replica: &Replica, caller: Caller, on: &OnHost) -> (ByName<HostStatus>,
         host.counts.add(&view);
         registries.entry(view.registry.clone()).or_default().add(&view);
     }
-    (hosts, registries)
-}
-
-pub async fn status(State(fleet): WithFleet, caller: Caller, Query(on): Query<OnHost>) -> Reply {
-    fleet.catch_up_and_check_names(None, on.name()).await?;
-    let replica = fleet.replica.borrow();
-    let (hosts, registries) = count(&replica, caller, &on);
     let status = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "pid": std::process::id(),
         "started": fleet.started,
         "seq": replica.history.seq,
         "host": fleet.host,
-        "etcd": fleet.etcd.url(&fleet.etcd.member()),
-        "obstacle": fleet.publishing_problem.latest(),
+        "etcd": health.member,
+        "etcd_version": health.etcd_version,
+        "etcd_revision": health.etcd_revision,
+        "etcd_reachable": health.etcd_problem.is_none(),
+        "etcd_full": health.is_etcd_full,
+        "obstacle": health.etcd_problem.or(health.obstacle),
+        "warnings": health.went_back.into_iter().chain(health.warnings).collect::<Vec<_>>(),
         "hosts": hosts,
         "registries": registries,
     });
@@ -70,21 +91,6 @@ pub async fn status(State(fleet): WithFleet, caller: Caller, Query(on): Query<On
 /// Says whether this host has joined the fleet. `advancing` is about the first scan of a monitor,
 /// so here it is always false.
 pub async fn progress(State(fleet): WithFleet) -> Reply {
-    let ready = fleet.lease.held_for().is_some() && fleet.publishing_problem.latest().is_none();
+    let ready = fleet.engine_now().is_ready();
     Ok(json(StatusCode::OK, &json!({ "ready": ready, "advancing": false })))
-}
-
-/// Serves the fleet's one metric. Each host's monitor serves the others.
-pub async fn metrics(State(fleet): WithFleet, caller: Caller, Query(on): Query<OnHost>) -> Reply {
-    fleet.catch_up_and_check_names(None, on.name()).await?;
-    let (hosts, _) = count(&fleet.replica.borrow(), caller, &on);
-    let name = "presenced_fleet_host_reachable";
-    let mut text =
-        format!("# HELP {name} 0 for a host whose lease has lapsed.\n# TYPE {name} gauge\n");
-    // The names come from etcd. One that is not plain could break out of its label, so it is left
-    // out.
-    for (host, status) in hosts.iter().filter(|(host, _)| crate::args::host_name(host).is_ok()) {
-        text += &format!("{name}{{host=\"{host}\"}} {}\n", u8::from(status.reachable));
-    }
-    Ok(([(CONTENT_TYPE, METRICS_TYPE)], text).into_response())
 }

@@ -24,8 +24,8 @@ use presenced_api::text::Inert;
 
 use presenced_client::Client;
 use presenced_commands::{
-    Common, Completion, Exit, Failure, Named, check, claim, events, list, metrics, narrate, reap,
-    status, usage, wait,
+    Common, Completion, Exit, Failure, Named, check, claim, events, forget, list, metrics, narrate,
+    reap, status, usage, wait,
 };
 
 use crate::{
@@ -36,7 +36,7 @@ use crate::{
 /// Retract the presence records and UNIX sockets of dead processes, at once
 ///
 /// presenced learns of a process exit or a socket close from the kernel. It removes a file only on
-/// proof that its owner is gone, and never signals a process.
+/// proof that its owner is gone, and the monitor never signals a process.
 #[derive(Parser)]
 #[command(name = "presenced", version, after_long_help = EXIT_STATUS)]
 pub struct Cli {
@@ -78,10 +78,12 @@ enum Command {
     Wait(wait::Args),
     /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
-    /// Take the exclusive claim local/NAME, or with --fleet fleet/NAME, then become COMMAND
+    /// Take the exclusive claim local/NAME, or with --fleet fleet/NAME, then run COMMAND
     Claim(claim::Args),
     /// Remove a session that is protected, in its grace or indeterminate
     Reap(Named),
+    /// With --fleet, drop a lost host and its sessions
+    Forget(forget::Args),
     /// Say which registry covers a file, and why it is still there
     Explain(explain::Args),
     /// Show the sources and the registries
@@ -121,6 +123,9 @@ impl Cli {
             if self.host.is_some() {
                 return refuse("--host needs --fleet");
             }
+            if matches!(self.command, Forget(_)) {
+                return refuse("`forget` needs --fleet");
+            }
             let sockets = match &self.socket {
                 Some(socket) => vec![socket.clone()],
                 None => paths::client_sockets(),
@@ -131,7 +136,9 @@ impl Cli {
             Claim(_) if self.host.is_some() => {
                 refuse("a claim is taken on this host, so it has no --host")
             }
-            List(_) | Check(_) | Wait(_) | Events(_) | Claim(_) | Status(_) | Metrics(_) => {
+            Forget(_) if self.host.is_some() => refuse("`forget` takes the host without --host"),
+            List(_) | Check(_) | Wait(_) | Events(_) | Claim(_) | Forget(_) | Status(_)
+            | Metrics(_) => {
                 // clap also fills `socket` from PRESENCED_SOCKET, which names the monitor's socket
                 // and not the fleet's.
                 let variable = std::env::var_os("PRESENCED_SOCKET").map(PathBuf::from);
@@ -153,7 +160,8 @@ impl Cli {
             Command::Check(args) => block_on(check::run(&client, args)),
             Command::Wait(args) => block_on(wait::run(&client, args)),
             Command::Events(args) => block_on(events::run(&client, args, read_log)),
-            Command::Claim(args) => block_on(claim::run(&client, args)),
+            Command::Claim(args) => block_on(claim::take(&client, args))?.run(),
+            Command::Forget(args) => block_on(forget::run(&client, args)),
             Command::Reap(args) => block_on(reap::run(&client, args)),
             Command::Explain(args) => block_on(explain::run(&client, args)),
             Command::Status(args) => block_on(status::run(&client, args)),
@@ -178,7 +186,7 @@ fn read_log(dir: &Path, since: u64) -> anyhow::Result<Option<events::StoredLog>>
 
 /// Runs a command on this thread. Whenever the thread is about to sleep, it returns to real-time
 /// priority if it has been given that, as in `presenced run`.
-fn block_on(command: impl Future<Output = Completion>) -> Completion {
+fn block_on<T>(command: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_all().on_thread_park(crate::sys::priority::rest);
     builder.build()?.block_on(command)

@@ -1,0 +1,120 @@
+//! Finds out when a claim is lost, or may be.
+//!
+//! A monitor's claim is lost only when the monitor says so, since nobody else can get it while the
+//! monitor is down. A fleet claim is guaranteed only for the `held_for_ms` of the latest reply, so it
+//! may also be lost through silence.
+
+use std::{future::pending, time::Duration};
+
+use presenced_api::{is_other_log, reply::Session, request::Until};
+use presenced_client::{Client, Error, RETRY_INTERVAL, Reply, SessionKey};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::time::{sleep, timeout};
+
+/// Processes get at most this long after SIGTERM, once the claim is known to be lost. The fleet keeps
+/// such a claim from other hosts for at least twice as long.
+const TIME_AFTER_LOSS: Duration = Duration::from_millis(250);
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+
+/// Returns `CLOCK_BOOTTIME`, which keeps running while the host is suspended, as a lease does.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// The reply that granted the claim.
+pub struct Grant {
+    pub reply: Reply<Session>,
+    /// The uptime at which the request was sent. Its `held_for_ms` is counted from then, since the
+    /// reply may have been delayed.
+    pub asked: Duration,
+}
+
+pub struct Loss {
+    /// The words that follow the claim's name in the message.
+    pub cause: &'static str,
+    /// The uptime at which to send SIGKILL.
+    pub kill_at: Duration,
+}
+
+impl Grant {
+    fn held_for(&self) -> Option<Duration> {
+        self.reply.value.held_for_ms.map(Duration::from_millis)
+    }
+
+    /// Returns whether so much of the guarantee has passed since the request that it should be asked
+    /// for again, before a command is started under it.
+    pub fn is_stale(&self) -> bool {
+        self.held_for().is_some_and(|held_for| uptime() > self.asked + held_for / 4)
+    }
+
+    pub fn has_run_out(&self) -> bool {
+        self.held_for().is_some_and(|held_for| uptime() >= self.asked + held_for)
+    }
+
+    /// Returns when it is time to send SIGTERM.
+    pub async fn until_lost(&self, client: &Client, kill_after: Duration) -> Loss {
+        let key = SessionKey::of(&self.reply.value);
+        tokio::select! {
+            () = self.until_ended(client, &key) => {
+                Loss { cause: "is lost", kill_at: uptime() + kill_after.min(TIME_AFTER_LOSS) }
+            }
+            kill_at = self.until_guarantee_ends(client, &key, kill_after) => {
+                Loss { cause: "may be lost, as the fleet can no longer confirm it", kill_at }
+            }
+        }
+    }
+
+    async fn until_ended(&self, client: &Client, key: &SessionKey) {
+        loop {
+            // A server that has lost its state may give the same generation to another holder. A wait
+            // would not return for that, so each one follows a plain look-up.
+            let looked_up = client.look_up(key).await;
+            if self.shows_end(&looked_up) {
+                return;
+            }
+            if looked_up.is_ok() && self.shows_end(&client.wait(key, Until::Ended, None).await) {
+                return;
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    fn shows_end(&self, result: &Result<Reply<Session>, Error>) -> bool {
+        match result {
+            Ok(reply) => {
+                reply.value.has_ended()
+                    || is_other_log(reply.log.as_deref(), self.reply.log.as_deref())
+            }
+            Err(error) => !error.is_temporary(),
+        }
+    }
+
+    /// Returns a little before a fleet claim's guarantee ends, with the uptime at which it does.
+    async fn until_guarantee_ends(
+        &self,
+        client: &Client,
+        key: &SessionKey,
+        kill_after: Duration,
+    ) -> Duration {
+        let Some(mut longest) = self.held_for() else { return pending().await };
+        let mut end = self.asked + longest;
+        loop {
+            // An earlier SIGTERM would leave too little time to ride out an election in etcd.
+            let terminate_at = end.saturating_sub(kill_after.min(longest / 8));
+            let Some(left) = terminate_at.checked_sub(uptime()) else { return end };
+            let poll = async {
+                sleep((longest / 16).min(left / 2).max(SHORTEST_POLL)).await;
+                let asked = uptime();
+                if asked >= terminate_at {
+                    return None;
+                }
+                let reply = client.look_up(key).await.ok()?;
+                Some((asked, Duration::from_millis(reply.value.held_for_ms?)))
+            };
+            if let Ok(Some((asked, held_for))) = timeout(left, poll).await {
+                end = asked + held_for;
+                longest = longest.max(held_for);
+            }
+        }
+    }
+}

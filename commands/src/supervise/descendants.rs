@@ -1,0 +1,82 @@
+//! Finds, signals and waits for all the descendants of this process.
+//!
+//! A scan of `/proc` can miss a process that forks at the wrong moment, so it never proves that all are
+//! gone. The proof is that this process, a subreaper, has no child left.
+
+use std::{
+    collections::HashMap,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    process::{Signal, WaitId, WaitIdOptions, WaitOptions, wait, waitid},
+};
+
+use super::process::Process;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A process that survives SIGKILL for this long is named in a warning.
+const WARN_AFTER: Duration = Duration::from_secs(2);
+
+/// Returns whether this process has a child, even one that has exited and not been waited for.
+pub fn any_left() -> bool {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    !matches!(waitid(WaitId::All, options), Err(Errno::CHILD))
+}
+
+/// Returns the descendants, each after its parent.
+fn find() -> Vec<Process> {
+    let Ok(this) = Process::current() else { return Vec::new() };
+    let mut by_parent = HashMap::<u32, Vec<Process>>::new();
+    for process in Process::all() {
+        by_parent.entry(process.parent).or_default().push(process);
+    }
+    let mut found = vec![this];
+    let mut next = 0;
+    while let Some(&parent) = found.get(next) {
+        next += 1;
+        // A pid can be reused during the scan. A child is this parent's only if the parent is the older
+        // of the two, and is still there after the scan. If it is not, its orphans are ours by now.
+        let is_still_there = parent.refresh().is_some();
+        for child in by_parent.remove(&parent.pid).unwrap_or_default() {
+            let is_adopted = || child.refresh().is_some_and(|child| child.parent == this.pid);
+            if (is_still_there && parent.start <= child.start) || is_adopted() {
+                found.push(child);
+            }
+        }
+    }
+    found.split_off(1)
+}
+
+/// Sends SIGTERM to each descendant, and wakes those that are stopped so that they can act on it.
+pub fn terminate_all() {
+    for process in find() {
+        process.signal(Signal::TERM);
+        process.signal(Signal::CONT);
+    }
+}
+
+/// Sends SIGKILL to each descendant, again and again, and returns when none is left.
+pub fn kill_all() {
+    let began = Instant::now();
+    let mut has_warned = false;
+    loop {
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+        if !any_left() {
+            return;
+        }
+        let left = find();
+        for process in &left {
+            process.signal(Signal::KILL);
+        }
+        if began.elapsed() > WARN_AFTER && !has_warned {
+            let pids: Vec<_> = left.iter().map(|process| process.pid).collect();
+            log::warn!("waiting for processes that have survived SIGKILL: {pids:?}");
+            has_warned = true;
+        }
+        sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+    }
+}

@@ -1,0 +1,21 @@
+//! The route that forgets a lost host, without waiting for `--forget-after`.
+
+use axum::{
+    extract::{Path, State},
+    http::StatusCode,
+    response::IntoResponse,
+};
+use presenced_fleet_core::Request;
+use presenced_server::{Caller, Error, Reply};
+
+use super::refusals::error_for;
+use crate::fleet::WithFleet;
+
+pub async fn forget(State(fleet): WithFleet, caller: Caller, Path(host): Path<String>) -> Reply {
+    // It drops every user's sessions. The user that this program runs as could do that in etcd anyway.
+    if caller.peer.uid != 0 && caller.peer.uid != rustix::process::geteuid().as_raw() {
+        return Err(Error::forbidden("only root may forget a host"));
+    }
+    fleet.ask(Request::Forget { host: host.into() }).await.map_err(error_for)?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
