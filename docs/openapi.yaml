@@ -107,6 +107,16 @@ paths:
           content: { application/json: { schema: { $ref: "#/components/schemas/Explanation" } } }
         default: { $ref: "#/components/responses/Error" }
 
+  /v1/hosts/{host}:
+    delete:
+      operationId: forgetHost
+      summary: Drop a lost host and its sessions. For root, and only in the fleet
+      parameters:
+        - { name: host, in: path, required: true, schema: { type: string } }
+      responses:
+        "204": { description: Forgotten }
+        default: { $ref: "#/components/responses/Error" }
+
   /v1/status:
     get:
       operationId: status
@@ -354,5 +364,10 @@ components:
             properties: { active: { type: boolean }, detail: { type: string } }
         host: { type: string }
         etcd: { type: string }
+        etcd_version: { type: [string, "null"] }
+        etcd_revision: { type: [integer, "null"] }
+        etcd_reachable: { type: boolean, description: "If false, the counts and hosts are what was last known" }
+        etcd_full: { type: boolean }
         obstacle: { type: [string, "null"] }
+        warnings: { type: array, items: { type: string } }
         hosts: { type: object, additionalProperties: { $ref: "#/components/schemas/Counts" } }

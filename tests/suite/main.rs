@@ -55,6 +55,7 @@ mod refusals;
 mod restarts;
 mod schedule;
 mod shapes;
+mod supervise;
 mod survive;
 mod tools;
 mod unresponsive;
@@ -180,6 +181,7 @@ fn main() {
         handover::register,
         restarts::register,
         jobs::register,
+        supervise::register,
         hooks::register,
         journald::register,
         observers::register,

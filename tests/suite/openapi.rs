@@ -176,7 +176,8 @@ fn the_monitor_answers_as_the_document_says(world: World) {
                 operation["responses"].as_object().into_iter().flat_map(|all| all.keys());
             for status in statuses.filter(|status| *status != "default") {
                 let response = format!("/paths/{}/{method}/responses/{status}", escaped(path));
-                let is_excused = !is_root && path == "/v1/outline";
+                // Only the fleet has hosts, and its own tests try that route.
+                let is_excused = (!is_root && path == "/v1/outline") || path == "/v1/hosts/{host}";
                 assert!(api.seen.contains(&response) || is_excused, "{response} was not tried");
             }
         }

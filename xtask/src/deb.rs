@@ -57,6 +57,7 @@ pub const FLEET: Package = Package {
     dir: "packaging/fleet",
     command: fleet_args::Args::command,
     files: &[
+        ("alerts.yml", "usr/share/doc/presenced-fleet/examples/alerts.yml"),
         ("default", "etc/default/presenced-fleet"),
         ("sysusers.conf", "usr/lib/sysusers.d/presenced-fleet.conf"),
     ],

@@ -8,6 +8,7 @@ mod deb;
 mod demo;
 mod depends;
 mod ebpf;
+mod fleet_chaos;
 mod mutants;
 mod product;
 mod systemd;
@@ -31,6 +32,8 @@ enum Task {
     },
     /// Judge the monitor against processes that live and die at random
     Chaos(chaos::Args),
+    /// Judge the fleet's leaders under random faults. Needs root, etcd and strace
+    FleetChaos(fleet_chaos::Args),
     /// Measure the monitor beside its peers. Needs root
     Bench(bench::Args),
     /// Take out each safeguard in turn, and see a test catch it. Needs root
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
         Task::Demo { fleet: false } => demo::run(&sh),
         Task::Demo { fleet: true } => demo::run_fleet(&sh),
         Task::Chaos(args) => chaos::run(&sh, args),
+        Task::FleetChaos(args) => fleet_chaos::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
         Task::Mutants { dirs } => mutants::run(&sh, &dirs),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),

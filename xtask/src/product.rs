@@ -1,4 +1,4 @@
-//! Builds or finds the programs that the demo, `cargo xtask chaos` and the benchmark run.
+//! Builds or finds the programs that the demo, the two chaos runs and the benchmark run.
 
 use std::path::PathBuf;
 
@@ -23,7 +23,11 @@ pub fn can_build_fleet(sh: &Shell) -> Result<()> {
     found.context("presenced-fleet needs `protoc`: Debian's protobuf-compiler and libprotobuf-dev")
 }
 
+/// Returns `presenced-fleet`: the one that PRESENCED_FLEET_BIN names, or else a fresh release build.
 pub fn fleet_binary(sh: &Shell) -> Result<PathBuf> {
+    if let Some(given) = sh.var_os("PRESENCED_FLEET_BIN") {
+        return Ok(given.into());
+    }
     can_build_fleet(sh)?;
     Executables::release(sh, "presenced-fleet", Arch::NATIVE)
 }

@@ -21,7 +21,7 @@ use std::{
 };
 
 use rustix::{
-    event::{PollFd, PollFlags, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
@@ -66,6 +66,11 @@ impl Process {
             )
         });
         assert_eq!(ended, Ok(1), "process {} did not end", self.pid);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let at_once = Timespec::default();
+        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&at_once)) == Ok(1)
     }
 
     pub fn kill(&self) {

@@ -8,10 +8,13 @@ pub mod etcd;
 pub mod fleet;
 pub mod fuzz;
 pub mod http;
+pub mod layers;
+pub mod ledger;
 pub mod loads;
 mod locks;
 pub mod monitor;
 pub mod mounts;
+pub mod network;
 mod ops;
 pub mod sandbox;
 

@@ -82,7 +82,7 @@ fn a_partition_makes_sessions_indeterminate_until_it_heals(world: World) {
     b.run(&["check", "reg/survivor"]).says(3, &["host-unreachable"]);
     b.run(&["check", "reg/newcomer", "--host", "a"]).says(3, &["a is unreachable"]);
     b.run(&["status"]).says(0, &["no, for "]);
-    for route in ["sessions", "sessions/reg/survivor", "sessions/fleet/job", "events", "status"] {
+    for route in ["sessions", "sessions/reg/survivor", "sessions/fleet/job", "events"] {
         assert_eq!(a.call("GET", &format!("/v1/{route}"), "").0, 503, "{route}");
     }
     a.run(&["list"]).says(3, &["cannot reach etcd at http://10.0.0."]);
@@ -322,10 +322,7 @@ fn with_a_full_etcd_no_host_vouches_for_the_dead(world: World) {
     let b = lab.host("b", LONG);
     let recorder = Recorder::of(&[&a, &b]);
     let [_survivor, doomed] = announce(["survivor", "doomed"], &a, &b);
-    let id = lab.members[0].post("maintenance/status", &json!({}))["header"]["member_id"].take();
-    // This alarm makes etcd refuse writes, as it does when it is full.
-    let alarm = json!({ "action": "ACTIVATE", "alarm": "NOSPACE", "memberID": id });
-    lab.members[0].post("maintenance/alarm", &alarm);
+    lab.fill();
     recorder.kill(&doomed);
     for host in [&a, &b] {
         host.await_cut_off();

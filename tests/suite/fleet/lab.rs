@@ -9,7 +9,7 @@ use std::{
 };
 
 use presenced_testkit::{
-    Actor, Op, Sandbox, etcd::Member, fleet::Host, mounts, wait_for, wait_until,
+    Actor, Op, Sandbox, etcd::Member, fleet::Host, network::Network, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -45,9 +45,7 @@ pub fn binary() -> &'static Path {
 /// temporary directory.
 pub struct Lab {
     pub members: Vec<Member>,
-    /// Each node's name, and the process that keeps its namespace alive. The etcd members come
-    /// first.
-    nodes: Vec<(String, Actor)>,
+    network: Network,
     pub world: World,
 }
 
@@ -78,10 +76,6 @@ impl Drop for Machine {
     }
 }
 
-fn address(node: usize) -> String {
-    format!("10.0.0.{}", node + 1)
-}
-
 impl Lab {
     /// Makes the network, with no etcd yet.
     pub fn bare(world: World) -> Self {
@@ -91,11 +85,8 @@ impl Lab {
         }
         need_program("ip");
         binary();
-        mounts::leave_network().unwrap_or_else(|error| skip("namespaces", error));
-        let lab = Self { members: Vec::new(), nodes: Vec::new(), world };
-        lab.ip(&[], "link add name hub up type bridge");
-        lab.ip(&[], "address add 10.0.0.254/24 dev hub");
-        lab
+        let network = Network::enter().unwrap_or_else(|error| skip("namespaces", error));
+        Self { members: Vec::new(), network, world }
     }
 
     /// Makes the network, and starts an etcd with this many members.
@@ -110,41 +101,14 @@ impl Lab {
 
     /// Starts the next member of a cluster that will have `of` members in all.
     pub fn add_member(&mut self, of: usize, scheme: &str, arguments: &[&str]) {
-        let index = self.members.len();
-        let entry = self.add_node(&format!("m{index}"));
-        let mut command = self.world.program("env");
-        command.args(entry).arg("etcd").args(arguments);
-        let peers: Vec<_> = (0..of).map(|node| address(node) + ":2380").collect();
-        let url = format!("{scheme}://{}:2379", address(index));
-        self.members.push(Member::new(&self.world, command, &url, &peers, index));
-    }
-
-    /// Runs `ip` in the namespace that the command `entry` enters, or in the bridge's if that is
-    /// empty.
-    fn ip(&self, entry: &[String], words: &str) {
-        Ran::of(self.world.program("env").args(entry).arg("ip").args(words.split(' ')))
-            .says(0, &[]);
-    }
-
-    /// Adds a network namespace, and returns the `nsenter` command that enters it.
-    fn add_node(&mut self, name: &str) -> [String; 2] {
-        let node = self.nodes.len();
-        let mut keeper = self.world.actor();
-        keeper.run(Op::Unshare(libc::CLONE_NEWNET));
-        let entry = ["nsenter".to_owned(), format!("--net=/proc/{}/ns/net", keeper.pid)];
-        self.ip(
-            &[],
-            &format!(
-                "link add name port{node} up master hub type veth peer name eth0 netns {}",
-                keeper.pid
-            ),
-        );
-        self.ip(&entry, &format!("address add {}/24 dev eth0", address(node)));
-        for link in ["eth0", "lo"] {
-            self.ip(&entry, &format!("link set dev {link} up"));
-        }
-        self.nodes.push((name.to_owned(), keeper));
-        entry
+        let place = (self.members.len(), of);
+        self.members.push(Member::on_network(
+            &self.world,
+            &mut self.network,
+            place,
+            scheme,
+            arguments,
+        ));
     }
 
     /// Makes a host whose monitor runs, and whose `presenced-fleet` is not started yet. It is given
@@ -152,7 +116,7 @@ impl Lab {
     pub fn unstarted(&mut self, name: &str, arguments: &[&str]) -> Machine {
         let urls = Member::urls(&self.members);
         let etcd = if arguments.contains(&"--etcd") { &[][..] } else { &["--etcd", &urls] };
-        let entry = self.add_node(name);
+        let entry = self.network.add_node(&self.world, name);
         let sandbox = Sandbox::new(env!("CARGO_BIN_EXE_presenced"));
         let entry = entry.each_ref().map(String::as_str);
         Machine { host: Host::new(sandbox, binary(), &entry, name, &[etcd, arguments].concat()) }
@@ -166,19 +130,14 @@ impl Lab {
         host
     }
 
-    fn set_port(&self, name: &str, setting: &str) {
-        let node = self.nodes.iter().position(|(node, _)| node == name).unwrap();
-        self.ip(&[], &format!("link set dev port{node} {setting}"));
-    }
-
     /// Cuts a node off. Its packets are dropped, and it gets no error.
     pub fn cut(&self, name: &str) {
-        self.set_port(name, "nomaster");
+        self.network.cut(name);
     }
 
     /// Connects a node that was cut off.
     pub fn heal(&self, name: &str) {
-        self.set_port(name, "master hub");
+        self.network.heal(name);
     }
 
     /// Waits until etcd has a leader, and returns its index in `members`.
@@ -200,6 +159,26 @@ impl Lab {
     pub fn revoke_lease_of(&self, host: &str) {
         let lease = self.key(&format!("leases/{host}"))["kvs"][0]["lease"].as_u64().unwrap();
         self.etcdctl(&format!("lease revoke {lease:x}"));
+    }
+
+    /// Raises the alarm that makes etcd refuse writes, as it does when it is full.
+    pub fn fill(&self) {
+        let member = &self.members[0];
+        let id = member.post("maintenance/status", &json!({}))["header"]["member_id"].take();
+        let alarm = json!({ "action": "ACTIVATE", "alarm": "NOSPACE", "memberID": id });
+        member.post("maintenance/alarm", &alarm);
+    }
+
+    /// Starts an etcd of one member again, from a file that `snapshot save` has made.
+    pub fn restore(&mut self, backup: &str) {
+        self.members[0].process = None;
+        std::fs::remove_dir_all(self.world.path("m0.etcd")).unwrap();
+        let peer = "http://10.0.0.1:2380";
+        self.etcdctl(&format!(
+            "snapshot restore {backup} --name m0 --initial-cluster m0={peer} \
+             --initial-advertise-peer-urls {peer}"
+        ));
+        self.members[0].restart();
     }
 
     /// Makes etcd discard its history up to now.
@@ -255,6 +234,11 @@ impl Machine {
             &format!("/v1/sessions/fleet/{id}"),
             &json!({ "pid": holder.pid }).to_string(),
         )
+    }
+
+    #[track_caller]
+    pub fn expect_logged(&self, phrase: &str) {
+        wait_until(phrase, || self.fleet_log().contains(phrase));
     }
 
     /// Waits until this host answers that it cannot reach etcd.

@@ -7,14 +7,25 @@
 //! `presenced`.
 
 mod claims;
+mod credentials;
 mod faults;
 mod lab;
+mod leaders;
+mod operating;
 mod recorder;
 mod setup;
 mod view;
 
 pub fn register(suite: &mut crate::Suite) {
-    for register in [view::register, claims::register, faults::register, setup::register] {
+    for register in [
+        view::register,
+        claims::register,
+        faults::register,
+        leaders::register,
+        setup::register,
+        credentials::register,
+        operating::register,
+    ] {
         register(suite);
     }
 }

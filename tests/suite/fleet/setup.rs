@@ -1,4 +1,4 @@
-//! Tests of setting a fleet up: what an operator is told when a part is missing or wrong, and TLS.
+//! Tests of setting a fleet up: what an operator is told when a part is missing or wrong.
 //!
 //! Each test builds a `Lab` (lab.rs): a real etcd with the given number of members, and hosts on a
 //! private network. A host runs a monitor and the `presenced-fleet` daemon, and setting either to
@@ -7,7 +7,7 @@
 
 use std::fs;
 
-use presenced_testkit::{fleet::FLEET_USER, wait_until};
+use presenced_testkit::fleet::FLEET_USER;
 use rustix::process::Signal;
 
 use super::lab::*;
@@ -19,7 +19,6 @@ pub fn register(suite: &mut Suite) {
     suite.once(keys_of_a_later_format_are_left_alone);
     suite.once(a_new_host_with_a_lost_ones_name_forgets_its_sessions);
     suite.once(a_host_that_reboots_within_its_lease_waits_it_out);
-    suite.once(it_speaks_tls_with_a_client_certificate);
 }
 
 fn a_bad_argument_is_refused_with_its_cause(world: World) {
@@ -29,6 +28,9 @@ fn a_bad_argument_is_refused_with_its_cause(world: World) {
         ("--etcd=https://localhost:1 --cacert=none.pem", "cannot read none.pem"),
         ("--etcd=localhost:1,", "cannot use etcd at ``"),
         ("--etcd=localhost:1 --cert=a", "--key"),
+        ("--etcd=localhost:1 --user=a", "--password-file"),
+        ("--etcd=localhost:1 --user=a --password-file=none", "cannot read none"),
+        ("--etcd=localhost:1 --user=a --password-file=/dev/null", "/dev/null has no password"),
         ("--etcd=localhost:1 --ttl=1500ms", "2 or more whole seconds"),
         ("--etcd=localhost:1 --host=a/b", "letters, digits"),
     ] {
@@ -41,11 +43,6 @@ fn a_bad_argument_is_refused_with_its_cause(world: World) {
         .says(3, &["run/fleet: No such file", "Is `presenced-fleet` running?"]);
 }
 
-#[track_caller]
-fn expect_logged(host: &Machine, phrase: &str) {
-    wait_until(phrase, || host.fleet_log().contains(phrase));
-}
-
 fn it_names_what_it_waits_for(world: World) {
     let mut lab = Lab::new(world, 1);
     let mut a = lab.unstarted("a", LONG);
@@ -53,14 +50,14 @@ fn it_names_what_it_waits_for(world: World) {
     a.monitor = None;
     lab.members[0].process = None;
     a.launch();
-    expect_logged(&a, "cannot reach etcd at http://10.0.0.1:2379: Connection refused");
+    a.expect_logged("cannot reach etcd at http://10.0.0.1:2379: Connection refused");
     a.run(&["list"]).says(3, &["cannot reach etcd"]);
     lab.members[0].restart();
-    expect_logged(&a, "cannot use the monitor at");
+    a.expect_logged("cannot use the monitor at");
     // This drops the first line, which lets the daemon's user read all sessions as an observer.
     a.configure(config.split_once('\n').unwrap().1);
     a.restart_monitor();
-    expect_logged(&a, &format!("uid {FLEET_USER} is not among the `observers`"));
+    a.expect_logged(&format!("uid {FLEET_USER} is not among the `observers`"));
     a.run(&["claim", "job", "--", "true"]).says(3, &["not among the `observers`"]);
     a.configure(&config);
     a.monitor.as_ref().unwrap().process.signal(Signal::HUP);
@@ -80,7 +77,7 @@ fn keys_of_a_later_format_are_left_alone(world: World) {
     let mut a = lab.unstarted("a", LONG);
     a.launch();
     assert_eq!(a.daemon.as_mut().unwrap().exit_code(), Some(1));
-    expect_logged(&a, "have format 2, and this release reads 1");
+    a.expect_logged("have format 2, and this release reads 1");
     assert_eq!(lab.etcdctl("get --prefix /").trim(), "/presenced/format\n2");
     lab.host("a", &["--prefix", "/other/"]);
     assert_eq!(lab.etcdctl("get --print-value-only /other/format").trim(), "1");
@@ -111,43 +108,7 @@ fn a_host_that_reboots_within_its_lease_waits_it_out(world: World) {
     fs::copy(&file, &copy).and_then(|_| fs::rename(&copy, &file)).unwrap();
     std::os::unix::fs::chown(file, Some(FLEET_USER), None).unwrap();
     a.launch();
-    expect_logged(&a, "last boot");
+    a.expect_logged("last boot");
     lab.revoke_lease_of("a");
     a.await_joined();
-}
-
-fn it_speaks_tls_with_a_client_certificate(world: World) {
-    let openssl = need_program("openssl");
-    let mut lab = Lab::bare(world);
-    let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false -addext subjectAltName=IP:10.0.0.1";
-    for (name, options) in [("ca", ""), ("other", ""), ("etcd", signed), ("host", signed)] {
-        let words = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
-        );
-        Ran::of(lab.world.program(&openssl).args(words.split_whitespace())).says(0, &[]);
-    }
-    std::os::unix::fs::chown(lab.world.path("host.key"), Some(FLEET_USER), None).unwrap();
-    let secure = [
-        "--cert-file=etcd.pem",
-        "--key-file=etcd.key",
-        "--trusted-ca-file=ca.pem",
-        "--client-cert-auth",
-    ];
-    lab.add_member(1, "https", &secure);
-    let [ca, other, cert, key] = ["ca.pem", "other.pem", "host.pem", "host.key"]
-        .map(|name| lab.world.path(name).display().to_string());
-    let etcd = ["--etcd", "https://10.0.0.1:2379"];
-
-    let a =
-        lab.host("a", &[&etcd[..], &["--cacert", &ca, "--cert", &cert, "--key", &key]].concat());
-    a.run(&["claim", "job", "--", "true"]).says(0, &[]);
-    for (name, arguments, cause) in [
-        ("b", &["--cacert", &ca][..], "received fatal alert"),
-        ("c", &["--cacert", &other, "--cert", &cert, "--key", &key], "invalid peer certificate"),
-    ] {
-        let mut refused = lab.unstarted(name, &[&etcd, arguments].concat());
-        refused.launch();
-        expect_logged(&refused, cause);
-    }
-    assert_eq!(a.get("/v1/status")["hosts"].as_object().unwrap().len(), 1);
 }

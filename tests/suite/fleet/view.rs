@@ -30,7 +30,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(what_the_monitors_log_has_lost_is_a_gap_and_is_made_good);
     suite.once(a_monitor_with_a_new_log_is_a_gap_and_is_made_good);
     suite.once(a_cursor_notices_that_etcd_has_been_wiped);
-    suite.once(a_host_at_rest_only_renews_its_lease);
+    suite.once(a_host_at_rest_sends_two_requests_for_each_renewal);
 }
 
 fn a_death_on_one_host_is_told_on_another_with_its_cause(world: World) {
@@ -111,6 +111,8 @@ fn it_answers_as_the_openapi_document_says(world: World) {
     for route in ["/v1/sessions?host=a", "/v1/events", "/v1/status", "/v1/progress", "/metrics"] {
         api.get(route);
     }
+    api.ask("DELETE", "/v1/hosts/{host}", "/v1/hosts/b", Value::Null, 409);
+    api.ask("DELETE", "/v1/hosts/{host}", "/v1/hosts/a", Value::Null, 204);
 }
 
 fn a_user_sees_only_their_own_on_every_host(world: World) {
@@ -273,15 +275,20 @@ fn a_cursor_notices_that_etcd_has_been_wiped(world: World) {
     a.run(&read).says(0, &["events were lost", "another log", "alive reg/old", "alive reg/late0"]);
 }
 
-fn a_host_at_rest_only_renews_its_lease(world: World) {
+fn a_host_at_rest_sends_two_requests_for_each_renewal(world: World) {
     let mut lab = Lab::new(world, 1);
     let a = lab.host("a", &["--ttl", "5s"]);
     let _agents: Vec<_> = (0..20).map(|n| a.announce(&n.to_string())).collect();
     let _stream = a.open("GET", "/v1/events?follow=true", "").unwrap();
     wait_until("the sessions", || a.get("/v1/status")["hosts"]["a"]["alive"] == 20);
-    wait_until("three renewals with no other request", || {
-        let (renewals, others) = lab.members[0].requests();
-        wait_until("three renewals", || lab.members[0].requests().0 >= renewals + 3);
-        lab.members[0].requests().1 == others
+    let etcd = &lab.members[0];
+    wait_until("three renewals with one other request each", || {
+        let (renewals, others) = etcd.requests();
+        wait_until("three renewals", || etcd.requests().0 >= renewals + 3);
+        let (later_renewals, later_others) = etcd.requests();
+        later_others - others <= later_renewals - renewals
     });
+    // etcd counts a stream that is dropped as a failed request, which its own alerts fire on.
+    assert_eq!(etcd.metric("grpc_server_started_total", "\"LeaseKeepAlive\""), 1);
+    assert_eq!(etcd.metric("grpc_server_handled_total", "\"Unavailable\""), 0);
 }

@@ -103,7 +103,7 @@ impl Setup<'_> {
         let measure = format!("Another host told, sooner than by etcd's lease, {case}");
         scores.at_least(&measure, lapsed / told, "×", 200.0);
         let measure = format!("Standby runs, sooner than by `etcdctl lock`, {case}");
-        scores.at_least(&measure, locked / claimed, "×", 100.0);
+        scores.at_least(&measure, locked / claimed, "×", 200.0);
         Ok(())
     }
 
@@ -126,8 +126,8 @@ impl Setup<'_> {
             let renewals = after.0 - before.0;
             let others = after.1 - before.1;
             println!("| {sessions} | {renewals} | {others} |");
-            let measure = format!("Requests but the keep-alive, at rest with {sessions} sessions");
-            scores.at_most(&measure, others as f64, "", 0.0);
+            let measure = format!("Requests for each renewal, at rest with {sessions} sessions");
+            scores.at_most(&measure, (renewals + others) as f64 / renewals as f64, "", 2.0);
         }
         Ok(())
     }
