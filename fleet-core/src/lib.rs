@@ -1,7 +1,7 @@
 //! Every decision of `presenced-fleet`, as one state machine that does no I/O.
 //!
 //! A driver gives the [`Engine`] each [`Input`] with the time, and carries out the [`Action`]s that
-//! come back. The real driver is in `fleet/src`. The one in `tests/simulation` runs three engines
+//! come back. The real driver is in `fleet/src`. The one in `tests/fleet_simulation` runs three engines
 //! against a model of etcd.
 //!
 //! These words are used throughout:
