@@ -3,7 +3,10 @@
 //! For each fleet claim that is held on this host, the engine takes a `local` claim on the monitor on
 //! the holder's behalf, so that the monitor reports the holder's death.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use presenced_api::LOCAL;
 
@@ -16,6 +19,7 @@ use crate::{
 
 /// The start of the id of every backing claim.
 const BACKING_PREFIX: &str = "fleet:";
+const REMEMBERED_TOKENS: usize = 4096;
 
 /// Returns the id of the backing claim for a user's fleet claim.
 pub fn backing_id(uid: u32, id: &str) -> String {
@@ -41,6 +45,9 @@ impl Claim {
 pub struct Releases {
     /// The id and generation of each.
     queue: VecDeque<(String, u64)>,
+    /// The tokens of the fleet claims that were released most recently. The replica can show one as held
+    /// for a little longer, and it must not be granted in that time.
+    released_tokens: BTreeSet<u64>,
     reply: Option<MonitorReply<()>>,
     paused_until: Duration,
 }
@@ -55,6 +62,15 @@ impl Releases {
 
     pub fn add_for(&mut self, claim: &Claim) {
         self.add(claim.backing_id(), claim.backing);
+        if self.released_tokens.len() == REMEMBERED_TOKENS {
+            self.released_tokens.pop_first();
+        }
+        self.released_tokens.insert(claim.session.generation);
+    }
+
+    /// Returns whether this claim has been released lately, or is about to be.
+    pub fn has_had(&self, claim: &Claim) -> bool {
+        self.released_tokens.contains(&claim.session.generation)
     }
 
     pub fn is_empty(&self) -> bool {

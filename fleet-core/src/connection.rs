@@ -30,7 +30,7 @@ pub struct Connection {
     actions: VecDeque<Action>,
     /// Why etcd cannot be used. It is cleared when the replica is next confirmed.
     pub problem: Problem,
-    /// Whether etcd is known to be full. `space.rs` finds out when that is over.
+    /// Whether etcd is known to be full. `full_etcd.rs` finds out when that is over.
     pub is_full: bool,
 }
 

@@ -12,6 +12,7 @@ use crate::{
     config::Config,
     context::Context,
     etcd::Failure,
+    full_etcd::FullEtcd,
     guarantee::{self, Guarantee},
     health::Health,
     lease::Lease,
@@ -23,8 +24,7 @@ use crate::{
     publisher::{self, Publisher},
     quorum::Quorum,
     replica::{Replica, RowKey},
-    requests::{self, Requests, why_cut_off, why_not_current, why_untrue},
-    space::Space,
+    requests::{self, Requests, why_cut_off, why_not_current, why_view_is_unreliable},
 };
 
 pub struct Engine {
@@ -37,7 +37,7 @@ pub struct Engine {
     lease: Lease,
     releases: Releases,
     publisher: Publisher,
-    space: Space,
+    full_etcd: FullEtcd,
     member_status: MemberStatus,
     requests: Requests,
 }
@@ -54,7 +54,7 @@ impl Engine {
             lease: Lease::default(),
             releases: Releases::default(),
             publisher: Publisher::default(),
-            space: Space::default(),
+            full_etcd: FullEtcd::default(),
             member_status: MemberStatus::default(),
             requests: Requests::default(),
             cx: Context::new(config, now),
@@ -93,7 +93,7 @@ impl Engine {
             || self.lease.step(&mut self.quorum, &mut self.cx)
             || self.releases.step(&mut self.cx)
             || self.step_publisher()
-            || self.space.step(&self.mirror, &mut self.cx)
+            || self.full_etcd.step(&self.mirror, &mut self.cx)
             || self.member_status.step(&self.quorum, &mut self.cx)
             || self.step_requests()
             // The quorum is last, so that all the parts that need a check share one.
@@ -185,7 +185,7 @@ impl Engine {
     /// happened.
     pub fn is_in_contact(&self) -> bool {
         self.quorum.trusted_until(&self.cx) > self.cx.clock.now()
-            && why_untrue(&self.quorum, &self.lost_hosts, &self.cx).is_none()
+            && why_view_is_unreliable(&self.quorum, &self.lost_hosts, &self.cx).is_none()
     }
 
     /// Returns whether this host has joined the fleet, and is publishing.

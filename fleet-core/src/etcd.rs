@@ -36,9 +36,10 @@ pub struct Txn {
     pub otherwise: Vec<Op>,
 }
 
-/// A condition on the revision that last wrote a key. For an absent key, that revision is 0.
+/// A condition on the revision that created a key, or that last wrote it. For an absent key, both are 0.
 #[derive(Clone, Debug)]
 pub enum Condition {
+    CreatedAt { key: String, revision: i64 },
     WrittenAt { key: String, revision: i64 },
     WrittenAtOrAfter { key: String, revision: i64 },
 }

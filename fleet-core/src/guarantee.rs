@@ -27,7 +27,7 @@ pub struct Guarantee {
     /// When this host was last known to have nothing left to publish, or published something.
     last_progress: Duration,
     /// Whether the lease key has gone, and has not been written again yet.
-    is_in_doubt: bool,
+    has_lost_its_key: bool,
     /// By this time, every holder that has been told of a loss has had time to stop.
     holders_stopped_at: Duration,
     lost_claims: u64,
@@ -46,7 +46,7 @@ impl Guarantee {
         Self {
             lease_deadline: None,
             last_progress: now,
-            is_in_doubt: false,
+            has_lost_its_key: false,
             // The program's last run may have told a holder just before it ended.
             holders_stopped_at: now + TIME_TO_STOP,
             lost_claims: 0,
@@ -64,7 +64,7 @@ impl Guarantee {
     /// Returns for how much longer this host's claims are guaranteed. It is `None` while that is not
     /// known, which is not the same as their being lost.
     pub fn time_left(&self, cx: &Context) -> Option<Duration> {
-        if self.is_in_doubt {
+        if self.has_lost_its_key {
             return None;
         }
         self.deadline(cx)?.checked_sub(cx.clock.now())
@@ -90,7 +90,7 @@ impl Guarantee {
         if has_history_changed || has_run_out {
             // If etcd is in order, then it is this host that cannot publish.
             let must_leave = !has_history_changed
-                && !self.is_in_doubt
+                && !self.has_lost_its_key
                 && self.lease_deadline > Some(cx.clock.now())
                 && cx.etcd.problem.latest().is_none();
             if must_leave {
@@ -103,36 +103,37 @@ impl Guarantee {
             self.end(parts, cx);
             return true;
         }
-        let Some(joined) = parts.membership.joined() else { return self.start_doubt(cx) };
+        let Some(joined) = parts.membership.joined() else { return self.note_key_gone(cx) };
         // The replica must have the join, because only then does it show which claims are left.
         let Some(lease) = parts.lease.current() else { return false };
         let is_proven = lease.id == joined.lease
             && lease.valid_until > cx.clock.now()
             && parts.mirror.has_reached(joined.revision);
-        if !is_proven || (self.lease_deadline == Some(lease.valid_until) && !self.is_in_doubt) {
+        if !is_proven || (self.lease_deadline == Some(lease.valid_until) && !self.has_lost_its_key)
+        {
             return false;
         }
         if self.lease_deadline.is_none() {
             self.last_progress = cx.clock.now();
         }
         self.lease_deadline = Some(lease.valid_until);
-        self.is_in_doubt = false;
+        self.has_lost_its_key = false;
         true
     }
 
     /// Shortens the guarantee because the lease key has gone. Other hosts wait for `GRACE` from then.
-    fn start_doubt(&mut self, cx: &Context) -> bool {
-        if self.is_in_doubt || self.lease_deadline.is_none() {
+    fn note_key_gone(&mut self, cx: &Context) -> bool {
+        if self.has_lost_its_key || self.lease_deadline.is_none() {
             return false;
         }
-        self.is_in_doubt = true;
+        self.has_lost_its_key = true;
         self.lease_deadline = self.lease_deadline.min(Some(cx.after(GRACE - TIME_TO_STOP)));
         true
     }
 
     fn end(&mut self, parts: Parts, cx: &mut Context) {
         self.lease_deadline = None;
-        self.is_in_doubt = false;
+        self.has_lost_its_key = false;
         let replica = &mut parts.mirror.replica;
         let lost = replica.withdraw_claims_of(&cx.config.host, cx.clock.wall(), &mut cx.rng);
         if lost.is_empty() {

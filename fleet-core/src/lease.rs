@@ -15,7 +15,7 @@ use crate::{
     connection::EtcdReply,
     context::Context,
     etcd::{Failure, Reply, Request},
-    quorum::{Check, Quorum, Ticket},
+    quorum::{Check, CheckNumber, Quorum},
 };
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ enum Step {
     },
     /// `renewal` is when the keep-alive was sent that this check is to confirm, if there is one.
     Checking {
-        ticket: Ticket,
+        check_number: CheckNumber,
         renewal: Option<Duration>,
     },
     Granting {
@@ -86,11 +86,11 @@ impl Lease {
                 Some(lease) => renew(lease, cx),
                 None => Step::default(),
             },
-            Step::Paused { .. } => Step::Checking { ticket: quorum.ask(), renewal: None },
+            Step::Paused { .. } => Step::Checking { check_number: quorum.ask(), renewal: None },
             Step::Renewing { reply, sent } => match reply.take() {
                 None => return false,
                 Some(Ok(reply)) if reply.lease.seconds_left > 0 => {
-                    Step::Checking { ticket: quorum.ask(), renewal: Some(*sent) }
+                    Step::Checking { check_number: quorum.ask(), renewal: Some(*sent) }
                 }
                 Some(Ok(_)) => {
                     log::warn!("etcd no longer has this host's lease");
@@ -99,8 +99,8 @@ impl Lease {
                 }
                 Some(Err(failure)) => pause_after(&failure, cx),
             },
-            Step::Checking { ticket, renewal } => {
-                let Some(check) = quorum.confirmed(*ticket) else { return false };
+            Step::Checking { check_number, renewal } => {
+                let Some(check) = quorum.confirmed(*check_number) else { return false };
                 let renewal = *renewal;
                 self.take_check(&check, renewal, cx)
             }

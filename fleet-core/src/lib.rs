@@ -27,6 +27,7 @@ mod context;
 mod engine;
 pub mod etcd;
 mod event;
+mod full_etcd;
 mod guarantee;
 mod health;
 mod keys;
@@ -47,7 +48,6 @@ mod replica;
 mod requests;
 mod revisions;
 mod snapshot;
-mod space;
 
 pub use self::{
     clock::Now,

@@ -43,9 +43,10 @@ struct Absence {
     since: Duration,
     /// The revision of the host's key.
     revision: i64,
-    has_claims: bool,
+    /// Whether the host has yet to be marked as lost, or still has claims.
+    needs_marking: bool,
     /// Whether to forget the host without waiting for `--forget-after`.
-    is_retired: bool,
+    is_to_be_forgotten: bool,
     /// No transaction is tried before this, so that the result of the last one can arrive.
     paused_until: Duration,
 }
@@ -58,9 +59,9 @@ impl LostHosts {
 
     /// Forgets a host as soon as it is marked as lost. It has no effect on a host that has a lease, or
     /// that takes one first.
-    pub fn retire(&mut self, name: &str) {
+    pub fn forget_soon(&mut self, name: &str) {
         if let Some(absence) = self.absent.get_mut(name) {
-            absence.is_retired = true;
+            absence.is_to_be_forgotten = true;
         }
     }
 
@@ -76,7 +77,10 @@ impl LostHosts {
             }
             match result {
                 Ok(_) => _ = self.problem.clear(),
-                Err(failure @ Failure::Refused(_)) => {
+                // A refusal to forget a host hides nothing.
+                Err(failure @ Failure::Refused(_))
+                    if self.absent.get(name).is_some_and(|it| it.needs_marking) =>
+                {
                     self.problem.raise(format!("cannot mark a host as lost: {failure}"));
                 }
                 Err(_) => {}
@@ -103,7 +107,8 @@ impl LostHosts {
             if replica.leases.contains(name) {
                 continue;
             }
-            let has_claims = replica.claims_of(name).next().is_some();
+            let needs_marking =
+                host.value.lost.is_none() || replica.claims_of(name).next().is_some();
             let mut absence = match earlier.remove(name) {
                 Some(absence) if absence.revision == host.revision || host.value.lost.is_some() => {
                     absence
@@ -113,16 +118,17 @@ impl LostHosts {
                 _ => Absence {
                     since: cx.clock.now(),
                     revision: host.revision,
-                    has_claims,
-                    is_retired: false,
+                    needs_marking,
+                    is_to_be_forgotten: false,
                     paused_until: Duration::ZERO,
                 },
             };
             absence.revision = host.revision;
-            absence.has_claims = has_claims;
+            absence.needs_marking = needs_marking;
             self.absent.insert(name.clone(), absence);
         }
-        if self.absent.is_empty() {
+        // Another host may have done what etcd refused to this one.
+        if !self.absent.values().any(|absence| absence.needs_marking) {
             self.problem.clear();
         }
         let hosts_before = replica.leases.iter().take_while(|name| **name < cx.config.host);
@@ -131,11 +137,11 @@ impl LostHosts {
 
     fn due_time(&self, absence: &Absence, host: &Host, cx: &Context) -> Duration {
         let end_of_grace = absence.since + GRACE;
-        let Some(lost) = host.lost.filter(|_| !absence.has_claims) else {
+        let Some(lost) = host.lost.filter(|_| !absence.needs_marking) else {
             // The host gets `GRACE` to take a new lease, or to tell its holders of their loss.
             return end_of_grace + self.delay;
         };
-        if absence.is_retired {
+        if absence.is_to_be_forgotten {
             return Duration::ZERO;
         }
         let kept_for = cx.config.forget_after.saturating_add(self.delay);

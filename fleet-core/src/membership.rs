@@ -17,7 +17,7 @@ use crate::{
     messages::Action,
     mirror::Mirror,
     namesake::Namesake,
-    quorum::{Check, Quorum, Ticket},
+    quorum::{Check, CheckNumber, Quorum},
 };
 
 #[derive(Default)]
@@ -43,9 +43,9 @@ enum Step {
     Paused {
         until: Duration,
     },
-    Checking(Ticket),
+    Checking(CheckNumber),
     /// The lease of another holder of this name is being looked at.
-    Watching(EtcdReply),
+    ReadingOtherLease(EtcdReply),
     Joining {
         reply: EtcdReply,
         lease: i64,
@@ -123,11 +123,11 @@ impl Membership {
                 }
                 Step::Idle
             }
-            Step::Checking(ticket) => {
-                let Some(check) = parts.quorum.confirmed(*ticket) else { return false };
+            Step::Checking(check_number) => {
+                let Some(check) = parts.quorum.confirmed(*check_number) else { return false };
                 self.take_check(&check, parts, cx)
             }
-            Step::Watching(reply) => {
+            Step::ReadingOtherLease(reply) => {
                 let Some(result) = reply.take() else { return false };
                 if let (Ok(reply), Some(namesake)) = (result, &mut self.namesake) {
                     namesake.note_time_to_live(reply.lease, cx.clock.now());
@@ -192,7 +192,7 @@ impl Membership {
         // and not ended.
         if stored.is_some() && !is_ours {
             cx.obstacle.raise("waiting for an earlier host of this name to be forgotten");
-            parts.lost_hosts.retire(&cx.config.host);
+            parts.lost_hosts.forget_soon(&cx.config.host);
             return Step::Paused { until: cx.after(RETRY) };
         }
         let Some(lease) = parts.lease.current() else { return Step::Idle };
@@ -226,7 +226,7 @@ impl Membership {
         }
         self.namesake = Some(namesake);
         cx.obstacle.raise("waiting for the lease of this host's last boot to lapse");
-        Step::Watching(cx.ask_etcd(Request::TimeToLive { lease: key.lease }))
+        Step::ReadingOtherLease(cx.ask_etcd(Request::TimeToLive { lease: key.lease }))
     }
 }
 

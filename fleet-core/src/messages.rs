@@ -43,7 +43,7 @@ pub enum Request {
     /// Brings the replica and the engine's `Health` up to date, as far as etcd allows. It never fails.
     CheckHealth,
     /// Takes a fleet claim, or renews one that the same process holds.
-    Claim { uid: u32, id: Arc<str>, body: ClaimBody },
+    Claim { uid: u32, id: Arc<str>, body: Box<ClaimBody> },
     /// Releases a fleet claim that this host holds, if it still has this generation.
     Release { uid: u32, id: Arc<str>, generation: u64 },
     /// Deletes the keys of a host that is lost.

@@ -12,7 +12,7 @@ use crate::{
     context::Context,
     etcd::{Failure, Get, KeyValue, Op, Request, Txn},
     keys::Key,
-    quorum::{Check, Quorum, Ticket},
+    quorum::{Check, CheckNumber, Quorum},
     replica::Replica,
     snapshot::{LOAD_TIMEOUT, Snapshot},
 };
@@ -34,6 +34,7 @@ pub struct Mirror {
     has_replay_failed: bool,
     /// Whether etcd has turned out to have another history, and nothing has been done about that yet.
     has_history_changed: bool,
+    breaks: u64,
     step: Step,
     /// When the watch was opened, or last delivered something.
     last_delivery: Duration,
@@ -49,7 +50,7 @@ enum Step {
     Paused {
         until: Duration,
     },
-    Checking(Ticket),
+    Checking(CheckNumber),
     /// The replica's last events are being read again from etcd's history.
     Verifying(EtcdReply),
     Loading {
@@ -75,6 +76,12 @@ impl Mirror {
         matches!(self.step, Step::Watching(_)) && self.replay.is_none()
     }
 
+    /// Returns how often the keys have changed with no event to explain it: a new snapshot was read, or
+    /// a claim's key was deleted by hand. What the publisher believes etcd to have may then be wrong.
+    pub fn breaks(&self) -> u64 {
+        self.breaks
+    }
+
     /// Returns true once each time that etcd turns out to have been wiped or restored.
     pub fn take_history_change(&mut self) -> bool {
         std::mem::take(&mut self.has_history_changed)
@@ -91,8 +98,8 @@ impl Mirror {
                 }
                 Ok(Step::Checking(quorum.ask()))
             }
-            Step::Checking(ticket) => {
-                let Some(check) = quorum.answered(*ticket) else { return false };
+            Step::Checking(check_number) => {
+                let Some(check) = quorum.answered(*check_number) else { return false };
                 Ok(self.load_or_verify(&check, cx))
             }
             Step::Verifying(reply) => {
@@ -168,6 +175,7 @@ impl Mirror {
         let Some(Replay { mut replica, .. }) = self.replay.take_if(is_over) else { return };
         replica.copy_early_losses_from(&self.replica, cx.clock.wall());
         self.replica = replica;
+        self.breaks += 1;
         self.must_load = false;
         self.has_replay_failed = false;
     }
@@ -196,6 +204,9 @@ impl Mirror {
             replica.advance(changes, &cx.keys, cx.clock.wall());
             self.last_delivery = cx.clock.now();
             self.finish_replay(cx);
+        }
+        if std::mem::take(&mut self.replica.has_lost_a_claim_key) {
+            self.breaks += 1;
         }
         quorum.revisions.note_events(self.replica.events_revision(), cx);
         Step::Watching(cx.etcd.send(Request::NextChanges, cx.clock.now(), None))

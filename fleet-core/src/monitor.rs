@@ -15,7 +15,7 @@ pub enum Request {
     NextEvents,
     Claim {
         id: String,
-        body: ClaimBody,
+        body: Box<ClaimBody>,
     },
     /// Releases a claim. It also succeeds if that claim has already ended.
     Release {

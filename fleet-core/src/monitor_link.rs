@@ -93,7 +93,7 @@ impl MonitorLink {
         self.events.add(id)
     }
 
-    pub fn claim(&mut self, name: String, body: ClaimBody) -> MonitorReply<Claimed> {
+    pub fn claim(&mut self, name: String, body: Box<ClaimBody>) -> MonitorReply<Claimed> {
         let id = self.send(Request::Claim { id: name, body });
         self.claims.add(id)
     }

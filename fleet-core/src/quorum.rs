@@ -5,7 +5,7 @@
 //! quorum has told it how far the log goes. A check is *confirmed* once the replica has all the events
 //! that it showed, which proves the watch too.
 //!
-//! A part that needs proof takes a [`Ticket`], and later finds a check that was sent after that. Parts
+//! A part that needs proof asks for a check and gets its number, and later looks for the result. Parts
 //! that ask while a read is under way share the next one.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
@@ -19,13 +19,16 @@ use crate::{
     revisions::Revisions,
 };
 
+/// Past this many unconfirmed checks, a new one replaces the newest.
+const MOST_UNCONFIRMED: usize = 64;
+
 /// The number of a check. They are numbered in the order in which they are sent.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-pub struct Ticket(u64);
+pub struct CheckNumber(u64);
 
 #[derive(Default)]
 pub struct Check {
-    number: Ticket,
+    number: CheckNumber,
     pub sent: Duration,
     pub answered: Duration,
     /// The connection that it was answered on.
@@ -43,9 +46,9 @@ pub struct Check {
 
 pub struct Quorum {
     pub revisions: Revisions,
-    last_sent: Ticket,
+    last_sent: CheckNumber,
     /// Reads go on until one with this number has been answered.
-    wanted: Ticket,
+    wanted: CheckNumber,
     read: Option<Read>,
     paused_until: Duration,
     answered: Option<Arc<Check>>,
@@ -64,8 +67,8 @@ impl Quorum {
     pub fn new(highest_revision: i64) -> Self {
         Self {
             revisions: Revisions::new(highest_revision),
-            last_sent: Ticket::default(),
-            wanted: Ticket::default(),
+            last_sent: CheckNumber::default(),
+            wanted: CheckNumber::default(),
             read: None,
             paused_until: Duration::ZERO,
             answered: None,
@@ -75,19 +78,19 @@ impl Quorum {
     }
 
     /// Asks for a new check. It is tried again, on one member after another, until it is answered.
-    pub fn ask(&mut self) -> Ticket {
-        self.wanted = Ticket(self.last_sent.0 + 1);
+    pub fn ask(&mut self) -> CheckNumber {
+        self.wanted = CheckNumber(self.last_sent.0 + 1);
         self.wanted
     }
 
-    /// Returns the latest check, if it was sent after the ticket was taken.
-    pub fn answered(&self, ticket: Ticket) -> Option<Arc<Check>> {
-        self.answered.clone().filter(|check| check.number >= ticket)
+    /// Returns the latest check, if it has this number or a higher one.
+    pub fn answered(&self, check_number: CheckNumber) -> Option<Arc<Check>> {
+        self.answered.clone().filter(|check| check.number >= check_number)
     }
 
-    /// Returns the latest confirmed check, if it was sent after the ticket was taken.
-    pub fn confirmed(&self, ticket: Ticket) -> Option<Arc<Check>> {
-        self.confirmed.clone().filter(|check| check.number >= ticket)
+    /// Returns the latest confirmed check, if it has this number or a higher one.
+    pub fn confirmed(&self, check_number: CheckNumber) -> Option<Arc<Check>> {
+        self.confirmed.clone().filter(|check| check.number >= check_number)
     }
 
     pub fn latest(&self) -> Option<&Check> {
@@ -116,7 +119,7 @@ impl Quorum {
 
     pub fn step(&mut self, cx: &mut Context) -> bool {
         let Some(read) = &mut self.read else {
-            if self.answered(self.wanted).is_some() || !cx.clock.has_reached(self.paused_until) {
+            if !self.is_read_needed(cx) || !cx.clock.has_reached(self.paused_until) {
                 return false;
             }
             self.send(cx);
@@ -138,6 +141,16 @@ impl Quorum {
             }
         }
         true
+    }
+
+    fn is_read_needed(&self, cx: &mut Context) -> bool {
+        if self.answered(self.wanted).is_none() {
+            return true;
+        }
+        // While the replica is behind, as during a long snapshot, the lease waits and sends nothing.
+        // Checks go on all the same, so that a member which fails meanwhile is left in time.
+        let interval = cx.config.renewal_interval();
+        self.unconfirmed.back().is_some_and(|check| cx.clock.has_reached(check.answered + interval))
     }
 
     fn send(&mut self, cx: &mut Context) {
@@ -185,6 +198,9 @@ impl Quorum {
         }
         self.revisions.note_events(check.events_revision, cx);
         let check = Arc::new(check);
+        if self.unconfirmed.len() == MOST_UNCONFIRMED {
+            self.unconfirmed.pop_back();
+        }
         self.unconfirmed.push_back(check.clone());
         self.answered = Some(check);
     }

@@ -16,7 +16,7 @@ use crate::{
     mirror::Mirror,
     pending::Pending,
     publisher::{ClaimRequest, Outcome, Publisher},
-    quorum::{Quorum, Ticket},
+    quorum::{CheckNumber, Quorum},
 };
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ struct Open {
 
 enum Stage {
     New,
-    CatchingUp(Ticket),
+    CatchingUp(CheckNumber),
     AskingMember,
     /// The publisher has the request for a claim.
     Claiming(Pending<Outcome>),
@@ -119,7 +119,11 @@ pub fn why_cut_off(quorum: &Quorum, cx: &Context) -> Option<String> {
 }
 
 /// Returns why even a replica that has all that etcd has may not show the truth.
-pub fn why_untrue(quorum: &Quorum, lost_hosts: &LostHosts, cx: &Context) -> Option<Refusal> {
+pub fn why_view_is_unreliable(
+    quorum: &Quorum,
+    lost_hosts: &LostHosts,
+    cx: &Context,
+) -> Option<Refusal> {
     if let Some(cause) = quorum.revisions.past_limit() {
         return Some(Refusal::RevisionLimit(cause));
     }
@@ -135,8 +139,8 @@ impl Open {
         let replica = &parts.mirror.replica;
         match &mut self.stage {
             Stage::New => self.start(parts, cx),
-            Stage::CatchingUp(ticket) => {
-                if parts.quorum.confirmed(*ticket).is_some() {
+            Stage::CatchingUp(check_number) => {
+                if parts.quorum.confirmed(*check_number).is_some() {
                     return self.after_catching_up(parts, cx);
                 }
                 match why_cut_off(parts.quorum, cx) {
@@ -188,7 +192,7 @@ impl Open {
 
     fn after_catching_up(&self, parts: &mut Parts, cx: &Context) -> Next {
         if !matches!(self.request, Request::CheckHealth)
-            && let Some(refusal) = why_untrue(parts.quorum, parts.lost_hosts, cx)
+            && let Some(refusal) = why_view_is_unreliable(parts.quorum, parts.lost_hosts, cx)
         {
             return refuse(refusal);
         }
@@ -230,7 +234,7 @@ impl Open {
                 if !replica.hosts.contains_key(host) {
                     return refuse(Refusal::UnknownHost(host.clone()));
                 }
-                parts.lost_hosts.retire(host);
+                parts.lost_hosts.forget_soon(host);
                 Next::Enter(Stage::Forgetting(host.clone()))
             }
         }
@@ -272,7 +276,7 @@ fn why_no_claim(parts: &Parts, cx: &Context) -> Option<Refusal> {
     if let Some(cause) = why_cut_off(parts.quorum, cx) {
         return Some(Refusal::NoEtcd(cause));
     }
-    let refusal = why_untrue(parts.quorum, parts.lost_hosts, cx);
+    let refusal = why_view_is_unreliable(parts.quorum, parts.lost_hosts, cx);
     refusal.or_else(|| Some(Refusal::EtcdWentBack(parts.quorum.revisions.went_back()?.to_owned())))
 }
 
@@ -282,10 +286,7 @@ fn grant(claim: &Claim, is_new: bool, parts: &Parts, cx: &Context) -> Next {
     if !parts.mirror.has_reached(claim.session.generation as i64) {
         return Next::Wait;
     }
-    if !replica.has_claim(claim)
-        || replica.is_lost_early(claim)
-        || parts.releases.is_pending_for(claim)
-    {
+    if !replica.has_claim(claim) || replica.is_lost_early(claim) || parts.releases.has_had(claim) {
         return refuse(Refusal::NoEtcd("the claim was lost as it was granted".to_owned()));
     }
     let Some(held_for) = parts.guarantee.time_left(cx) else { return Next::Wait };

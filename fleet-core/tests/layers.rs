@@ -15,7 +15,7 @@ fn the_engines_modules_form_layers() {
     let order =
         "clock config pending problem health etcd monitor keys event replica messages connection
         monitor_link context revisions quorum snapshot mirror lease lost_hosts namesake membership
-        backing guarantee publisher space member_status requests engine";
+        backing guarantee publisher full_etcd member_status requests engine";
     check("src", "crate::", order);
     check("src/publisher", "super::", "host_keys writer reconcile claims");
 }

@@ -11,9 +11,12 @@ use std::{
     path::Path,
     sync::mpsc::{Receiver, Sender, channel},
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
+
+const BATCH_PERIOD: Duration = Duration::from_millis(20);
 
 pub struct RevisionFile(Sender<i64>);
 
@@ -47,6 +50,8 @@ fn read(path: &Path) -> Result<(File, i64)> {
 fn write_each(revisions: &Receiver<i64>, file: &File, path: &Path) {
     let mut has_warned = false;
     while let Ok(first) = revisions.recv() {
+        // A handover is a quick run of revisions. Waiting keeps this thread out of its way.
+        thread::sleep(BATCH_PERIOD);
         let text = format!("{}\n", revisions.try_iter().last().unwrap_or(first));
         let written =
             file.write_all_at(text.as_bytes(), 0).and_then(|()| file.set_len(text.len() as u64));

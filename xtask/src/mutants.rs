@@ -144,8 +144,8 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the quorum's proof of a renewal",
         file: "fleet-core/src/lease.rs",
-        from: "ticket: quorum.ask(), renewal: Some(*sent)",
-        to: "ticket: Ticket::default(), renewal: Some(*sent)",
+        from: "check_number: quorum.ask(), renewal: Some(*sent)",
+        to: "check_number: CheckNumber::default(), renewal: Some(*sent)",
         test: "--test fleet_simulation a_holder_that_has_only_a_stalled_leader",
     },
     Mutant {

@@ -32,7 +32,7 @@ pub const CLAIM_LIMIT: usize = 1000;
 pub struct ClaimRequest {
     pub uid: u32,
     pub id: Arc<str>,
-    pub body: ClaimBody,
+    pub body: Box<ClaimBody>,
     pub responder: Responder<Outcome>,
 }
 
@@ -215,6 +215,6 @@ fn take_creation(
     releases.add_for(&claim);
     // If no claim has the key, one of the other two conditions has failed.
     let found =
-        reply.keys.first().context("etcd has changed under this host, so it joins again")?;
+        reply.keys.first().context("this host's keys have changed under it, so it joins again")?;
     Ok(Outcome::Refused(Refusal::Held(Claim::parse(found)?.into())))
 }

@@ -24,7 +24,7 @@ use crate::{
     backing::is_backing,
     config::Config,
     context::Context,
-    etcd::Op,
+    etcd::{Condition, Op, Txn},
     event::{self, withdrawn},
     keys::{Claim, Host, Key, Keys, TXN_BYTES, TXN_WRITES},
     replica::Replica,
@@ -45,6 +45,9 @@ pub struct HostKeys {
     events: String,
     /// The values that etcd does not have yet, by key. `None` deletes the key.
     writes: BTreeMap<String, Option<String>>,
+    /// The generation of each claim among those writes, by key. If someone has deleted that key by
+    /// hand, another host may hold the name by now, so each write is conditional on its generation.
+    written_claims: BTreeMap<String, u64>,
 }
 
 /// Returns a backing claim's session under the name and generation of the fleet claim `named`.
@@ -83,11 +86,12 @@ impl HostKeys {
             ended_claims: BTreeMap::new(),
             events: String::new(),
             writes: BTreeMap::new(),
+            written_claims: BTreeMap::new(),
         })
     }
 
     /// Returns whether the pending writes fill a transaction.
-    pub fn is_full(&self) -> bool {
+    pub fn fills_a_transaction(&self) -> bool {
         let values: usize = self.writes.values().flatten().map(String::len).sum();
         self.writes.len() >= TXN_WRITES || values + self.events.len() >= TXN_BYTES
     }
@@ -96,8 +100,12 @@ impl HostKeys {
         !self.events.is_empty() || !self.writes.is_empty()
     }
 
-    /// Returns the writes for the next transaction, which always has the host key.
-    pub fn take_writes(&mut self) -> Vec<Op> {
+    /// Returns the next transaction, which always writes the host key.
+    pub fn take_transaction(&mut self) -> Txn {
+        let mut when = Vec::new();
+        for (key, generation) in std::mem::take(&mut self.written_claims) {
+            when.push(Condition::CreatedAt { key, revision: generation as i64 });
+        }
         let mut writes = Vec::new();
         for (key, value) in std::mem::take(&mut self.writes) {
             writes.push(match value {
@@ -107,7 +115,7 @@ impl HostKeys {
         }
         writes.push(self.keys.put(Key::Host(&self.config.host), &self.host));
         writes.push(self.keys.put_events(std::mem::take(&mut self.events)));
-        writes
+        Txn { when, then: writes, ..Txn::default() }
     }
 
     /// Adds an event about this host as a whole.
@@ -182,6 +190,7 @@ impl HostKeys {
     /// Queues the write of a claim's key, or its deletion if the claim has ended.
     fn put_claim(&mut self, claim: Claim, now: Time) {
         let name = self.keys.name(claim.key());
+        self.written_claims.insert(name.clone(), claim.session.generation);
         if claim.session.state != State::Dead {
             self.writes.insert(name, Some(json_line(&claim)));
             self.claims.insert(claim.backing, claim);

@@ -47,6 +47,8 @@ struct Run {
     task: Task,
     /// The monitor's count of changes without an event, when its sessions were last listed.
     edits: u64,
+    /// The mirror's count of breaks, when this run began.
+    breaks: u64,
     has_caught_up: bool,
 }
 
@@ -112,6 +114,7 @@ impl Publisher {
             writer: Writer::new(host_keys, revision),
             task: Task::Reconciling(Reconciling::start(cx)),
             edits: outline.edits,
+            breaks: parts.mirror.breaks(),
             has_caught_up: false,
         });
         true
@@ -128,6 +131,10 @@ impl Publisher {
             bail!(cause);
         }
         let Some(run) = &mut self.run else { return Ok(false) };
+        if run.breaks != parts.mirror.breaks() {
+            parts.membership.stop_publishing();
+            return Ok(true);
+        }
         if run.writer.step(parts.guarantee, cx)? {
             return Ok(true);
         }
@@ -146,7 +153,12 @@ impl Publisher {
                     cx,
                 );
             }
-            Task::Reconciling(_) => run.finish_reconciling(cx),
+            Task::Reconciling(_) => {
+                run.finish_reconciling(cx);
+                parts.guarantee.note_progress(cx.clock.now());
+                // A poll from meanwhile is skipped, or constant changes would leave no turn for claims.
+                self.take_poll(cx);
+            }
             Task::Announcing => {
                 run.has_caught_up = true;
                 run.task = Task::Idle;

@@ -12,7 +12,7 @@ use super::host_keys::HostKeys;
 use crate::{
     connection::EtcdReply,
     context::Context,
-    etcd::{Condition, Txn},
+    etcd::Condition,
     guarantee::Guarantee,
     keys::{Key, TXN_BYTES},
     monitor_link::MonitorReply,
@@ -59,7 +59,7 @@ impl Writer {
     pub fn step(&mut self, guarantee: &mut Guarantee, cx: &mut Context) -> Result<bool> {
         if let Some(result) = self.commit.as_mut().and_then(EtcdReply::take) {
             self.commit = None;
-            ensure!(result?.succeeded, "this host's lease has gone");
+            ensure!(result?.succeeded, "this host's keys have changed under it, so it joins again");
             guarantee.note_progress(cx.clock.now());
             return Ok(true);
         }
@@ -146,7 +146,7 @@ impl Writer {
 
     /// Commits the pending writes if they fill a transaction, and returns whether it did.
     pub fn commit_if_full(&mut self, cx: &mut Context) -> bool {
-        let is_full = self.host_keys.is_full();
+        let is_full = self.host_keys.fills_a_transaction();
         if is_full {
             self.commit(cx);
         }
@@ -162,8 +162,8 @@ impl Writer {
     /// Commits the host key, together with any pending writes.
     pub fn commit(&mut self, cx: &mut Context) {
         assert!(!self.is_committing(), "two transactions could be carried out in either order");
-        let when = vec![self.is_still_member(cx)];
-        let txn = Txn { when, then: self.host_keys.take_writes(), ..Txn::default() };
+        let mut txn = self.host_keys.take_transaction();
+        txn.when.push(self.is_still_member(cx));
         self.commit = Some(cx.commit(txn));
     }
 }

@@ -42,6 +42,8 @@ pub struct Replica {
     last_events: Option<KeyValue>,
     /// Whether etcd has the key `writable`.
     pub(crate) is_writable: bool,
+    /// Whether a claim's key has been deleted by hand, and the mirror has not noted that yet.
+    pub(crate) has_lost_a_claim_key: bool,
     pub hosts: BTreeMap<Arc<str>, Versioned<Host>>,
     /// The hosts that have a lease key.
     pub leases: BTreeSet<Arc<str>>,
@@ -202,6 +204,7 @@ impl Replica {
                 let row = claim.row();
                 // A key that was deleted by hand has no event, and its holder must be told all the same.
                 if self.table.get(&row.key()).is_some_and(|row| !row.has_ended()) {
+                    self.has_lost_a_claim_key = true;
                     self.table
                         .put(Row { session: event::withdrawn(&row.session, now), ..row }, now);
                 }

@@ -99,7 +99,7 @@ impl Host {
         Request::Claim {
             uid: USER,
             id: "job".into(),
-            body: ClaimBody { proxy, ..ClaimBody::default() },
+            body: ClaimBody { proxy, ..ClaimBody::default() }.into(),
         }
     }
 

@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
-use presenced_fleet_core::{Refusal, Request};
+use presenced_fleet_core::{
+    Refusal, Request,
+    etcd::{Op, Txn},
+};
 
 use crate::{
     cluster::Condition,
@@ -233,6 +236,46 @@ fn a_release_passes_the_claim_on_only_from_its_own_host() {
         assert!(world.ask(holder, release(token)).is_ok());
         assert!(matches!(world.ask(holder, release(token)), Err(Refusal::UnknownClaim)));
         world.settle();
+    });
+}
+
+#[test]
+fn a_claim_whose_key_is_deleted_by_hand_does_not_take_the_next_holders_with_it() {
+    in_each_world(Setup::default, |world, holder| {
+        // The holder's host learns of it late, and has the holder's death to publish by then.
+        world.is_busy = false;
+        world.run_for(MOMENT);
+        world.inject(Fault::FleetFrozen(holder), MOMENT * 2);
+        world.inject(Fault::ContenderKilled(holder), Duration::ZERO);
+        let deletion = Op::Delete { key: format!("/p/claims/{USER}/job"), is_prefix: false };
+        world.cluster.store.txn(&Txn { then: vec![deletion], ..Txn::default() }).unwrap();
+        world.is_busy = true;
+        world.settle();
+        assert_eq!(world.judge.grants, 2);
+    });
+}
+
+#[test]
+fn a_refusal_to_mark_a_lost_host_is_over_once_any_host_has_marked_it() {
+    in_each_world(Setup::default, |world, holder| {
+        world.is_busy = false;
+        let others = [(holder + 1) % 3, (holder + 2) % 3];
+        for host in others {
+            world.hosts[host].config.forget_after = Duration::MAX;
+            world.inject(Fault::FleetDown(host), Duration::ZERO);
+        }
+        world.run_for(TTL);
+        world.cluster.store.is_read_only = true;
+        world.inject(Fault::FleetDown(holder), TTL * 4);
+        world.run_for(TTL * 2);
+        for host in others {
+            assert!(matches!(world.ask(host, Request::CatchUp), Err(Refusal::NoEtcd(_))));
+        }
+        world.cluster.store.is_read_only = false;
+        world.run_for(TTL / 2);
+        for host in others {
+            assert!(world.ask(host, Request::CatchUp).is_ok());
+        }
     });
 }
 

@@ -10,6 +10,8 @@ pub struct Store {
     /// The revisions before this one can no longer be read.
     pub compacted: i64,
     pub is_full: bool,
+    /// Whether the hosts lack the permission to write.
+    pub is_read_only: bool,
     /// The changes of each revision.
     pub history: BTreeMap<i64, Vec<KeyValue>>,
     /// Each key's values and deletions, oldest first.
@@ -45,6 +47,9 @@ impl Store {
         if self.is_full && txn.then.iter().chain(&txn.otherwise).any(is_put) {
             return Err(Failure::Full);
         }
+        if self.is_read_only && txn.then.iter().any(is_put) {
+            return Err(Failure::Refused("permission denied".to_owned()));
+        }
         let succeeded = txn.when.iter().all(|condition| self.holds(condition));
         let mut keys = Vec::new();
         let mut changes = Vec::new();
@@ -78,6 +83,9 @@ impl Store {
     fn holds(&self, condition: &Condition) -> bool {
         let written = |key: &str| self.get(key).map_or(0, |key| key.revision);
         match condition {
+            Condition::CreatedAt { key, revision } => {
+                self.get(key).map_or(0, |key| key.created) == *revision
+            }
             Condition::WrittenAt { key, revision } => written(key) == *revision,
             Condition::WrittenAtOrAfter { key, revision } => written(key) >= *revision,
         }

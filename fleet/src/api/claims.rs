@@ -55,7 +55,8 @@ pub async fn take(
     };
     // This program takes the claim on the monitor, and `proxy` says whose process to watch.
     body.proxy = Some(Proxy { uid, pid });
-    let answer = fleet.ask(Request::Claim { uid, id, body }).await.map_err(error_for)?;
+    let answer =
+        fleet.ask(Request::Claim { uid, id, body: body.into() }).await.map_err(error_for)?;
     let Grant { claim, is_new, held_for } = *answer.expect("a claim is answered with its grant");
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     let held_for_ms = Some(held_for.as_millis());

@@ -91,12 +91,13 @@ fn has_ended(engine: &Engine, key: &RowKey) -> bool {
 
 /// Waits for the session's end, or for `limit`. It fails if it cannot tell that the session lives.
 async fn wait(fleet: &Fleet, key: &RowKey, until: Until, limit: Duration) -> Result<(), Error> {
-    let is_in_the_dark =
-        |engine: &Engine| !engine.is_in_contact() && !engine.holds(key) && !has_ended(engine, key);
+    let cannot_tell = |engine: &Engine| {
+        !engine.is_in_contact() && engine.held_for(key).is_none() && !has_ended(engine, key)
+    };
     tokio::select! {
         biased;
         () = wait_for_end(fleet, key, until) => {}
-        () = fleet.until(is_in_the_dark) => {}
+        () = fleet.until(cannot_tell) => {}
         () = sleep(limit) => {}
         () = fleet.until_stopping() => {
             if !has_ended(&fleet.engine(), key) {

@@ -15,6 +15,9 @@ pub fn txn(Txn { when, then, otherwise }: Txn) -> etcd_client::Txn {
 
 fn condition(condition: Condition) -> Compare {
     match condition {
+        Condition::CreatedAt { key, revision } => {
+            Compare::create_revision(key, CompareOp::Equal, revision)
+        }
         Condition::WrittenAt { key, revision } => {
             Compare::mod_revision(key, CompareOp::Equal, revision)
         }

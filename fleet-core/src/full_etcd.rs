@@ -17,13 +17,13 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Space {
+pub struct FullEtcd {
     attempt: Option<EtcdReply>,
     paused_until: Duration,
     has_warned: bool,
 }
 
-impl Space {
+impl FullEtcd {
     pub fn step(&mut self, mirror: &Mirror, cx: &mut Context) -> bool {
         let Some(attempt) = &mut self.attempt else {
             let is_needed = cx.etcd.is_full || !mirror.replica.is_writable;
