@@ -1,7 +1,7 @@
 //! Keeps an etcd lease, and knows until when etcd is certain not to expire it.
 //!
 //! etcd's leader renews a lease in its own memory, and tells no other member. A leader whose disk has
-//! stalled does not notice that it has been replaced, which has two effects (etcd's issue 15247):
+//! stalled does not notice that it has been replaced, which has two effects:
 //!
 //! - It goes on renewing leases that the new leader is about to expire. So a renewal counts only once a
 //!   check, sent after its reply, shows that no other leader has taken over.

@@ -21,6 +21,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(promtool_accepts_the_metrics_and_the_alert_rules);
     suite.once(root_can_forget_a_lost_host);
     suite.once(after_a_restore_no_token_is_given_again);
+    suite.once(the_last_revision_is_warned_of_and_then_refused);
 }
 
 fn status_and_metrics_answer_while_etcd_is_down(world: World) {
@@ -145,4 +146,31 @@ fn after_a_restore_no_token_is_given_again(world: World) {
     for host in [&running, &restarted] {
         assert!(take_when_free(host) > last_token);
     }
+}
+
+fn the_last_revision_is_warned_of_and_then_refused(world: World) {
+    let mut lab = Lab::new(world, 1);
+    // etcd 3.4.23 cannot be told to skip revisions, so its one key gets a new one in a backup.
+    lab.etcdctl("put /elsewhere x");
+    lab.etcdctl("snapshot save backup.db");
+    let stored_as = |revision: u64| [&revision.to_be_bytes()[..], b"_", &[0; 8]].concat();
+    let mut backup = fs::read(lab.world.path("backup.db")).unwrap();
+    while let Some(at) = backup.windows(17).position(|bytes| bytes == stored_as(2)) {
+        backup[at..at + 17].copy_from_slice(&stored_as(9_007_199_240));
+    }
+    fs::write(lab.world.path("backup.db"), backup).unwrap();
+    lab.restore("backup.db --skip-hash-check");
+
+    let a = lab.host("a", LONG);
+    a.run(&["status"]).says(0, &["warning: etcd is past revision 7000000000"]);
+    a.run(&["claim", "job", "--", "printenv", "PRESENCED_GENERATION"]).says(0, &["90071992"]);
+    let _agents: Vec<_> = (0..20).map(|n| a.announce(&n.to_string())).collect();
+    for _ in 0..14 {
+        lab.etcdctl("put /elsewhere x");
+    }
+    for command in [&["list"][..], &["events"], &["claim", "job", "--", "true"]] {
+        a.run(command).says(3, &["etcd has reached revision 9007199254", "2^53"]);
+    }
+    a.run(&["status"]).says(0, &["not publishing: etcd has reached revision"]);
+    assert!(a.get("/v1/status")["seq"].as_u64().unwrap() < 1 << 53);
 }
