@@ -4,6 +4,7 @@
 use std::{
     fmt,
     path::PathBuf,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -42,6 +43,8 @@ impl fmt::Display for Server {
 pub struct Client {
     server: Server,
     sockets: Vec<PathBuf>,
+    /// The one of `sockets` that was connected to first. Clones of this client share it.
+    chosen_socket: Arc<OnceLock<PathBuf>>,
     /// If this is set, requests are about this host of the fleet only.
     host: Option<String>,
     /// If this is set, requests are about this user only.
@@ -61,8 +64,18 @@ pub struct Reply<T> {
 
 impl Client {
     /// Makes a client of the monitor that listens on the first of `sockets` that can be connected to.
+    ///
+    /// It then keeps to that socket, even while the monitor restarts. Another monitor would know
+    /// nothing of this one's sessions and claims, and so would seem to say that they have ended.
     pub fn of_monitor(sockets: Vec<PathBuf>) -> Self {
-        Self { server: Server::Monitor, sockets, host: None, uid: None, has_timeout: true }
+        Self {
+            server: Server::Monitor,
+            sockets,
+            chosen_socket: Arc::default(),
+            host: None,
+            uid: None,
+            has_timeout: true,
+        }
     }
 
     /// Makes a client of `presenced-fleet`, which asks about one host or, with `None`, about all.
@@ -159,9 +172,16 @@ impl Client {
 
     async fn connect(&self) -> Result<UnixStream, Error> {
         let mut attempts = Vec::new();
-        for socket in &self.sockets {
+        let sockets = match self.chosen_socket.get() {
+            Some(chosen) => std::slice::from_ref(chosen),
+            None => &self.sockets,
+        };
+        for socket in sockets {
             match UnixStream::connect(socket).await {
-                Ok(stream) => return Ok(stream),
+                Ok(stream) => {
+                    self.chosen_socket.get_or_init(|| socket.clone());
+                    return Ok(stream);
+                }
                 Err(error) => attempts.push((socket.clone(), error)),
             }
         }

@@ -62,7 +62,7 @@ pub struct Args {
     #[arg(long)]
     supervise: bool,
 
-    /// The longest that they get between SIGTERM and SIGKILL
+    /// When the supervisor stops the descendants, the longest time between SIGTERM and SIGKILL
     #[arg(long, value_name = "DURATION", default_value = "1s", requires = "supervise")]
     kill_after: Period,
 

@@ -80,7 +80,7 @@ fn print_fleet(status: &Status, hosts: &BTreeMap<String, HostStatus>) -> Result<
         &format!(", on {own_host}, with etcd at {etcd}{version}"),
     )?;
     if status.etcd_reachable == Some(false) {
-        writeln!(stdout(), "etcd is unreachable, so this is only what was last known.\n")?;
+        writeln!(stdout(), "etcd cannot be used, so this is only what was last known.\n")?;
     } else if status.etcd_full {
         writeln!(stdout(), "etcd is full, so this is only what was last published.\n")?;
     }

@@ -7,8 +7,11 @@
 
 use std::{
     fs::{self, File},
-    io::Write,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    io::{Read, Write},
+    os::unix::{
+        fs::symlink,
+        process::{CommandExt, ExitStatusExt},
+    },
     process::{Command, Stdio},
 };
 
@@ -23,20 +26,24 @@ use rustix::{
 };
 use serde_json::json;
 
-use crate::{Suite, world::*};
+use crate::{Suite, host::private_host, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.once(it_ends_as_its_command_does);
     suite.once(the_command_starts_as_it_would_without_a_supervisor);
     suite.once(each_signal_reaches_the_command);
+    suite.once(a_signal_to_its_parent_does_not_come_back_to_the_command);
+    suite.once(a_pipe_ends_when_the_command_closes_it);
     suite.once(whichever_process_is_killed_the_claim_outlasts_all_the_others);
     suite.once(with_both_supervisors_killed_a_worker_still_holds_the_claim);
     suite.once(a_released_claim_stops_everything_even_while_it_is_stopped);
     suite.once(a_restart_of_the_monitor_stops_nothing_unless_its_state_is_lost);
+    suite.once(another_monitor_is_not_asked_while_the_first_restarts);
     suite.once(workers_get_sigterm_and_time_when_the_command_exits);
     suite.once(a_worker_that_keeps_forking_is_caught);
     suite.once(children_from_before_the_exec_are_left_alone);
     suite.once(the_command_has_the_terminal);
+    suite.once(ctrl_c_reaches_a_command_in_its_own_process_group);
 }
 
 /// Returns the command that runs a shell script under the claim `job`.
@@ -114,6 +121,27 @@ fn each_signal_reaches_the_command(world: World) {
     supervisor.signal(Signal::ALARM);
     supervisor.await_end();
     assert_eq!(supervisor.child.as_mut().unwrap().wait().unwrap().signal(), Some(libc::SIGALRM));
+}
+
+fn a_signal_to_its_parent_does_not_come_back_to_the_command(world: World) {
+    let _monitor = world.start("");
+    let script = "trap 'exit 5' TERM; kill -USR1 $PPID; echo > ready; sleep 600 & wait";
+    let mut supervisor = Process::spawn(&mut supervised(&world, &[], script));
+    await_line(&world, "ready");
+    supervisor.signal(Signal::TERM);
+    assert_eq!(supervisor.exit_code(), Some(5));
+}
+
+fn a_pipe_ends_when_the_command_closes_it(world: World) {
+    let _monitor = world.start("");
+    let mut command = supervised(&world, &[], "echo ready; exec sleep 600 >&-");
+    let mut supervisor = Process::spawn(command.stdout(Stdio::piped()));
+    let mut pipe = supervisor.child.as_mut().unwrap().stdout.take().unwrap();
+    rustix::io::ioctl_fionbio(&pipe, true).unwrap();
+    let mut output = Vec::new();
+    wait_until("the end of the pipe", || pipe.read_to_end(&mut output).is_ok());
+    assert_eq!(output, b"ready\n");
+    assert!(!supervisor.has_ended());
 }
 
 fn whichever_process_is_killed_the_claim_outlasts_all_the_others(world: World) {
@@ -206,6 +234,33 @@ fn a_restart_of_the_monitor_stops_nothing_unless_its_state_is_lost(world: World)
     assert_eq!(holder.exit_code(), Some(3));
 }
 
+/// A client with no `--socket` tries the user's monitor and then the system's, which knows nothing of
+/// the claim.
+fn another_monitor_is_not_asked_while_the_first_restarts(world: World) {
+    let world = private_host(world);
+    let monitor = world.start("");
+    let runtime_dir = world.shared_dir("runtime");
+    fs::create_dir(runtime_dir.join("presenced")).unwrap();
+    symlink(world.api(), runtime_dir.join("presenced/presenced.sock")).unwrap();
+    let mut system = world.presenced();
+    system.env_remove("PRESENCED_SOCKET").stderr(Stdio::null());
+    system.args(["run", "reg", "--sources", "pidfd", "--state-dir", "system-state"]);
+    let _system_monitor = Process::spawn(&mut system);
+    let ask_system = || world.cli(&["list", "--socket", "/run/presenced/presenced.sock"]);
+    wait_until("the system's monitor", || ask_system().code == Some(0));
+
+    let mut command = world.presenced_as(ALICE);
+    command.env_remove("PRESENCED_SOCKET").env("XDG_RUNTIME_DIR", &runtime_dir);
+    command.args(["claim", "job", "--supervise", "--", "sh", "-c"]);
+    let holder = Process::spawn(command.arg("echo > runtime/ready; exec sleep 600"));
+    await_line(&world, "runtime/ready");
+    drop(monitor);
+    world.cli(&["claim", "job", "--wait", "--timeout", "500ms", "--", "true"]).says(3, &[]);
+    let monitor = world.start("");
+    assert_fits(&monitor.get("/v1/sessions/local/job"), json!({ "pid": holder.pid }));
+    assert!(!holder.has_ended());
+}
+
 fn workers_get_sigterm_and_time_when_the_command_exits(world: World) {
     let _monitor = world.start("");
     // The worker's parent is still there when the command exits, so only a search finds the worker.
@@ -254,17 +309,22 @@ fn children_from_before_the_exec_are_left_alone(world: World) {
     }
 }
 
-fn the_command_has_the_terminal(world: World) {
+/// Starts an interactive bash on a new terminal. Returns it, and the file that types on that terminal.
+fn interactive_shell(world: &World) -> (Process, File) {
     need_program("bash");
-    let _monitor = world.start("");
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = openpt(flags).unwrap_or_else(|error| skip("pty", error));
     unlockpt(&master).unwrap();
     let terminal = || Stdio::from(ioctl_tiocgptpeer(&master, flags).unwrap());
     let mut shell = world.program("setsid");
     shell.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("P", world.public_binary());
-    let _shell = Process::spawn(shell.stdin(terminal()).stdout(terminal()).stderr(terminal()));
-    let mut keyboard = File::from(master);
+    let shell = Process::spawn(shell.stdin(terminal()).stdout(terminal()).stderr(terminal()));
+    (shell, File::from(master))
+}
+
+fn the_command_has_the_terminal(world: World) {
+    let _monitor = world.start("");
+    let (_shell, mut keyboard) = interactive_shell(&world);
     let mut type_in = |text: &str| keyboard.write_all(text.as_bytes()).unwrap();
 
     let job = "trap 'echo INT >> seen' INT; echo $$ > script
@@ -286,4 +346,19 @@ fn the_command_has_the_terminal(world: World) {
     type_in("quit\n");
     assert_eq!(await_line(&world, "status"), "6");
     expect_seen(&["one", "INT", "quit"]);
+}
+
+fn ctrl_c_reaches_a_command_in_its_own_process_group(world: World) {
+    need_program("timeout");
+    let _monitor = world.start("");
+    let (_shell, mut keyboard) = interactive_shell(&world);
+    fs::write(
+        world.path("job"),
+        "trap 'echo INT > seen; exit' INT; echo > ready; sleep 600 & wait",
+    )
+    .unwrap();
+    keyboard.write_all(b"$P claim job --supervise -- timeout 600 sh job\n").unwrap();
+    await_line(&world, "ready");
+    keyboard.write_all(b"\x03").unwrap();
+    assert_eq!(await_line(&world, "seen"), "INT");
 }

@@ -96,6 +96,7 @@ impl Grant {
         key: &SessionKey,
         kill_after: Duration,
     ) -> Duration {
+        // The longest guarantee that a reply has given is close to the length of the host's lease.
         let Some(mut longest) = self.held_for() else { return pending().await };
         let mut end = self.asked + longest;
         loop {
@@ -103,6 +104,7 @@ impl Grant {
             let terminate_at = end.saturating_sub(kill_after.min(longest / 8));
             let Some(left) = terminate_at.checked_sub(uptime()) else { return end };
             let poll = async {
+                // The look-ups come closer together as the time runs out, to catch a late renewal.
                 sleep((longest / 16).min(left / 2).max(SHORTEST_POLL)).await;
                 let asked = uptime();
                 if asked >= terminate_at {

@@ -13,16 +13,15 @@ use tokio::time::sleep;
 use super::{
     Job,
     claim_watch::uptime,
-    descendants,
+    descendants, let_go_of_input_and_output,
     process::Process,
-    relay::pass_on,
-    sys::{Signals, exit_like, signal_child},
+    signals::{Received, Signals, exit_like, leads_its_own_group, signal_child, signal_group_of},
 };
 use crate::{Completion, Exit, Failure, narrate};
 
 struct Supervisor {
-    /// The process that the user started, and whose state a shell's job control sees.
-    first: Process,
+    /// The process that the user started. It owns the claim, and a shell's job control sees its state.
+    owner: Process,
     outer: Pid,
     /// The command, until it has been waited for. Its pid cannot be reused before that.
     command: Option<Pid>,
@@ -37,7 +36,7 @@ enum Reason {
     ClaimLost(&'static str),
 }
 
-pub fn run(mut job: Job, first: Process, outer: Pid, signals: Signals) -> Completion {
+pub fn run(mut job: Job, owner: Process, outer: Pid, signals: Signals) -> Completion {
     let name = narrate::session_name(&job.grant.reply.value);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if job.grant.has_run_out() {
@@ -50,16 +49,17 @@ pub fn run(mut job: Job, first: Process, outer: Pid, signals: Signals) -> Comple
     let child = job.command.spawn().map_err(|error| Failure::to_run(&job.command, &error))?;
     // A signal to the job's process group or session must not kill both supervisors.
     let _ = setsid();
+    let_go_of_input_and_output();
     let command = Some(Pid::from_child(&child));
-    let mut supervisor = Supervisor { first, outer, command, reason: None, kill_at: None };
+    let mut supervisor = Supervisor { owner, outer, command, reason: None, kill_at: None };
     let result = runtime.block_on(supervisor.until_time_to_kill(&job, signals));
     // The command needs no search, so it goes first.
     if let Some(command) = supervisor.command {
         signal_child(command, libc::SIGKILL);
     }
     descendants::kill_all();
-    // The first process may have been stopped along with the command, and it holds the claim.
-    first.signal(Signal::CONT);
+    // The owner may have been stopped along with the command, and the claim lasts until it exits.
+    owner.signal(Signal::CONT);
     result?;
     match supervisor.reason {
         Some(Reason::CommandExited(status)) => exit_like(status),
@@ -68,6 +68,7 @@ pub fn run(mut job: Job, first: Process, outer: Pid, signals: Signals) -> Comple
             Exit::CannotTell,
             anyhow!("{name} {cause}, so its command has been stopped"),
         )),
+        // The outer supervisor has died, so nobody is waiting for this status.
         None => Ok(Exit::No),
     }
 }
@@ -96,12 +97,24 @@ impl Supervisor {
                     is_lost = true;
                     self.stop(Reason::ClaimLost(loss.cause), loss.kill_at);
                 }
-                signal = signals.next() => {
-                    if let (signal, Some(command)) = (signal?, self.command) {
-                        pass_on(&signal, command);
-                    }
-                }
+                signal = signals.next() => self.pass_on(&signal?),
             }
+        }
+    }
+
+    /// Passes a signal on to the command, unless it is not meant for that or has reached it already.
+    fn pass_on(&self, signal: &Received) {
+        let Some(command) = self.command else { return };
+        // Some programs signal their parent when they are ready, and would die of that signal.
+        if signal.is_about_this_process() || signal.sender == Some(command) {
+            return;
+        }
+        let is_from_terminal = signal.is_from_terminal() || signal.was_queued_by(self.outer);
+        if !is_from_terminal {
+            signal_child(command, signal.number);
+        } else if leads_its_own_group(command) {
+            // The command has left the terminal's foreground group, as `timeout` does.
+            signal_group_of(command, signal.number);
         }
     }
 
@@ -113,11 +126,11 @@ impl Supervisor {
             if Some(pid) != self.command {
                 continue;
             }
-            // The first process stops and continues with the command, so that Ctrl-Z works in a shell.
+            // The owner stops and continues with the command, so that Ctrl-Z works in a shell.
             if status.stopped() {
-                self.first.signal(Signal::STOP);
+                self.owner.signal(Signal::STOP);
             } else if status.continued() {
-                self.first.signal(Signal::CONT);
+                self.owner.signal(Signal::CONT);
             } else {
                 self.command = None;
                 exit_status = Some(ExitStatus::from_raw(status.as_raw()));

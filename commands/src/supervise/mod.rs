@@ -10,16 +10,20 @@
 //! Both supervisors are subreapers, so a process whose parent dies stays their descendant. If either is
 //! killed, the other kills all the rest. All of them have the claim's inherited socket, so the claim
 //! lasts until the last one has gone.
+//!
+//! In one case there is a third process at the top, which owns the claim and only passes signals on.
+//! [`run`] says when.
 
 mod claim_watch;
 mod descendants;
 mod inner;
 mod process;
 mod relay;
-#[expect(unsafe_code, reason = "neither std nor rustix offers fork or signalfd")]
-mod sys;
+#[expect(unsafe_code, reason = "neither std nor rustix offers signalfd or sigqueue")]
+mod signals;
 
 use std::{
+    fs::File,
     io,
     process::{Command, ExitStatus},
     time::Duration,
@@ -27,10 +31,13 @@ use std::{
 
 use anyhow::Context;
 use presenced_client::Client;
-use rustix::process::{Pid, Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
+use rustix::{
+    process::{Pid, Signal, getpid, set_child_subreaper, set_parent_process_death_signal},
+    stdio::{dup2_stdin, dup2_stdout},
+};
 
 pub use self::claim_watch::{Grant, uptime};
-use self::{process::Process, relay::relay, sys::Signals};
+use self::{process::Process, relay::relay, signals::Signals};
 use crate::{Completion, Exit};
 
 pub struct Job {
@@ -49,7 +56,7 @@ pub fn check_host() -> anyhow::Result<()> {
 
 /// Runs the job, and ends this process as the command has ended. The caller must have only one thread.
 pub fn run(job: Job) -> Completion {
-    let first = Process::current()?;
+    let owner = Process::current()?;
     let signals = Signals::block_all()?;
     let mut parent = None;
     // A shell that execs us can leave us its children, such as a `tee` for its output. A subreaper
@@ -57,6 +64,7 @@ pub fn run(job: Job) -> Completion {
     if descendants::any_left() {
         let this = getpid();
         if let Some(outer) = fork()? {
+            let_go_of_input_and_output();
             return finish(relay(outer, None, &signals)?);
         }
         parent = Some(this);
@@ -64,24 +72,40 @@ pub fn run(job: Job) -> Completion {
     let this = getpid();
     set_child_subreaper(Some(this))?;
     if let Some(inner) = fork()? {
+        let_go_of_input_and_output();
         let status = relay(inner, parent, &signals);
         descendants::kill_all();
         return finish(status?);
     }
     set_child_subreaper(Some(getpid()))?;
-    inner::run(job, first, this, signals)
+    inner::run(job, owner, this, signals)
 }
 
+/// Ends this process as its child has ended. With no status, its parent has died and nobody is waiting.
 fn finish(status: Option<ExitStatus>) -> Completion {
     match status {
-        Some(status) => sys::exit_like(status),
+        Some(status) => signals::exit_like(status),
         None => Ok(Exit::No),
     }
 }
 
+/// Leaves standard input and output to the command, so that a pipe ends when the command closes it.
+fn let_go_of_input_and_output() {
+    if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+        let _ = dup2_stdin(&null);
+        let _ = dup2_stdout(&null);
+    }
+}
+
 /// Forks, and returns the child's pid in the parent. The child is woken when its parent dies.
+#[expect(unsafe_code, reason = "neither std nor rustix offers fork")]
 fn fork() -> io::Result<Option<Pid>> {
-    let child = sys::fork()?;
+    // SAFETY: `presenced claim` has one thread, so the child can find no lock held.
+    let result = unsafe { libc::fork() };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let child = Pid::from_raw(result);
     if child.is_none() {
         // SIGCONT also wakes a process that has been stopped.
         set_parent_process_death_signal(Some(Signal::CONT))?;

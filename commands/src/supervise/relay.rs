@@ -2,13 +2,9 @@
 
 use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus};
 
-use rustix::process::{Pid, WaitOptions, getpid, getppid, wait};
+use rustix::process::{Pid, WaitOptions, getppid, wait};
 
-use super::sys::{Received, Signals, signal_child};
-
-/// The terminal sends these to a whole process group, so the command has got them already.
-const FROM_THE_TERMINAL: [i32; 6] =
-    [libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGWINCH];
+use super::signals::{Signals, leads_its_own_group, queue_for_child, signal_child};
 
 /// Returns the child's exit status, or `None` as soon as `parent`, if there is one, has died.
 pub fn relay(child: Pid, parent: Option<Pid>, signals: &Signals) -> io::Result<Option<ExitStatus>> {
@@ -26,16 +22,15 @@ pub fn relay(child: Pid, parent: Option<Pid>, signals: &Signals) -> io::Result<O
         if parent.is_some() && getppid() != parent {
             return Ok(None);
         }
-        pass_on(&signals.next()?, child);
-    }
-}
-
-/// Passes a signal on to the child, unless it is not meant for the command or has reached it already.
-pub fn pass_on(signal: &Received, child: Pid) {
-    let is_from_terminal = signal.is_from_kernel && FROM_THE_TERMINAL.contains(&signal.number);
-    // A write to a closed pipe raises SIGPIPE, with the writer as its sender.
-    let is_our_own = signal.number == libc::SIGCHLD || signal.sender == Some(getpid());
-    if !is_from_terminal && !is_our_own {
-        signal_child(child, signal.number);
+        let signal = signals.next()?;
+        if signal.is_from_terminal() {
+            // The command has usually got it too, but only the inner supervisor can tell. It knows
+            // such a signal by its having been queued.
+            if leads_its_own_group(child) {
+                queue_for_child(child, signal.number);
+            }
+        } else if !signal.is_about_this_process() {
+            signal_child(child, signal.number);
+        }
     }
 }

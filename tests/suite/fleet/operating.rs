@@ -31,7 +31,7 @@ fn status_and_metrics_answer_while_etcd_is_down(world: World) {
     lab.members[0].process = None;
     // In the second round the daemon has never seen etcd.
     for last_known in ["REACHABLE\na ", "REACHABLE\n\n"] {
-        let phrases = ["etcd is unreachable", "not publishing: cannot reach etcd", last_known];
+        let phrases = ["etcd cannot be used", "not publishing: cannot reach etcd", last_known];
         a.run(&["status"]).says(0, &phrases);
         assert_fits(&a.get("/v1/status?host=b"), json!({ "etcd_reachable": false }));
         let metrics = a.run(&["metrics"]).says(0, &["_etcd_reachable 0", "_publishing 0"]);

@@ -1,4 +1,4 @@
-//! The system calls of `claim --supervise` that need `unsafe`.
+//! How a supervisor receives signals, sends them to its child, and dies of one.
 
 use std::{
     fs::File,
@@ -15,10 +15,15 @@ use std::{
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{
-        DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
+        DumpableBehavior, Pid, Signal, getpgid, getpid, set_dumpable_behavior,
+        set_parent_process_death_signal,
     },
 };
 use tokio::io::{Interest, unix::AsyncFd};
+
+/// The terminal sends these to the whole process group that is in the foreground.
+const FROM_THE_TERMINAL: [i32; 6] =
+    [libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGWINCH];
 
 /// Every signal that is sent to this process, read from a signalfd. After a fork, each process reads
 /// its own signals from it.
@@ -32,7 +37,23 @@ pub struct Received {
     pub number: i32,
     /// The process that sent it, if one did.
     pub sender: Option<Pid>,
-    pub is_from_kernel: bool,
+    /// Its `si_code`, which says how it was sent.
+    code: i32,
+}
+
+impl Received {
+    pub fn is_from_terminal(&self) -> bool {
+        self.code == libc::SI_KERNEL && FROM_THE_TERMINAL.contains(&self.number)
+    }
+
+    pub fn was_queued_by(&self, sender: Pid) -> bool {
+        self.code == libc::SI_QUEUE && self.sender == Some(sender)
+    }
+
+    /// Returns whether it only tells this process of a child, or of its own write to a closed pipe.
+    pub fn is_about_this_process(&self) -> bool {
+        self.number == libc::SIGCHLD || self.sender == Some(getpid())
+    }
 }
 
 impl Signals {
@@ -59,7 +80,7 @@ impl Signals {
         Ok(Received {
             number: field(offset_of!(Info, ssi_signo)),
             sender: Pid::from_raw(field(offset_of!(Info, ssi_pid)).max(0)),
-            is_from_kernel: field(offset_of!(Info, ssi_code)) == libc::SI_KERNEL,
+            code: field(offset_of!(Info, ssi_code)),
         })
     }
 
@@ -105,16 +126,27 @@ impl AsyncSignals {
     }
 }
 
-/// Forks, and returns the child's pid in the parent.
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: `presenced claim` has one thread, so the child can find no lock held.
-    Ok(Pid::from_raw(check(unsafe { libc::fork() })?))
-}
-
 /// Sends any signal, even a real-time one, to a child that has not been waited for.
 pub fn signal_child(child: Pid, number: i32) {
     // SAFETY: the call takes only numbers.
     unsafe { libc::kill(child.as_raw_pid(), number) };
+}
+
+/// Does the same with `sigqueue`, which the child can tell from `kill`.
+pub fn queue_for_child(child: Pid, number: i32) {
+    let no_value = libc::sigval { sival_ptr: ptr::null_mut() };
+    // SAFETY: the kernel only copies the pointer.
+    unsafe { libc::sigqueue(child.as_raw_pid(), number, no_value) };
+}
+
+pub fn leads_its_own_group(child: Pid) -> bool {
+    getpgid(Some(child)) == Ok(child)
+}
+
+/// Signals the process group that is led by a child that has not been waited for.
+pub fn signal_group_of(child: Pid, number: i32) {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::killpg(child.as_raw_pid(), number) };
 }
 
 /// Ends this process with the same exit code, or by the same signal.
