@@ -11,11 +11,16 @@ use std::{
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header::HOST};
+use parking_lot::Mutex;
 use presenced_api::{LOG_HEADER, reply::ErrorBody, request::HEAD_LIMIT};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
-use crate::{Error, Refusal, Unreachable, route::Route, transport};
+use crate::{
+    Error, Refusal, Unreachable,
+    route::Route,
+    transport::{self, Connection},
+};
 
 /// How long a reply may take. It starts again whenever a starting monitor reports progress.
 pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,7 +43,7 @@ impl fmt::Display for Server {
     }
 }
 
-/// A client of one server. It opens a new connection for each request.
+/// A client of one server. By default, it opens a new connection for each request.
 #[derive(Clone)]
 pub struct Client {
     server: Server,
@@ -50,6 +55,8 @@ pub struct Client {
     /// If this is set, requests are about this user only.
     uid: Option<u32>,
     has_timeout: bool,
+    /// If this is set, it keeps the last request's connection for the next request.
+    kept_connection: Option<Arc<Mutex<Option<Connection>>>>,
 }
 
 /// A successful reply.
@@ -75,6 +82,7 @@ impl Client {
             host: None,
             uid: None,
             has_timeout: true,
+            kept_connection: None,
         }
     }
 
@@ -91,6 +99,13 @@ impl Client {
     /// Turns off the 30-second timeout, for a caller that sets its own.
     pub fn without_timeout(self) -> Self {
         Self { has_timeout: false, ..self }
+    }
+
+    /// Returns a client that uses a connection again, which makes a request quicker. It suits requests
+    /// that follow each other closely: an idle connection counts against the user's limit, and a
+    /// request fails if the server closes the connection just then.
+    pub fn keeping_its_connection(&self) -> Self {
+        Self { kept_connection: Some(Arc::default()), ..self.clone() }
     }
 
     pub fn server(&self) -> Server {
@@ -161,13 +176,27 @@ impl Client {
             .header(HOST, "presenced")
             .body(Full::new(body))
             .expect("the route is percent-encoded and is not too long");
-        let sent = transport::send(self.connect().await?, request).await;
+        let mut connection = self.connection().await?;
+        let sent = connection.send_request(request).await;
         let response = sent.map_err(|error| self.transport_error(error))?;
+        if let Some(kept) = &self.kept_connection {
+            *kept.lock() = Some(connection);
+        }
         if response.status().is_success() {
             Ok(response)
         } else {
             Err(self.read_refusal(response).await?)
         }
+    }
+
+    /// Returns the kept connection, unless it has been closed or is still carrying a reply, or a new one.
+    async fn connection(&self) -> Result<Connection, Error> {
+        if let Some(kept) = &self.kept_connection
+            && let Some(connection) = kept.lock().take_if(|connection| connection.is_ready())
+        {
+            return Ok(connection);
+        }
+        transport::open(self.connect().await?).await.map_err(|error| self.transport_error(error))
     }
 
     async fn connect(&self) -> Result<UnixStream, Error> {

@@ -1,4 +1,4 @@
-//! Sends one HTTP request over a connected UNIX socket.
+//! Speaks HTTP over a connected UNIX socket.
 
 use std::{
     io::{self, ErrorKind},
@@ -8,23 +8,21 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::Full;
-use hyper::{Request, Response, body::Incoming};
+use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::UnixStream,
 };
 
-/// Returns once the reply's head has arrived, however long that takes.
-pub(crate) async fn send(
-    stream: UnixStream,
-    request: Request<Full<Bytes>>,
-) -> hyper::Result<Response<Incoming>> {
+/// The handle that requests are sent through. Dropping it closes the connection after the last reply.
+pub(crate) type Connection = http1::SendRequest<Full<Bytes>>;
+
+pub(crate) async fn open(stream: UnixStream) -> hyper::Result<Connection> {
     let stream = WriteFirst { stream, has_written: false, reader: None };
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    sender.send_request(request).await
+    let (connection, task) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(task);
+    Ok(connection)
 }
 
 /// A socket that lets hyper read a refusal that the server sent without waiting for the request.

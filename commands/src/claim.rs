@@ -137,6 +137,8 @@ fn make_inherited_socket() -> io::Result<OwnedFd> {
 
 /// Asks for the claim. With `--wait`, it asks again when the holder ends or the server is back.
 async fn acquire(client: &Client, args: &Args, body: &ClaimBody) -> Result<Grant, Failure> {
+    // A standby takes over sooner if it need not connect again.
+    let client = client.keeping_its_connection();
     let deadline = args.timeout.map(|limit| Instant::now() + limit.0);
     let time_left = || deadline.map_or(Duration::MAX, |end| end.duration_since(Instant::now()));
     let timed_out = |cause: anyhow::Error| Failure(Exit::CannotTell, cause.context("timed out"));

@@ -40,6 +40,8 @@ struct Caller {
 impl Monitor {
     pub fn new(socket: PathBuf, timeout: Duration, fleet: Arc<Fleet>) -> Self {
         let client = Client::of_monitor(vec![socket.clone()]).without_timeout();
+        // The engine's polls keep the connection in use, so it is open when a claim needs it.
+        let client = client.keeping_its_connection();
         Self { caller: Caller { client, socket, timeout, fleet }, stream: None }
     }
 
