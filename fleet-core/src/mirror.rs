@@ -44,6 +44,8 @@ struct Replay {
     replica: Replica,
     /// The replay is over once the replica has the events of this revision.
     target: i64,
+    /// Whether the watch has delivered any of it.
+    has_begun: bool,
 }
 
 enum Step {
@@ -109,7 +111,9 @@ impl Mirror {
             Step::Loading { snapshot, target } => {
                 let Some(result) = snapshot.poll(cx) else { return false };
                 let target = *target;
-                result.map(|replica| self.start_replay(Replay { replica, target }, cx))
+                result.map(|replica| {
+                    self.start_replay(Replay { replica, target, has_begun: false }, cx)
+                })
             }
             Step::Watching(reply) => {
                 let Some(result) = reply.take() else { return self.time_out_watch(quorum, cx) };
@@ -189,7 +193,10 @@ impl Mirror {
     fn apply(&mut self, changes: &[KeyValue], quorum: &mut Quorum, cx: &mut Context) -> Step {
         for changes in changes.chunk_by(|one, next| one.revision == next.revision) {
             let replica = match &mut self.replay {
-                Some(replay) => &mut replay.replica,
+                Some(replay) => {
+                    replay.has_begun = true;
+                    &mut replay.replica
+                }
                 None => &mut self.replica,
             };
             if changes[0].revision <= replica.revision {
@@ -213,14 +220,19 @@ impl Mirror {
     }
 
     /// Leaves a member whose watch does not deliver what a check has shown. Returns whether it did.
-    fn time_out_watch(&self, quorum: &Quorum, cx: &mut Context) -> bool {
+    fn time_out_watch(&mut self, quorum: &Quorum, cx: &mut Context) -> bool {
         let Some(check) = quorum.oldest_unconfirmed() else { return false };
-        let timeout = match self.replay {
-            Some(_) => LOAD_TIMEOUT,
-            None => (cx.config.ttl / 2).max(SHORTEST_WATCH_TIMEOUT),
+        // etcd sends a replay as one message, which can be large. Silence after that means a lost event.
+        let timeout = if self.replay.as_ref().is_some_and(|replay| !replay.has_begun) {
+            LOAD_TIMEOUT
+        } else {
+            (cx.config.ttl / 2).max(SHORTEST_WATCH_TIMEOUT)
         };
         if !cx.clock.has_reached(check.answered.max(self.last_delivery) + timeout) {
             return false;
+        }
+        if self.replay.is_some() {
+            self.has_replay_failed = true;
         }
         cx.etcd.leave_member("its watch has fallen silent");
         true

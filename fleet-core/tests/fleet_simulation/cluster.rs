@@ -75,6 +75,8 @@ pub struct Cluster {
     /// The next revision of each connection's watch.
     watches: BTreeMap<Link, i64>,
     has_faulty_watches: bool,
+    /// The next watch that reaches this revision leaves it out.
+    pub revision_to_lose: Option<i64>,
     last_lease: i64,
     rng: fastrand::Rng,
     pub stale_renewals: u64,
@@ -94,6 +96,7 @@ impl Cluster {
             waiting: Vec::new(),
             watches: BTreeMap::new(),
             has_faulty_watches,
+            revision_to_lose: None,
             last_lease: 0,
             rng,
             stale_renewals: 0,
@@ -343,6 +346,9 @@ impl Cluster {
         let (&revision, changes) =
             self.store.history.range(*next..).next().filter(|it| *it.0 <= known)?;
         *next = revision + 1;
+        if self.revision_to_lose.take_if(|lost| *lost == revision).is_some() {
+            return None;
+        }
         let has_events = changes.iter().any(|change| change.key.ends_with(b"/journal"));
         if self.has_faulty_watches {
             match self.rng.u8(..100) {

@@ -189,6 +189,20 @@ fn a_host_that_missed_a_restore_notices_the_other_history() {
 }
 
 #[test]
+fn a_replay_whose_last_event_is_lost_is_soon_given_up() {
+    in_each_world(Setup::default, |world, holder| {
+        world.is_busy = false;
+        world.run_for(MOMENT);
+        let restarted = (holder + 1) % 3;
+        world.cluster.revision_to_lose = Some(world.cluster.store.revision);
+        world.inject(Fault::FleetDown(restarted), MOMENT);
+        world.run_for(TTL);
+        assert_eq!(world.cluster.revision_to_lose, None);
+        assert!(world.hosts[restarted].engine().is_ready());
+    });
+}
+
+#[test]
 fn the_last_revision_is_warned_of_and_then_refused() {
     let near_the_end = || Setup { first_revision: 9_007_199_200, ..many_agents() };
     in_each_world(near_the_end, |world, holder| {
