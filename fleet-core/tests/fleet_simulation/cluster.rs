@@ -69,7 +69,7 @@ pub struct Cluster {
     term: u64,
     /// When the members stop waiting for the leader, while it does not serve.
     election_at: Option<Duration>,
-    /// When the leader last began to serve.
+    /// When the leader last began to serve, or a watch last lost an event.
     pub stable_since: Duration,
     waiting: Vec<Call>,
     /// The next revision of each connection's watch.
@@ -284,7 +284,7 @@ impl Cluster {
                 Ok(Reply::default())
             }
             Request::NextChanges => {
-                self.next_changes(call.link)?.map(|keys| Reply { keys, ..Reply::default() })
+                self.next_changes(call.link, now)?.map(|keys| Reply { keys, ..Reply::default() })
             }
             _ if !self.is_usable(member) => return None,
             Request::Txn(ref txn) => self.store.txn(txn),
@@ -337,7 +337,11 @@ impl Cluster {
         Some(LeaseInfo { id, seconds_left: ttl.as_secs() as i64, ..LeaseInfo::default() })
     }
 
-    fn next_changes(&mut self, link: Link) -> Option<Result<Vec<KeyValue>, Failure>> {
+    fn next_changes(
+        &mut self,
+        link: Link,
+        now: Duration,
+    ) -> Option<Result<Vec<KeyValue>, Failure>> {
         let next = self.watches.get_mut(&link)?;
         if *next < self.store.compacted {
             return Some(Err(Failure::NoSuchRevision));
@@ -352,7 +356,10 @@ impl Cluster {
         let has_events = changes.iter().any(|change| change.key.ends_with(b"/journal"));
         if self.has_faulty_watches {
             match self.rng.u8(..100) {
-                0 if has_events => return None,
+                0 if has_events => {
+                    self.stable_since = now;
+                    return None;
+                }
                 1..5 => *next = (revision - self.rng.i64(0..5)).max(self.store.compacted),
                 _ => {}
             }
