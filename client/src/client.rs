@@ -101,7 +101,7 @@ impl Client {
         Self { has_timeout: false, ..self }
     }
 
-    /// Returns a client that uses a connection again, which makes a request quicker. It suits requests
+    /// Returns a client that reuses its connection, which makes a request quicker. It suits requests
     /// that follow each other closely: an idle connection counts against the user's limit, and a
     /// request fails if the server closes the connection just then.
     pub fn keeping_its_connection(&self) -> Self {
@@ -176,7 +176,7 @@ impl Client {
             .header(HOST, "presenced")
             .body(Full::new(body))
             .expect("the route is percent-encoded and is not too long");
-        let mut connection = self.connection().await?;
+        let mut connection = self.kept_or_new_connection().await?;
         let sent = connection.send_request(request).await;
         let response = sent.map_err(|error| self.transport_error(error))?;
         if let Some(kept) = &self.kept_connection {
@@ -189,8 +189,8 @@ impl Client {
         }
     }
 
-    /// Returns the kept connection, unless it has been closed or is still carrying a reply, or a new one.
-    async fn connection(&self) -> Result<Connection, Error> {
+    /// Returns the kept connection if it is open and idle. Otherwise it opens a new one.
+    async fn kept_or_new_connection(&self) -> Result<Connection, Error> {
         if let Some(kept) = &self.kept_connection
             && let Some(connection) = kept.lock().take_if(|connection| connection.is_ready())
         {

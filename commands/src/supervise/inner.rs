@@ -13,8 +13,9 @@ use tokio::time::sleep;
 use super::{
     Job,
     claim_watch::uptime,
-    descendants, let_go_of_input_and_output,
+    descendants,
     process::Process,
+    redirect_stdin_and_stdout_to_null,
     signals::{Received, Signals, exit_like, leads_its_own_group, signal_child, signal_group_of},
 };
 use crate::{Completion, Exit, Failure, narrate};
@@ -49,7 +50,7 @@ pub fn run(mut job: Job, owner: Process, outer: Pid, signals: Signals) -> Comple
     let child = job.command.spawn().map_err(|error| Failure::to_run(&job.command, &error))?;
     // A signal to the job's process group or session must not kill both supervisors.
     let _ = setsid();
-    let_go_of_input_and_output();
+    redirect_stdin_and_stdout_to_null();
     let command = Some(Pid::from_child(&child));
     let mut supervisor = Supervisor { owner, outer, command, reason: None, kill_at: None };
     let result = runtime.block_on(supervisor.until_time_to_kill(&job, signals));
@@ -109,6 +110,7 @@ impl Supervisor {
         if signal.is_about_this_process() || signal.sender == Some(command) {
             return;
         }
+        // The outer supervisor uses `sigqueue` only for the signals that it got from the terminal.
         let is_from_terminal = signal.is_from_terminal() || signal.was_queued_by(self.outer);
         if !is_from_terminal {
             signal_child(command, signal.number);

@@ -11,8 +11,8 @@
 //! killed, the other kills all the rest. All of them have the claim's inherited socket, so the claim
 //! lasts until the last one has gone.
 //!
-//! In one case there is a third process at the top, which owns the claim and only passes signals on.
-//! [`run`] says when.
+//! If the process that the user started already has children, it stays above the two supervisors as a
+//! third process, which owns the claim and only passes signals on. [`run`] says why.
 
 mod claim_watch;
 mod descendants;
@@ -64,7 +64,7 @@ pub fn run(job: Job) -> Completion {
     if descendants::any_left() {
         let this = getpid();
         if let Some(outer) = fork()? {
-            let_go_of_input_and_output();
+            redirect_stdin_and_stdout_to_null();
             return finish(relay(outer, None, &signals)?);
         }
         parent = Some(this);
@@ -72,7 +72,7 @@ pub fn run(job: Job) -> Completion {
     let this = getpid();
     set_child_subreaper(Some(this))?;
     if let Some(inner) = fork()? {
-        let_go_of_input_and_output();
+        redirect_stdin_and_stdout_to_null();
         let status = relay(inner, parent, &signals);
         descendants::kill_all();
         return finish(status?);
@@ -90,7 +90,7 @@ fn finish(status: Option<ExitStatus>) -> Completion {
 }
 
 /// Leaves standard input and output to the command, so that a pipe ends when the command closes it.
-fn let_go_of_input_and_output() {
+fn redirect_stdin_and_stdout_to_null() {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
         let _ = dup2_stdin(&null);
         let _ = dup2_stdout(&null);
@@ -101,11 +101,7 @@ fn let_go_of_input_and_output() {
 #[expect(unsafe_code, reason = "neither std nor rustix offers fork")]
 fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: `presenced claim` has one thread, so the child can find no lock held.
-    let result = unsafe { libc::fork() };
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let child = Pid::from_raw(result);
+    let child = Pid::from_raw(signals::check(unsafe { libc::fork() })?);
     if child.is_none() {
         // SIGCONT also wakes a process that has been stopped.
         set_parent_process_death_signal(Some(Signal::CONT))?;

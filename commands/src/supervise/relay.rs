@@ -24,8 +24,9 @@ pub fn relay(child: Pid, parent: Option<Pid>, signals: &Signals) -> io::Result<O
         }
         let signal = signals.next()?;
         if signal.is_from_terminal() {
-            // The command has usually got it too, but only the inner supervisor can tell. It knows
-            // such a signal by its having been queued.
+            // The terminal does not signal the inner supervisor, which is in another session and
+            // must decide whether the command has got this signal. Sending it with `sigqueue`
+            // instead of `kill` tells that supervisor that it came from the terminal.
             if leads_its_own_group(child) {
                 queue_for_child(child, signal.number);
             }

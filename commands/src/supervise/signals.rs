@@ -169,6 +169,7 @@ pub fn exit_like(status: ExitStatus) -> ! {
     std::process::exit(status.code().unwrap_or(1))
 }
 
-fn check(result: i32) -> io::Result<i32> {
+/// Turns the -1 of a failed libc call into its error.
+pub fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
