@@ -1,7 +1,8 @@
 //! Names the backing claims, and releases those that are no longer wanted.
 //!
 //! For each fleet claim that is held on this host, the engine takes a `local` claim on the monitor on
-//! the holder's behalf, so that the monitor reports the holder's death.
+//! the holder's behalf, so that the monitor reports the holder's death. A process that waits for
+//! a fleet claim can have one too, as `publisher/standbys.rs` explains.
 
 use std::{
     collections::{BTreeSet, VecDeque},

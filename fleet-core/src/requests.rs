@@ -182,12 +182,19 @@ impl Open {
         // A claim that seems free goes straight to the publisher, since its transaction is the test.
         // Any reason to refuse one is first checked with etcd.
         if let Request::Claim { uid, id, .. } = &self.request
-            && holder_elsewhere(*uid, id, parts, cx).is_none()
+            && (holder_elsewhere(*uid, id, parts, cx).is_none() || self.is_new_standby(parts, cx))
             && why_no_claim(parts, cx).is_none()
         {
             return self.after_catching_up(parts, cx);
         }
         Next::Enter(Stage::CatchingUp(parts.quorum.ask()))
+    }
+
+    /// Returns whether the publisher must see this request even if another host has the claim, so that
+    /// the process becomes the standby.
+    fn is_new_standby(&self, parts: &Parts, cx: &Context) -> bool {
+        let Request::Claim { uid, id, is_standby: true, .. } = &self.request else { return false };
+        parts.publisher.has_room_for_standby(*uid, id) && why_no_claim(parts, cx).is_none()
     }
 
     fn after_catching_up(&self, parts: &mut Parts, cx: &Context) -> Next {
@@ -203,16 +210,23 @@ impl Open {
                 parts.member_status.refresh();
                 Next::Enter(Stage::AskingMember)
             }
-            Request::Claim { uid, id, body } => {
-                if let Some(holder) = holder_elsewhere(*uid, id, parts, cx) {
+            Request::Claim { uid, id, body, is_standby } => {
+                if let Some(holder) = holder_elsewhere(*uid, id, parts, cx)
+                    && !self.is_new_standby(parts, cx)
+                {
                     return refuse(Refusal::Held(holder.into()));
                 }
                 if let Some(refusal) = why_no_claim(parts, cx) {
                     return refuse(refusal);
                 }
                 let (responder, outcome) = Pending::new();
-                let request =
-                    ClaimRequest { uid: *uid, id: id.clone(), body: body.clone(), responder };
+                let request = ClaimRequest {
+                    uid: *uid,
+                    id: id.clone(),
+                    body: body.clone(),
+                    is_standby: *is_standby,
+                    responder,
+                };
                 parts.publisher.request_claim(request);
                 Next::Enter(Stage::Claiming(outcome))
             }

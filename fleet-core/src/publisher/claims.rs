@@ -3,20 +3,25 @@
 //!
 //! Each of the two has a *generation*. The backing claim's is the number of its first event, and the
 //! fleet claim's, which is its fencing token, is the revision that created its key.
+//!
+//! A *standby*, which has been waiting for the claim, has its backing claim already. So its key is
+//! created at once, while the monitor is asked whether that backing claim still stands.
 
 use std::{num::NonZeroU64, sync::Arc};
 
 use anyhow::{Context as _, Result, anyhow};
 use presenced_api::{FLEET, View, request::ClaimBody};
 
-use super::{host_keys::renamed, writer::Writer};
+use super::{
+    creation::{Creation, CreationResult},
+    host_keys::{HostKeys, renamed},
+    standbys::Standby,
+    writer::Writer,
+};
 use crate::{
     backing::{Releases, backing_id},
-    connection::EtcdReply,
     context::Context,
-    etcd::{Condition, Reply, Txn},
-    event,
-    keys::{Claim, Key},
+    keys::Claim,
     messages::Refusal,
     monitor::Claimed,
     monitor_link::MonitorReply,
@@ -33,6 +38,8 @@ pub struct ClaimRequest {
     pub uid: u32,
     pub id: Arc<str>,
     pub body: Box<ClaimBody>,
+    /// If another host has the claim, the process is to become its standby.
+    pub is_standby: bool,
     pub responder: Responder<Outcome>,
 }
 
@@ -46,6 +53,15 @@ pub enum Outcome {
 }
 
 impl ClaimRequest {
+    fn backing_id(&self) -> String {
+        backing_id(self.uid, &self.id)
+    }
+
+    /// Takes the backing claim, or renews it if the process has it.
+    fn ask_monitor(&self, cx: &mut Context) -> MonitorReply<Claimed> {
+        cx.monitor.claim(self.backing_id(), self.body.clone())
+    }
+
     /// Passes the outcome on. A claim that is granted after its client has left is released again.
     pub(super) fn answer(self, outcome: Outcome, releases: &mut Releases) {
         if let Err(Outcome::Stored { claim, is_new: true }) = self.responder.send(outcome) {
@@ -66,10 +82,12 @@ pub enum Claiming {
     Absorbing(Box<View>),
     /// Those events are being committed.
     Committing(Box<View>),
-    Creating {
-        reply: EtcdReply,
-        claim: Box<Claim>,
-    },
+    Creating(Box<Creation>),
+    /// The key is being created for a standby, and its backing claim is being renewed.
+    Renewing(MonitorReply<Claimed>, Box<Creation>),
+    /// The monitor has not renewed that backing claim. So the key is given up, and the request starts
+    /// again as any other.
+    Undoing(Box<Creation>),
     Decided(Outcome),
 }
 
@@ -96,7 +114,24 @@ impl Claiming {
         *self = match self {
             // A release may have been asked for since this request's turn came.
             Self::Starting if !releases.is_empty() => return Ok(false),
-            Self::Starting => start(request, writer, cx),
+            Self::Starting if is_past_limit(request, writer) => {
+                Self::Decided(Outcome::Refused(Refusal::TooManyClaims))
+            }
+            Self::Starting => match writer.host_keys.standbys.take(&request.backing_id()) {
+                None => Self::Backing(request.ask_monitor(cx)),
+                Some(Standby { body, backing, .. }) if body == request.body => {
+                    let mut claim = new_claim(request, backing.clone(), replica, cx);
+                    claim.session.since = cx.clock.wall();
+                    claim.waited_ms = Some(cx.clock.wall().since(backing.since).as_millis() as u64);
+                    let creation = Creation::start(claim, backing, writer, revisions, cx);
+                    Self::Renewing(request.ask_monitor(cx), creation)
+                }
+                // A standby makes way, since it may have stopped or lost interest.
+                Some(Standby { backing, .. }) => {
+                    releases.add(backing.id.to_string(), backing.generation);
+                    Self::Starting
+                }
+            },
             Self::Backing(reply) => {
                 let Some(result) = reply.take() else { return Ok(false) };
                 take_backing(result.map_err(|cause| anyhow!(cause))?, request, writer)?
@@ -116,37 +151,65 @@ impl Claiming {
                 }
                 None => {
                     let claim = new_claim(request, *backing.clone(), replica, cx);
-                    let reply = cx.commit(create_transaction(&claim, writer, revisions, cx));
-                    Self::Creating { reply, claim: claim.into() }
+                    Self::Creating(Creation::start(claim, *backing.clone(), writer, revisions, cx))
                 }
             },
-            Self::Creating { reply, claim } => {
+            Self::Renewing(reply, _) => {
                 let Some(result) = reply.take() else { return Ok(false) };
-                Self::Decided(take_creation(result?, claim.clone(), writer, releases)?)
+                let claimed = result.map_err(|cause| anyhow!(cause))?;
+                std::mem::take(self).after_renewal(claimed)
+            }
+            Self::Creating(creation) => {
+                let Some(result) = creation.take_result(writer)? else { return Ok(false) };
+                Self::Decided(decide(
+                    result,
+                    creation,
+                    request,
+                    &mut writer.host_keys,
+                    releases,
+                    cx,
+                ))
+            }
+            Self::Undoing(creation) => {
+                if creation.take_result(writer)?.is_none() {
+                    return Ok(false);
+                }
+                releases.add_for(&creation.claim);
+                Self::Starting
             }
             Self::Decided(_) => return Ok(false),
         };
         Ok(true)
     }
 
+    fn after_renewal(self, claimed: Claimed) -> Self {
+        let Self::Renewing(_, mut creation) = self else { return self };
+        match claimed {
+            Claimed::Granted(backing) if backing.generation == creation.backing.generation => {
+                creation.backing = *backing;
+                Self::Creating(creation)
+            }
+            _ => Self::Undoing(creation),
+        }
+    }
+
     /// Releases the backing claim of a creation that may or may not have been carried out. Its client
     /// may never be told of it, so it must not last.
     pub fn abandon(&self, releases: &mut Releases) {
-        if let Self::Creating { claim, .. }
-        | Self::Decided(Outcome::Stored { claim, is_new: true }) = self
-        {
-            releases.add_for(claim);
+        match self {
+            Self::Creating(creation) | Self::Renewing(_, creation) | Self::Undoing(creation) => {
+                releases.add_for(&creation.claim);
+            }
+            Self::Decided(Outcome::Stored { claim, is_new: true }) => releases.add_for(claim),
+            _ => {}
         }
     }
 }
 
-fn start(request: &ClaimRequest, writer: &Writer, cx: &mut Context) -> Claiming {
+fn is_past_limit(request: &ClaimRequest, writer: &Writer) -> bool {
     let held = writer.host_keys.claims.values().map(|claim| &claim.session);
     let others = held.filter(|other| other.uid == request.uid && other.id != request.id);
-    if others.count() >= CLAIM_LIMIT {
-        return Claiming::Decided(Outcome::Refused(Refusal::TooManyClaims));
-    }
-    Claiming::Backing(cx.monitor.claim(backing_id(request.uid, &request.id), request.body.clone()))
+    others.count() >= CLAIM_LIMIT
 }
 
 fn take_backing(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Result<Claiming> {
@@ -154,8 +217,7 @@ fn take_backing(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Re
         Claimed::Granted(backing) => return Ok(Claiming::Absorbing(backing)),
         Claimed::Refused(refusal) => Refusal::Monitor(refusal),
         Claimed::Held { generation } => {
-            let name = backing_id(request.uid, &request.id);
-            let holder = (writer.host_keys.claim_backed_by(generation, &name))
+            let holder = (writer.host_keys.claim_backed_by(generation, &request.backing_id()))
                 .context("the monitor has a backing claim that belongs to no fleet claim")?;
             Refusal::Held(holder.clone().into())
         }
@@ -177,44 +239,30 @@ fn new_claim(request: &ClaimRequest, backing: View, replica: &Replica, cx: &Cont
     Claim {
         host: cx.config.host.clone(),
         backing: backing.generation,
+        waited_ms: None,
         session: renamed(backing, &named),
     }
 }
 
-/// Returns the transaction that creates the claim's key, or else reads it.
-fn create_transaction(claim: &Claim, writer: &Writer, revisions: &Revisions, cx: &Context) -> Txn {
-    let keys = &cx.keys;
-    // etcd may have been restored from a backup since the last check. The token must still be higher
-    // than any that this host has seen.
-    let has_not_gone_back =
-        Condition::WrittenAtOrAfter { key: keys.name(Key::Events), revision: revisions.highest() };
-    Txn {
-        when: vec![writer.is_still_member(cx), has_not_gone_back, keys.is_at(claim.key(), 0)],
-        then: vec![
-            keys.put(claim.key(), claim),
-            // The cursor is written too. Otherwise a restart would also publish the backing claim's
-            // first event.
-            keys.put(Key::Host(&claim.host), &writer.host_keys.host),
-            keys.put_events(event::of_state(cx.clock.wall(), &claim.host, &claim.session)),
-        ],
-        otherwise: vec![keys.get(claim.key())],
-    }
-}
-
-fn take_creation(
-    reply: Reply,
-    mut claim: Box<Claim>,
-    writer: &mut Writer,
+/// Decides a request from what became of its key. A standby that is refused keeps its backing claim.
+fn decide(
+    result: CreationResult,
+    creation: &Creation,
+    request: &ClaimRequest,
+    host_keys: &mut HostKeys,
     releases: &mut Releases,
-) -> Result<Outcome> {
-    if reply.succeeded {
-        claim.session.generation = reply.revision as u64;
-        writer.host_keys.claims.insert(claim.backing, *claim.clone());
-        return Ok(Outcome::Stored { claim, is_new: true });
+    cx: &Context,
+) -> Outcome {
+    let backing = creation.backing.clone();
+    let CreationResult::Held(holder) = result else {
+        // A standby's backing claim may have changed while it waited.
+        host_keys.correct(backing, cx.clock.wall());
+        return Outcome::Stored { claim: creation.claim.clone().into(), is_new: true };
+    };
+    if request.is_standby && host_keys.standbys.has_room_for(request.uid, &backing.id) {
+        host_keys.standbys.add(Standby { uid: request.uid, body: request.body.clone(), backing });
+    } else {
+        releases.add_for(&creation.claim);
     }
-    releases.add_for(&claim);
-    // If no claim has the key, one of the other two conditions has failed.
-    let found =
-        reply.keys.first().context("this host's keys have changed under it, so it joins again")?;
-    Ok(Outcome::Refused(Refusal::Held(Claim::parse(found)?.into())))
+    Outcome::Refused(Refusal::Held(holder))
 }
