@@ -68,7 +68,13 @@ fn refuse(refusal: Refusal) -> Next {
 const DONE: Next = Next::Answer(Ok(None));
 
 impl Requests {
-    pub fn add(&mut self, id: RequestId, request: Request, cx: &Context) {
+    pub fn add(&mut self, id: RequestId, mut request: Request, cx: &Context) {
+        // A process that waits sends no heartbeats, so its monitor would report it as silent.
+        if let Request::Claim { body, is_standby, .. } = &mut request
+            && body.heartbeat.is_some()
+        {
+            *is_standby = false;
+        }
         self.0.insert(id, Open { request, stage: Stage::New, deadline: cx.after(CLIENT_TIMEOUT) });
     }
 
@@ -155,7 +161,7 @@ impl Open {
                 Some(Outcome::Stored { claim, is_new }) => {
                     Next::Enter(Stage::Stored { claim, is_new })
                 }
-                Some(Outcome::Refused(refusal)) => refuse(refusal),
+                Some(Outcome::Refused(refusal)) => self.after_refusal(refusal, parts),
                 None => why_no_claim(parts, cx).map_or(Next::Wait, refuse),
             },
             Stage::Stored { claim, is_new } => grant(claim, *is_new, parts, cx),
@@ -168,6 +174,19 @@ impl Open {
                 if replica.hosts.contains_key(host) { Next::Wait } else { DONE }
             }
         }
+    }
+
+    /// A process that cannot be made a standby must still learn who holds the claim, so that it can
+    /// wait. Its request is therefore tried again as a plain one.
+    fn after_refusal(&mut self, refusal: Refusal, parts: &mut Parts) -> Next {
+        if let Request::Claim { is_standby, .. } = &mut self.request
+            && *is_standby
+            && !matches!(refusal, Refusal::Held(_))
+        {
+            *is_standby = false;
+            return Next::Enter(Stage::CatchingUp(parts.quorum.ask()));
+        }
+        refuse(refusal)
     }
 
     /// A claim needs the monitor as well as etcd, so its refusal names both if both have failed.

@@ -7,7 +7,7 @@
 //! A *standby*, which has been waiting for the claim, has its backing claim already. So its key is
 //! created at once, while the monitor is asked whether that backing claim still stands.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow};
 use presenced_api::{FLEET, View, request::ClaimBody};
@@ -21,6 +21,7 @@ use super::{
 use crate::{
     backing::{Releases, backing_id},
     context::Context,
+    event::withdrawn,
     keys::Claim,
     messages::Refusal,
     monitor::Claimed,
@@ -33,6 +34,9 @@ use crate::{
 /// How many fleet claims one user may hold on a host. The monitor cannot enforce this, because it
 /// counts all backing claims as ours.
 pub const CLAIM_LIMIT: usize = 1000;
+
+/// How long a standby's key waits for the monitor's renewal. Until then it keeps other hosts out.
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct ClaimRequest {
     pub uid: u32,
@@ -84,8 +88,12 @@ pub enum Claiming {
     Committing(Box<View>),
     Creating(Box<Creation>),
     /// The key is being created for a standby, and its backing claim is being renewed.
-    Renewing(MonitorReply<Claimed>, Box<Creation>),
-    /// The monitor has not renewed that backing claim. So the key is given up, and the request starts
+    Renewing {
+        reply: MonitorReply<Claimed>,
+        deadline: Duration,
+        creation: Box<Creation>,
+    },
+    /// The monitor has not renewed that backing claim. So the key is deleted, and the request starts
     /// again as any other.
     Undoing(Box<Creation>),
     Decided(Outcome),
@@ -124,9 +132,10 @@ impl Claiming {
                     claim.session.since = cx.clock.wall();
                     claim.waited_ms = Some(cx.clock.wall().since(backing.since).as_millis() as u64);
                     let creation = Creation::start(claim, backing, writer, revisions, cx);
-                    Self::Renewing(request.ask_monitor(cx), creation)
+                    let deadline = cx.after(RENEWAL_TIMEOUT);
+                    Self::Renewing { reply: request.ask_monitor(cx), deadline, creation }
                 }
-                // A standby makes way, since it may have stopped or lost interest.
+                // This is not the standby's request. The standby may be stopped, so it is not waited for.
                 Some(Standby { backing, .. }) => {
                     releases.add(backing.id.to_string(), backing.generation);
                     Self::Starting
@@ -154,10 +163,12 @@ impl Claiming {
                     Self::Creating(Creation::start(claim, *backing.clone(), writer, revisions, cx))
                 }
             },
-            Self::Renewing(reply, _) => {
-                let Some(result) = reply.take() else { return Ok(false) };
-                let claimed = result.map_err(|cause| anyhow!(cause))?;
-                std::mem::take(self).after_renewal(claimed)
+            Self::Renewing { reply, deadline, .. } => {
+                let result = reply.take();
+                if result.is_none() && !cx.clock.has_reached(*deadline) {
+                    return Ok(false);
+                }
+                std::mem::take(self).after_renewal(result.and_then(Result::ok), releases)
             }
             Self::Creating(creation) => {
                 let Some(result) = creation.take_result(writer)? else { return Ok(false) };
@@ -174,6 +185,10 @@ impl Claiming {
                 if creation.take_result(writer)?.is_none() {
                     return Ok(false);
                 }
+                // No client has been told of the claim, so its end need not wait for the monitor.
+                let now = cx.clock.wall();
+                writer.host_keys.correct(withdrawn(&creation.backing, now), now);
+                writer.commit_if_any(cx);
                 releases.add_for(&creation.claim);
                 Self::Starting
             }
@@ -182,22 +197,25 @@ impl Claiming {
         Ok(true)
     }
 
-    fn after_renewal(self, claimed: Claimed) -> Self {
-        let Self::Renewing(_, mut creation) = self else { return self };
-        match claimed {
-            Claimed::Granted(backing) if backing.generation == creation.backing.generation => {
-                creation.backing = *backing;
-                Self::Creating(creation)
-            }
-            _ => Self::Undoing(creation),
+    /// Returns the stage after `Renewing`. `claimed` is `None` if the monitor has not answered.
+    fn after_renewal(self, claimed: Option<Claimed>, releases: &mut Releases) -> Self {
+        let Self::Renewing { mut creation, .. } = self else { return self };
+        let Some(Claimed::Granted(backing)) = claimed else { return Self::Undoing(creation) };
+        if backing.generation == creation.backing.generation {
+            creation.backing = *backing;
+            return Self::Creating(creation);
         }
+        releases.add(backing.id.to_string(), backing.generation);
+        Self::Undoing(creation)
     }
 
     /// Releases the backing claim of a creation that may or may not have been carried out. Its client
     /// may never be told of it, so it must not last.
     pub fn abandon(&self, releases: &mut Releases) {
         match self {
-            Self::Creating(creation) | Self::Renewing(_, creation) | Self::Undoing(creation) => {
+            Self::Creating(creation)
+            | Self::Renewing { creation, .. }
+            | Self::Undoing(creation) => {
                 releases.add_for(&creation.claim);
             }
             Self::Decided(Outcome::Stored { claim, is_new: true }) => releases.add_for(claim),

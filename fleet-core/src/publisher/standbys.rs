@@ -18,8 +18,8 @@ pub struct Standby {
     pub backing: View,
 }
 
-/// The standbys, by the id of the backing claim. Each is removed when that claim's ending is absorbed,
-/// because a fleet claim that was created after that would never end.
+/// The standbys, by the id of the backing claim. Each is removed when that claim's ending is read. That
+/// ending is what deletes a fleet claim's key, so no key may be created after it.
 #[derive(Default)]
 pub struct Standbys(BTreeMap<String, Standby>);
 

@@ -5,7 +5,7 @@
 
 use std::{process::Stdio, time::Instant};
 
-use presenced_testkit::{actor::Process, wait_until};
+use presenced_testkit::{Actor, actor::Process, wait_until};
 use serde_json::{Value, json};
 
 use super::lab::*;
@@ -16,7 +16,10 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_stopped_standby_gets_nothing_and_blocks_nobody);
     suite.once(a_standby_that_dies_is_never_shown_to_the_fleet);
     suite.once(a_standby_that_loses_the_race_stays_a_standby);
-    suite.once(a_standby_still_takes_over_when_its_backing_claim_is_gone);
+    suite.once(a_standby_that_a_restart_has_dropped_still_takes_over);
+    suite.once(a_standby_whose_monitor_hangs_keeps_nobody_out);
+    suite.once(two_that_wait_on_one_host_each_get_a_turn);
+    suite.once(one_that_cannot_be_a_standby_is_still_told_of_the_holder);
 }
 
 /// Returns the backing claims of the host that have not ended.
@@ -123,7 +126,7 @@ fn a_standby_that_loses_the_race_stays_a_standby(world: World) {
     assert_eq!(stored_claim(&lab)["backing"], loser.1["generation"]);
 }
 
-fn a_standby_still_takes_over_when_its_backing_claim_is_gone(world: World) {
+fn a_standby_that_a_restart_has_dropped_still_takes_over(world: World) {
     let mut lab = Lab::new(world, 1);
     let a = lab.host("a", LONG);
     let mut b = lab.host("b", LONG);
@@ -137,4 +140,64 @@ fn a_standby_still_takes_over_when_its_backing_claim_is_gone(world: World) {
     a.expect("fleet/job", json!({ "state": "alive", "pid": next.pid }));
     next.kill();
     a.expect("fleet/job", json!({ "state": "dead", "pid": next.pid }));
+}
+
+fn a_standby_whose_monitor_hangs_keeps_nobody_out(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let a = lab.host("a", LONG);
+    let b = lab.host("b", LONG);
+    let holder = a.actor();
+    assert_eq!(a.claim("job", &holder).0, 201);
+    let (waiting, _) = standby(&b);
+    let monitor = &b.monitor.as_ref().unwrap().process;
+    monitor.freeze();
+    holder.kill();
+    a.expect("fleet/job", json!({ "pid": waiting.pid, "reason": "withdrawn" }));
+    assert_fits(&a.events("type=withdrawn")[0], json!({ "reason": "unwatched" }));
+    let other = a.actor();
+    assert_eq!(a.claim("job", &other).0, 201);
+    monitor.thaw();
+    other.kill();
+    a.expect("fleet/job", json!({ "state": "alive", "pid": waiting.pid, "comm": "sleep" }));
+}
+
+fn two_that_wait_on_one_host_each_get_a_turn(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let a = lab.host("a", LONG);
+    let b = lab.host("b", LONG);
+    let holder = a.actor();
+    assert_eq!(a.claim("job", &holder).0, 201);
+    let [first, second] = [b.actor(), b.actor()];
+    let ask = |actor: &Actor| {
+        let body = json!({ "pid": actor.pid }).to_string();
+        b.call("PUT", "/v1/sessions/fleet/job?standby=true", &body)
+    };
+    assert_eq!([ask(&first).0, ask(&second).0], [409, 409]);
+    assert_eq!(backing_claims(&b)[0]["pid"], first.pid);
+    holder.kill();
+    b.expect("fleet/job", json!({ "state": "dead" }));
+    assert_eq!(ask(&second).0, 201);
+    assert_eq!(ask(&first).1["holder"]["pid"], second.pid);
+    second.kill();
+    b.expect("fleet/job", json!({ "state": "dead" }));
+    assert_eq!(ask(&first).0, 201);
+}
+
+fn one_that_cannot_be_a_standby_is_still_told_of_the_holder(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let a = lab.host("a", LONG);
+    let b = lab.host("b", LONG);
+    let holder = a.actor();
+    assert_eq!(a.claim("job", &holder).0, 201);
+    let waiter = b.actor();
+    // The monitor refuses the first, as no socket has that descriptor.
+    for body in [
+        json!({ "pid": waiter.pid, "inherit": 999 }),
+        json!({ "pid": waiter.pid, "heartbeat": "1s" }),
+    ] {
+        let (status, reply) =
+            b.call("PUT", "/v1/sessions/fleet/job?standby=true", &body.to_string());
+        assert_eq!((status, &reply["holder"]["pid"]), (409, &json!(holder.pid)));
+        assert!(backing_claims(&b).is_empty());
+    }
 }
