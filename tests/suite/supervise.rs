@@ -316,7 +316,9 @@ fn interactive_shell(world: &World) -> (Process, File) {
     let master = openpt(flags).unwrap_or_else(|error| skip("pty", error));
     unlockpt(&master).unwrap();
     let terminal = || Stdio::from(ioctl_tiocgptpeer(&master, flags).unwrap());
-    let mut shell = world.program("setsid");
+    // A suite that a script runs in the background has SIGINT ignored, and a shell cannot trap that.
+    let mut shell = world.program("env");
+    shell.args(["--default-signal", "setsid"]);
     shell.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("P", world.public_binary());
     let shell = Process::spawn(shell.stdin(terminal()).stdout(terminal()).stderr(terminal()));
     (shell, File::from(master))
@@ -337,6 +339,8 @@ fn the_command_has_the_terminal(world: World) {
     };
     type_in("one\n");
     expect_seen(&["one"]);
+    // A signal that came just before the script's `read` would not interrupt it.
+    wait_until("the script to read", || stat_field(script.pid, 3).unwrap() == "S");
     type_in("\x03");
     expect_seen(&["one", "INT"]);
     type_in("\x1a");
