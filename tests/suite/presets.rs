@@ -165,7 +165,11 @@ fn zellij(world: World) {
         test.run(&zellij, &["attach", "--create-background", "my.work"]);
         Vec::new()
     };
-    let quit = |_: &Process| test.run(&zellij, &["kill-session", "my.work"]);
+    // A server that has only just started does not always answer its client's search for sessions.
+    let quit = |_: &Process| {
+        let mut kill = test.command(&zellij, &["kill-session", "my.work"]);
+        wait_until("zellij to find its session", || kill.status().unwrap().success());
+    };
     assert_eq!(test.check_life_cycle((&["my.work"], 1), start, quit), ("my.work".into(), 0));
 }
 
