@@ -46,8 +46,6 @@ paths:
       operationId: claim
       summary: Take a claim in the registry local, or fleet. 200 is for the same owner again
       description: If the holder has just died, the reply waits until its exit is complete and the removal of its endpoint has been tried.
-      parameters:
-        - { name: standby, in: query, description: "In the fleet: if it is refused, the caller will ask again when the holder ends", schema: { type: boolean } }
       requestBody:
         content: { application/json: { schema: { $ref: "#/components/schemas/Claim" } } }
       responses:

@@ -38,14 +38,6 @@ pub struct Position {
     pub follow: bool,
 }
 
-/// The query of a fleet claim's `PUT`.
-#[derive(Deserialize)]
-pub struct FleetClaimQuery {
-    /// If another host has the claim, the caller will ask again when that holder ends.
-    #[serde(default)]
-    pub standby: bool,
-}
-
 /// The query of a claim's `DELETE`. It names a generation, so that a late request cannot release
 /// the next holder's claim.
 #[derive(Deserialize)]
@@ -55,7 +47,7 @@ pub struct Fence {
 
 /// The body of a claim's `PUT`. Empty fields are not sent, because an older monitor refuses a field
 /// that it does not know.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClaimBody {
     /// The owner's pid, as a number or a string. The default is the caller.
@@ -77,7 +69,7 @@ pub struct ClaimBody {
 }
 
 /// The process on whose behalf root or an observer, such as `presenced-fleet`, takes a claim.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
     pub uid: u32,

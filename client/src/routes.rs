@@ -121,24 +121,7 @@ impl Client {
     /// Takes a claim, or updates one that the same owner holds. If another holds it, the error has
     /// the code `held`.
     pub async fn claim(&self, id: &str, body: &ClaimBody) -> Result<Reply<Session>, Error> {
-        self.put_claim(session_route(self.claim_registry(), id), body).await
-    }
-
-    /// Is like [`Self::claim`], for a caller that will ask again when the holder ends. A fleet then
-    /// prepares for that request, and so answers it sooner.
-    pub async fn claim_as_standby(
-        &self,
-        id: &str,
-        body: &ClaimBody,
-    ) -> Result<Reply<Session>, Error> {
-        let mut route = session_route(self.claim_registry(), id);
-        if matches!(self.server(), Server::Fleet) {
-            route = route.param("standby", Some("true"));
-        }
-        self.put_claim(route, body).await
-    }
-
-    async fn put_claim(&self, route: Route, body: &ClaimBody) -> Result<Reply<Session>, Error> {
+        let route = session_route(self.claim_registry(), id);
         let body = serde_json::to_vec(body).expect("a claim's body has only string keys");
         self.with_timeout(self.call(Method::PUT, route, body.into())).await
     }

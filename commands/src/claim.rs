@@ -154,14 +154,7 @@ async fn acquire(client: &Client, args: &Args, body: &ClaimBody) -> Result<Grant
         }
         let asked = uptime();
         let limit = time_left().max(SHORTEST_REQUEST_TIMEOUT);
-        let request = async {
-            if args.wait {
-                client.claim_as_standby(&args.name, body).await
-            } else {
-                client.claim(&args.name, body).await
-            }
-        };
-        let error = match timeout(limit, request).await {
+        let error = match timeout(limit, client.claim(&args.name, body)).await {
             Ok(Ok(reply)) => {
                 let grant = Grant { reply, asked };
                 if args.supervise && grant.is_stale() {

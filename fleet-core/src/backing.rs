@@ -1,8 +1,7 @@
 //! Names the backing claims, and releases those that are no longer wanted.
 //!
 //! For each fleet claim that is held on this host, the engine takes a `local` claim on the monitor on
-//! the holder's behalf, so that the monitor reports the holder's death. A process that waits for
-//! a fleet claim can have one too, as `publisher/standbys.rs` explains.
+//! the holder's behalf, so that the monitor reports the holder's death.
 
 use std::{
     collections::{BTreeSet, VecDeque},

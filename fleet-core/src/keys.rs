@@ -69,9 +69,6 @@ pub struct Claim {
     /// The generation of the backing claim, which is the claim on that host's monitor that watches
     /// the holder.
     pub backing: u64,
-    /// How much older the backing claim is than this one, if the holder was a standby.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub waited_ms: Option<u64>,
     /// The claim's generation is the revision that created the key. That is not known until the key
     /// is written, so the first write stores 0.
     pub session: View,

@@ -14,7 +14,6 @@
 //! | replica | this host's copy of the fleet's keys |
 //! | fleet claim | a name that one process holds across all hosts |
 //! | backing claim | the claim on the holder's own monitor, which reports the holder's death |
-//! | standby | a process that waits for a fleet claim, and has its backing claim already |
 //!
 //! `docs/architecture.md` has a table of the engine's parts.
 

@@ -42,9 +42,8 @@ pub enum Request {
     CatchUp,
     /// Brings the replica and the engine's `Health` up to date, as far as etcd allows. It never fails.
     CheckHealth,
-    /// Takes a fleet claim, or renews one that the same process holds. With `is_standby`, a process
-    /// that is refused will ask again when the holder ends.
-    Claim { uid: u32, id: Arc<str>, body: Box<ClaimBody>, is_standby: bool },
+    /// Takes a fleet claim, or renews one that the same process holds.
+    Claim { uid: u32, id: Arc<str>, body: Box<ClaimBody> },
     /// Releases a fleet claim that this host holds, if it still has this generation.
     Release { uid: u32, id: Arc<str>, generation: u64 },
     /// Deletes the keys of a host that is lost.

@@ -68,13 +68,7 @@ fn refuse(refusal: Refusal) -> Next {
 const DONE: Next = Next::Answer(Ok(None));
 
 impl Requests {
-    pub fn add(&mut self, id: RequestId, mut request: Request, cx: &Context) {
-        // A process that waits sends no heartbeats, so its monitor would report it as silent.
-        if let Request::Claim { body, is_standby, .. } = &mut request
-            && body.heartbeat.is_some()
-        {
-            *is_standby = false;
-        }
+    pub fn add(&mut self, id: RequestId, request: Request, cx: &Context) {
         self.0.insert(id, Open { request, stage: Stage::New, deadline: cx.after(CLIENT_TIMEOUT) });
     }
 
@@ -161,7 +155,7 @@ impl Open {
                 Some(Outcome::Stored { claim, is_new }) => {
                     Next::Enter(Stage::Stored { claim, is_new })
                 }
-                Some(Outcome::Refused(refusal)) => self.after_refusal(refusal, parts),
+                Some(Outcome::Refused(refusal)) => refuse(refusal),
                 None => why_no_claim(parts, cx).map_or(Next::Wait, refuse),
             },
             Stage::Stored { claim, is_new } => grant(claim, *is_new, parts, cx),
@@ -176,19 +170,6 @@ impl Open {
         }
     }
 
-    /// A process that cannot be made a standby must still learn who holds the claim, so that it can
-    /// wait. Its request is therefore tried again as a plain one.
-    fn after_refusal(&mut self, refusal: Refusal, parts: &mut Parts) -> Next {
-        if let Request::Claim { is_standby, .. } = &mut self.request
-            && *is_standby
-            && !matches!(refusal, Refusal::Held(_))
-        {
-            *is_standby = false;
-            return Next::Enter(Stage::CatchingUp(parts.quorum.ask()));
-        }
-        refuse(refusal)
-    }
-
     /// A claim needs the monitor as well as etcd, so its refusal names both if both have failed.
     fn with_other_causes(&self, cause: String, cx: &Context) -> String {
         match (&self.request, cx.monitor.failure()) {
@@ -201,19 +182,12 @@ impl Open {
         // A claim that seems free goes straight to the publisher, since its transaction is the test.
         // Any reason to refuse one is first checked with etcd.
         if let Request::Claim { uid, id, .. } = &self.request
-            && (holder_elsewhere(*uid, id, parts, cx).is_none() || self.is_new_standby(parts, cx))
+            && holder_elsewhere(*uid, id, parts, cx).is_none()
             && why_no_claim(parts, cx).is_none()
         {
             return self.after_catching_up(parts, cx);
         }
         Next::Enter(Stage::CatchingUp(parts.quorum.ask()))
-    }
-
-    /// Returns whether the publisher must see this request even if another host has the claim, so that
-    /// the process becomes the standby.
-    fn is_new_standby(&self, parts: &Parts, cx: &Context) -> bool {
-        let Request::Claim { uid, id, is_standby: true, .. } = &self.request else { return false };
-        parts.publisher.has_room_for_standby(*uid, id) && why_no_claim(parts, cx).is_none()
     }
 
     fn after_catching_up(&self, parts: &mut Parts, cx: &Context) -> Next {
@@ -229,23 +203,16 @@ impl Open {
                 parts.member_status.refresh();
                 Next::Enter(Stage::AskingMember)
             }
-            Request::Claim { uid, id, body, is_standby } => {
-                if let Some(holder) = holder_elsewhere(*uid, id, parts, cx)
-                    && !self.is_new_standby(parts, cx)
-                {
+            Request::Claim { uid, id, body } => {
+                if let Some(holder) = holder_elsewhere(*uid, id, parts, cx) {
                     return refuse(Refusal::Held(holder.into()));
                 }
                 if let Some(refusal) = why_no_claim(parts, cx) {
                     return refuse(refusal);
                 }
                 let (responder, outcome) = Pending::new();
-                let request = ClaimRequest {
-                    uid: *uid,
-                    id: id.clone(),
-                    body: body.clone(),
-                    is_standby: *is_standby,
-                    responder,
-                };
+                let request =
+                    ClaimRequest { uid: *uid, id: id.clone(), body: body.clone(), responder };
                 parts.publisher.request_claim(request);
                 Next::Enter(Stage::Claiming(outcome))
             }

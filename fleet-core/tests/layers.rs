@@ -17,7 +17,7 @@ fn the_engines_modules_form_layers() {
         monitor_link context revisions quorum snapshot mirror lease lost_hosts namesake membership
         backing guarantee publisher full_etcd member_status requests engine";
     check("src", "crate::", order);
-    check("src/publisher", "super::", "standbys host_keys writer reconcile creation claims");
+    check("src/publisher", "super::", "host_keys writer reconcile claims");
 }
 
 #[test]

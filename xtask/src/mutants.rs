@@ -163,13 +163,6 @@ const MUTANTS: &[Mutant] = &[
         test: "--test fleet_simulation a_holder_that_is_told_of_its_loss",
     },
     Mutant {
-        safeguard: "the check that a standby's backing claim still stands",
-        file: "fleet-core/src/publisher/claims.rs",
-        from: "backing.generation == creation.backing.generation",
-        to: "backing.generation >= creation.backing.generation",
-        test: "--test fleet_simulation a_standby_is_not_granted",
-    },
-    Mutant {
         safeguard: "the eBPF exit probe's check that no thread is left",
         file: "monitor-ebpf/src/probes/main.rs",
         from: "live_threads != 0",

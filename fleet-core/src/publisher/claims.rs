@@ -3,26 +3,20 @@
 //!
 //! Each of the two has a *generation*. The backing claim's is the number of its first event, and the
 //! fleet claim's, which is its fencing token, is the revision that created its key.
-//!
-//! A *standby*, which has been waiting for the claim, has its backing claim already. So its key is
-//! created at once, while the monitor is asked whether that backing claim still stands.
 
-use std::{num::NonZeroU64, sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc};
 
 use anyhow::{Context as _, Result, anyhow};
 use presenced_api::{FLEET, View, request::ClaimBody};
 
-use super::{
-    creation::{Creation, CreationResult},
-    host_keys::{HostKeys, renamed},
-    standbys::Standby,
-    writer::Writer,
-};
+use super::{host_keys::renamed, writer::Writer};
 use crate::{
     backing::{Releases, backing_id},
+    connection::EtcdReply,
     context::Context,
-    event::withdrawn,
-    keys::Claim,
+    etcd::{Condition, Reply, Txn},
+    event,
+    keys::{Claim, Key},
     messages::Refusal,
     monitor::Claimed,
     monitor_link::MonitorReply,
@@ -35,15 +29,10 @@ use crate::{
 /// counts all backing claims as ours.
 pub const CLAIM_LIMIT: usize = 1000;
 
-/// How long a standby's key waits for the monitor's renewal. Until then it keeps other hosts out.
-const RENEWAL_TIMEOUT: Duration = Duration::from_secs(1);
-
 pub struct ClaimRequest {
     pub uid: u32,
     pub id: Arc<str>,
     pub body: Box<ClaimBody>,
-    /// If another host has the claim, the process is to become its standby.
-    pub is_standby: bool,
     pub responder: Responder<Outcome>,
 }
 
@@ -57,15 +46,6 @@ pub enum Outcome {
 }
 
 impl ClaimRequest {
-    fn backing_id(&self) -> String {
-        backing_id(self.uid, &self.id)
-    }
-
-    /// Takes the backing claim, or renews it if the process has it.
-    fn ask_monitor(&self, cx: &mut Context) -> MonitorReply<Claimed> {
-        cx.monitor.claim(self.backing_id(), self.body.clone())
-    }
-
     /// Passes the outcome on. A claim that is granted after its client has left is released again.
     pub(super) fn answer(self, outcome: Outcome, releases: &mut Releases) {
         if let Err(Outcome::Stored { claim, is_new: true }) = self.responder.send(outcome) {
@@ -86,16 +66,10 @@ pub enum Claiming {
     Absorbing(Box<View>),
     /// Those events are being committed.
     Committing(Box<View>),
-    Creating(Box<Creation>),
-    /// The key is being created for a standby, and its backing claim is being renewed.
-    Renewing {
-        reply: MonitorReply<Claimed>,
-        deadline: Duration,
-        creation: Box<Creation>,
+    Creating {
+        reply: EtcdReply,
+        claim: Box<Claim>,
     },
-    /// The monitor has not renewed that backing claim. So the key is deleted, and the request starts
-    /// again as any other.
-    Undoing(Box<Creation>),
     Decided(Outcome),
 }
 
@@ -122,25 +96,7 @@ impl Claiming {
         *self = match self {
             // A release may have been asked for since this request's turn came.
             Self::Starting if !releases.is_empty() => return Ok(false),
-            Self::Starting if is_past_limit(request, writer) => {
-                Self::Decided(Outcome::Refused(Refusal::TooManyClaims))
-            }
-            Self::Starting => match writer.host_keys.standbys.take(&request.backing_id()) {
-                None => Self::Backing(request.ask_monitor(cx)),
-                Some(Standby { body, backing, .. }) if body == request.body => {
-                    let mut claim = new_claim(request, backing.clone(), replica, cx);
-                    claim.session.since = cx.clock.wall();
-                    claim.waited_ms = Some(cx.clock.wall().since(backing.since).as_millis() as u64);
-                    let creation = Creation::start(claim, backing, writer, revisions, cx);
-                    let deadline = cx.after(RENEWAL_TIMEOUT);
-                    Self::Renewing { reply: request.ask_monitor(cx), deadline, creation }
-                }
-                // This is not the standby's request. The standby may be stopped, so it is not waited for.
-                Some(Standby { backing, .. }) => {
-                    releases.add(backing.id.to_string(), backing.generation);
-                    Self::Starting
-                }
-            },
+            Self::Starting => start(request, writer, cx),
             Self::Backing(reply) => {
                 let Some(result) = reply.take() else { return Ok(false) };
                 take_backing(result.map_err(|cause| anyhow!(cause))?, request, writer)?
@@ -160,74 +116,37 @@ impl Claiming {
                 }
                 None => {
                     let claim = new_claim(request, *backing.clone(), replica, cx);
-                    Self::Creating(Creation::start(claim, *backing.clone(), writer, revisions, cx))
+                    let reply = cx.commit(create_transaction(&claim, writer, revisions, cx));
+                    Self::Creating { reply, claim: claim.into() }
                 }
             },
-            Self::Renewing { reply, deadline, .. } => {
-                let result = reply.take();
-                if result.is_none() && !cx.clock.has_reached(*deadline) {
-                    return Ok(false);
-                }
-                std::mem::take(self).after_renewal(result.and_then(Result::ok), releases)
-            }
-            Self::Creating(creation) => {
-                let Some(result) = creation.take_result(writer)? else { return Ok(false) };
-                Self::Decided(decide(
-                    result,
-                    creation,
-                    request,
-                    &mut writer.host_keys,
-                    releases,
-                    cx,
-                ))
-            }
-            Self::Undoing(creation) => {
-                if creation.take_result(writer)?.is_none() {
-                    return Ok(false);
-                }
-                // No client has been told of the claim, so its end need not wait for the monitor.
-                let now = cx.clock.wall();
-                writer.host_keys.correct(withdrawn(&creation.backing, now), now);
-                writer.commit_if_any(cx);
-                releases.add_for(&creation.claim);
-                Self::Starting
+            Self::Creating { reply, claim } => {
+                let Some(result) = reply.take() else { return Ok(false) };
+                Self::Decided(take_creation(result?, claim.clone(), writer, releases)?)
             }
             Self::Decided(_) => return Ok(false),
         };
         Ok(true)
     }
 
-    /// Returns the stage after `Renewing`. `claimed` is `None` if the monitor has not answered.
-    fn after_renewal(self, claimed: Option<Claimed>, releases: &mut Releases) -> Self {
-        let Self::Renewing { mut creation, .. } = self else { return self };
-        let Some(Claimed::Granted(backing)) = claimed else { return Self::Undoing(creation) };
-        if backing.generation == creation.backing.generation {
-            creation.backing = *backing;
-            return Self::Creating(creation);
-        }
-        releases.add(backing.id.to_string(), backing.generation);
-        Self::Undoing(creation)
-    }
-
     /// Releases the backing claim of a creation that may or may not have been carried out. Its client
     /// may never be told of it, so it must not last.
     pub fn abandon(&self, releases: &mut Releases) {
-        match self {
-            Self::Creating(creation)
-            | Self::Renewing { creation, .. }
-            | Self::Undoing(creation) => {
-                releases.add_for(&creation.claim);
-            }
-            Self::Decided(Outcome::Stored { claim, is_new: true }) => releases.add_for(claim),
-            _ => {}
+        if let Self::Creating { claim, .. }
+        | Self::Decided(Outcome::Stored { claim, is_new: true }) = self
+        {
+            releases.add_for(claim);
         }
     }
 }
 
-fn is_past_limit(request: &ClaimRequest, writer: &Writer) -> bool {
+fn start(request: &ClaimRequest, writer: &Writer, cx: &mut Context) -> Claiming {
     let held = writer.host_keys.claims.values().map(|claim| &claim.session);
     let others = held.filter(|other| other.uid == request.uid && other.id != request.id);
-    others.count() >= CLAIM_LIMIT
+    if others.count() >= CLAIM_LIMIT {
+        return Claiming::Decided(Outcome::Refused(Refusal::TooManyClaims));
+    }
+    Claiming::Backing(cx.monitor.claim(backing_id(request.uid, &request.id), request.body.clone()))
 }
 
 fn take_backing(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Result<Claiming> {
@@ -235,7 +154,8 @@ fn take_backing(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Re
         Claimed::Granted(backing) => return Ok(Claiming::Absorbing(backing)),
         Claimed::Refused(refusal) => Refusal::Monitor(refusal),
         Claimed::Held { generation } => {
-            let holder = (writer.host_keys.claim_backed_by(generation, &request.backing_id()))
+            let name = backing_id(request.uid, &request.id);
+            let holder = (writer.host_keys.claim_backed_by(generation, &name))
                 .context("the monitor has a backing claim that belongs to no fleet claim")?;
             Refusal::Held(holder.clone().into())
         }
@@ -257,30 +177,44 @@ fn new_claim(request: &ClaimRequest, backing: View, replica: &Replica, cx: &Cont
     Claim {
         host: cx.config.host.clone(),
         backing: backing.generation,
-        waited_ms: None,
         session: renamed(backing, &named),
     }
 }
 
-/// Decides a request from what became of its key. A standby that is refused keeps its backing claim.
-fn decide(
-    result: CreationResult,
-    creation: &Creation,
-    request: &ClaimRequest,
-    host_keys: &mut HostKeys,
-    releases: &mut Releases,
-    cx: &Context,
-) -> Outcome {
-    let backing = creation.backing.clone();
-    let CreationResult::Held(holder) = result else {
-        // A standby's backing claim may have changed while it waited.
-        host_keys.correct(backing, cx.clock.wall());
-        return Outcome::Stored { claim: creation.claim.clone().into(), is_new: true };
-    };
-    if request.is_standby && host_keys.standbys.has_room_for(request.uid, &backing.id) {
-        host_keys.standbys.add(Standby { uid: request.uid, body: request.body.clone(), backing });
-    } else {
-        releases.add_for(&creation.claim);
+/// Returns the transaction that creates the claim's key, or else reads it.
+fn create_transaction(claim: &Claim, writer: &Writer, revisions: &Revisions, cx: &Context) -> Txn {
+    let keys = &cx.keys;
+    // etcd may have been restored from a backup since the last check. The token must still be higher
+    // than any that this host has seen.
+    let has_not_gone_back =
+        Condition::WrittenAtOrAfter { key: keys.name(Key::Events), revision: revisions.highest() };
+    Txn {
+        when: vec![writer.is_still_member(cx), has_not_gone_back, keys.is_at(claim.key(), 0)],
+        then: vec![
+            keys.put(claim.key(), claim),
+            // The cursor is written too. Otherwise a restart would also publish the backing claim's
+            // first event.
+            keys.put(Key::Host(&claim.host), &writer.host_keys.host),
+            keys.put_events(event::of_state(cx.clock.wall(), &claim.host, &claim.session)),
+        ],
+        otherwise: vec![keys.get(claim.key())],
     }
-    Outcome::Refused(Refusal::Held(holder))
+}
+
+fn take_creation(
+    reply: Reply,
+    mut claim: Box<Claim>,
+    writer: &mut Writer,
+    releases: &mut Releases,
+) -> Result<Outcome> {
+    if reply.succeeded {
+        claim.session.generation = reply.revision as u64;
+        writer.host_keys.claims.insert(claim.backing, *claim.clone());
+        return Ok(Outcome::Stored { claim, is_new: true });
+    }
+    releases.add_for(&claim);
+    // If no claim has the key, one of the other two conditions has failed.
+    let found =
+        reply.keys.first().context("this host's keys have changed under it, so it joins again")?;
+    Ok(Outcome::Refused(Refusal::Held(Claim::parse(found)?.into())))
 }

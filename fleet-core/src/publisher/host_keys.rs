@@ -20,7 +20,6 @@ use presenced_api::{
 };
 use presenced_core::EXIT_WAIT;
 
-use super::standbys::Standbys;
 use crate::{
     backing::is_backing,
     config::Config,
@@ -42,7 +41,6 @@ pub struct HostKeys {
     pub claims: BTreeMap<u64, Claim>,
     /// The claims that have ended, but whose `exited` event may still come.
     ended_claims: BTreeMap<u64, Claim>,
-    pub standbys: Standbys,
     /// The lines of the events that etcd does not have yet.
     events: String,
     /// The values that etcd does not have yet, by key. `None` deletes the key.
@@ -58,20 +56,14 @@ pub fn renamed(backing: View, named: &View) -> View {
     View { registry: FLEET.into(), id, uid, generation, predecessor, ..backing }
 }
 
-/// Rewrites a backing claim's event so that it is about its fleet claim.
-fn rename_event(json: &mut serde_json::Value, claim: &Claim) {
-    let named = &claim.session;
+/// Rewrites a backing claim's event so that it is about the fleet claim `named`.
+fn rename_event(json: &mut serde_json::Value, named: &View) {
     json["registry"] = FLEET.into();
     json["id"] = (*named.id).into();
     json["uid"] = named.uid.into();
     json["generation"] = named.generation.into();
     if let Some(field) = json.get_mut("predecessor") {
         *field = named.predecessor.map(u64::from).into();
-    }
-    if let Some(lifetime_ms) = json["lifetime_ms"].as_u64()
-        && let Some(waited_ms) = claim.waited_ms
-    {
-        json["lifetime_ms"] = lifetime_ms.saturating_sub(waited_ms).into();
     }
 }
 
@@ -92,7 +84,6 @@ impl HostKeys {
             sessions,
             claims,
             ended_claims: BTreeMap::new(),
-            standbys: Standbys::default(),
             events: String::new(),
             writes: BTreeMap::new(),
             written_claims: BTreeMap::new(),
@@ -143,9 +134,6 @@ impl HostKeys {
             &envelope.about
         {
             if is_backing(*uid, registry, id, &self.config) {
-                if matches!(envelope.event, Event::Dead { .. } | Event::Withdrawn { .. }) {
-                    self.standbys.note_ending(id, *generation);
-                }
                 let Some(claim) = self.claim_backed_by(*generation, id).cloned() else {
                     return Ok(envelope.event);
                 };
@@ -154,7 +142,7 @@ impl HostKeys {
                 if !is_held && !matches!(envelope.event, Event::Exited { .. }) {
                     return Ok(envelope.event);
                 }
-                rename_event(&mut json, &claim);
+                rename_event(&mut json, &claim.session);
                 if is_held && let Some(session) = event::apply(&envelope, Some(&claim.session)) {
                     self.put_claim(
                         Claim { session: renamed(session, &claim.session), ..claim },
@@ -228,15 +216,9 @@ impl HostKeys {
     }
 
     /// Updates one session to match the listing. Returns false for a backing claim that belongs to
-    /// no fleet claim and no standby.
+    /// no fleet claim.
     pub fn correct(&mut self, listed: View, now: Time) -> bool {
         if is_backing(listed.uid, &listed.registry, &listed.id, &self.config) {
-            if self.standbys.has(&listed.id, listed.generation) {
-                if listed.state == State::Dead {
-                    self.standbys.note_ending(&listed.id, listed.generation);
-                }
-                return true;
-            }
             let claim = self.claims.get(&listed.generation);
             let Some(claim) = claim.filter(|claim| claim.backing_id() == *listed.id).cloned()
             else {
@@ -286,13 +268,13 @@ impl HostKeys {
         living.iter().filter(is_backing_one).count() < self.claims.len()
     }
 
-    /// Returns the known sessions that `living` lacks, marked as withdrawn. A fleet claim or
-    /// a standby is returned as its backing claim.
+    /// Returns the known sessions that `living` lacks, marked as withdrawn. A fleet claim is
+    /// returned as its backing claim.
     pub fn missing_from(&self, living: &[View], now: Time) -> Vec<View> {
         let key = |view: &View| (view.generation, view.id.clone());
         let living: BTreeSet<_> = living.iter().map(key).collect();
         let mut missing = Vec::new();
-        for session in self.sessions.values().chain(self.standbys.backing_claims()) {
+        for session in self.sessions.values() {
             if !living.contains(&key(session)) {
                 missing.push(withdrawn(session, now));
             }

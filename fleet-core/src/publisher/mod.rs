@@ -6,10 +6,8 @@
 //! event is published twice, and none is left out.
 
 mod claims;
-mod creation;
 mod host_keys;
 mod reconcile;
-mod standbys;
 mod writer;
 
 use std::collections::VecDeque;
@@ -20,14 +18,8 @@ use presenced_api::Event;
 pub use self::claims::{CLAIM_LIMIT, ClaimRequest, Outcome};
 use self::{claims::Claiming, host_keys::HostKeys, reconcile::Reconciling, writer::Writer};
 use crate::{
-    backing::{Releases, backing_id},
-    config::RETRY,
-    context::Context,
-    etcd::Failure,
-    guarantee::Guarantee,
-    membership::Membership,
-    mirror::Mirror,
-    revisions::Revisions,
+    backing::Releases, config::RETRY, context::Context, etcd::Failure, guarantee::Guarantee,
+    membership::Membership, mirror::Mirror, revisions::Revisions,
 };
 
 #[derive(Default)]
@@ -77,12 +69,6 @@ impl Publisher {
             self.claim_requests.push_front(first);
         }
         self.claim_requests.push_back(request);
-    }
-
-    /// Returns whether a process that is refused this claim could become its standby.
-    pub fn has_room_for_standby(&self, uid: u32, id: &str) -> bool {
-        let Some(run) = &self.run else { return false };
-        run.has_caught_up && run.writer.host_keys.standbys.has_room_for(uid, &backing_id(uid, id))
     }
 
     pub fn step(&mut self, mut parts: Parts, cx: &mut Context) -> bool {

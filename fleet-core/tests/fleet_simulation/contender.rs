@@ -58,11 +58,6 @@ impl Contender {
         Self { pid, state: State::Idle, last_refusal: None }
     }
 
-    /// Returns whether it asks as a standby. One contender in four does not.
-    pub fn is_standby(&self) -> bool {
-        !self.pid.is_multiple_of(4)
-    }
-
     /// Returns its leadership, if it is acting as the leader.
     pub fn leadership(&self, now: Duration) -> Option<&Leadership> {
         match &self.state {

@@ -100,7 +100,6 @@ impl Host {
             uid: USER,
             id: "job".into(),
             body: ClaimBody { proxy, ..ClaimBody::default() }.into(),
-            is_standby: self.contender.is_standby(),
         }
     }
 

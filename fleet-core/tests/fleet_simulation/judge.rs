@@ -95,12 +95,6 @@ impl Judge {
         let mut truth = BTreeSet::new();
         for (index, host) in world.hosts.iter().enumerate() {
             for view in host.monitor.living() {
-                let contender = &host.contender;
-                let is_leading = contender.leadership(world.now).is_some();
-                // A standby keeps a backing claim, which is never published.
-                if view.pid == Some(contender.pid) && contender.is_standby() && !is_leading {
-                    continue;
-                }
                 let registry = if *view.registry == *LOCAL { FLEET } else { &*view.registry };
                 truth.insert((
                     NAMES[index].to_owned(),

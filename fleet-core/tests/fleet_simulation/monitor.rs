@@ -21,8 +21,6 @@ pub struct Monitor {
     log: Vec<String>,
     /// How many lines the open stream has delivered.
     pub stream: Option<usize>,
-    /// Whether the stream has fallen behind, while other requests are still answered.
-    pub holds_back_events: bool,
 }
 
 impl Monitor {
@@ -108,7 +106,6 @@ impl Monitor {
                 self.stream = Some(*since as usize);
                 Reply::Follow(Ok(true))
             }
-            Request::NextEvents if self.holds_back_events => return None,
             Request::NextEvents => {
                 let Some(sent) = &mut self.stream else { return Some(failure_of(request)) };
                 let line = self.log.get(*sent)?;

@@ -3,11 +3,9 @@
 
 use std::time::Duration;
 
-use presenced_api::LOCAL;
 use presenced_fleet_core::{
     Refusal, Request,
     etcd::{Op, Txn},
-    monitor,
 };
 
 use crate::{
@@ -266,44 +264,6 @@ fn a_claim_whose_key_is_deleted_by_hand_does_not_take_the_next_holders_with_it()
         let deletion = Op::Delete { key: format!("/p/claims/{USER}/job"), is_prefix: false };
         world.cluster.store.txn(&Txn { then: vec![deletion], ..Txn::default() }).unwrap();
         world.is_busy = true;
-        world.settle();
-        assert_eq!(world.judge.grants, 2);
-    });
-}
-
-/// The standby's host has yet to read that the backing claim has ended. If it granted the claim on that
-/// one, the ending would then pass the claim on under its holder.
-#[test]
-fn a_standby_is_not_granted_the_claim_on_a_backing_claim_that_has_ended() {
-    in_each_world(Setup::default, |world, holder| {
-        let standby = (holder + 1) % 3;
-        world.inject(Fault::FleetDown((holder + 2) % 3), TTL);
-        while !world.hosts[standby].contender.is_standby() {
-            world.inject(Fault::ContenderKilled(standby), Duration::ZERO);
-        }
-        world.run_for(MOMENT);
-        let host = &mut world.hosts[standby];
-        let backing = host.monitor.living().find(|view| *view.registry == *LOCAL).unwrap();
-        let release = monitor::Request::Release {
-            id: backing.id.to_string(),
-            generation: backing.generation,
-        };
-        let now = host.clock(world.now).wall;
-        host.monitor.holds_back_events = true;
-        host.monitor.serve(&release, now);
-
-        // The holder's successor on its own host is kept from asking until the standby has.
-        world.is_busy = false;
-        world.inject(Fault::ContenderKilled(holder), Duration::ZERO);
-        world.run_for(MOMENT);
-        world.inject(Fault::FleetFrozen(holder), MOMENT * 2);
-        world.is_busy = true;
-        world.run_for(MOMENT);
-        assert_eq!(world.leader(), None);
-        world.hosts[standby].monitor.holds_back_events = false;
-        world.run_monitor(standby);
-        world.run_for(MOMENT / 2);
-        assert_eq!(world.leader(), Some(standby));
         world.settle();
         assert_eq!(world.judge.grants, 2);
     });

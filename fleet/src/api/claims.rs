@@ -9,7 +9,7 @@ use axum::{
 };
 use presenced_api::{
     FLEET,
-    request::{Fence, FleetClaimQuery, Proxy},
+    request::{Fence, Proxy},
 };
 use presenced_fleet_core::{Grant, Request};
 use presenced_server::{
@@ -37,7 +37,6 @@ pub async fn take(
     State(fleet): WithFleet,
     caller: Caller,
     Path((registry, id)): Name,
-    Query(query): Query<FleetClaimQuery>,
     body: Body,
 ) -> Reply {
     let uid = claimant(caller, &registry)?;
@@ -56,8 +55,8 @@ pub async fn take(
     };
     // This program takes the claim on the monitor, and `proxy` says whose process to watch.
     body.proxy = Some(Proxy { uid, pid });
-    let request = Request::Claim { uid, id, body: body.into(), is_standby: query.standby };
-    let answer = fleet.ask(request).await.map_err(error_for)?;
+    let answer =
+        fleet.ask(Request::Claim { uid, id, body: body.into() }).await.map_err(error_for)?;
     let Grant { claim, is_new, held_for } = *answer.expect("a claim is answered with its grant");
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     let held_for_ms = Some(held_for.as_millis());

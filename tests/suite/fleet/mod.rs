@@ -14,14 +14,12 @@ mod leaders;
 mod operating;
 mod recorder;
 mod setup;
-mod standbys;
 mod view;
 
 pub fn register(suite: &mut crate::Suite) {
     for register in [
         view::register,
         claims::register,
-        standbys::register,
         faults::register,
         leaders::register,
         setup::register,

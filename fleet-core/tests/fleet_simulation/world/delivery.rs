@@ -102,7 +102,7 @@ impl World {
         }
     }
 
-    pub fn run_monitor(&mut self, index: usize) {
+    pub(super) fn run_monitor(&mut self, index: usize) {
         if self.faults.contains(&Fault::MonitorFrozen(index)) {
             return;
         }
