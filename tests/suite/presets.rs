@@ -165,7 +165,7 @@ fn zellij(world: World) {
         test.run(&zellij, &["attach", "--create-background", "my.work"]);
         Vec::new()
     };
-    // A server that has only just started does not always answer its client's search for sessions.
+    // Under load, `kill-session` can miss a session that has just started. The cause is not known.
     let quit = |_: &Process| {
         let mut kill = test.command(&zellij, &["kill-session", "my.work"]);
         wait_until("zellij to find its session", || kill.status().unwrap().success());

@@ -111,7 +111,7 @@ impl Member {
 
     /// Makes each of its `fdatasync` calls hang, and sends it a write so that it makes one.
     pub fn stall_disk(&mut self) {
-        // It may have been restarted a moment ago.
+        // A member that has just been restarted would refuse the write below.
         wait_until("the member to listen", || TcpStream::connect(&self.address).is_ok());
         let pid = self.process.as_ref().unwrap().pid;
         let mut strace = Command::new("strace");
