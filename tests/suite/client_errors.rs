@@ -111,8 +111,11 @@ fn a_name_that_is_too_long_is_a_usage_error(world: World) {
     }
 }
 
+/// The mocks close each connection after one reply. The reply says so, or else a client that keeps its
+/// connection could send its next request there, and the mock would never see that request.
 fn reply(status: u16, body: &str) -> String {
-    format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    let length = body.len();
+    format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}")
 }
 
 fn error_reply(status: u16, code: &str) -> String {
