@@ -73,6 +73,30 @@ paths:
         "200": { $ref: "#/components/responses/Session" }
         default: { $ref: "#/components/responses/Error" }
 
+  /v1/processes:
+    get:
+      operationId: processes
+      summary: The processes in sessions' trees, as they are now. Not in the fleet
+      parameters:
+        - { name: registry, in: query, schema: { type: string } }
+        - { name: id, in: query, schema: { type: string } }
+        - { name: generation, in: query, schema: { type: integer } }
+        - { name: orphans, in: query, schema: { type: boolean } }
+        - $ref: "#/components/parameters/uid"
+      responses:
+        "200":
+          description: Each process once, under its innermost session
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [complete, pid_namespace, processes]
+                properties:
+                  complete: { type: boolean }
+                  pid_namespace: { type: integer }
+                  processes: { type: array, items: { $ref: "#/components/schemas/TreeProcess" } }
+        default: { $ref: "#/components/responses/Error" }
+
   /v1/events:
     get:
       operationId: events
@@ -214,6 +238,35 @@ components:
         uid: { type: integer }
         comm: { type: [string, "null"] }
 
+    Sender:
+      type: [object, "null"]
+      required: [pid, uid, comm]
+      properties:
+        pid: { type: [integer, "null"] }
+        uid: { type: integer }
+        comm: { type: [string, "null"] }
+        ancestors: { type: array, items: { $ref: "#/components/schemas/Process" } }
+        session: { type: [string, "null"] }
+        session_uid: { type: [integer, "null"] }
+
+    TreeProcess:
+      type: object
+      required: [registry, id, generation, pid, ppid, uid, comm, start_ticks, rss_bytes, listening, orphan, spared]
+      properties:
+        registry: { type: string }
+        id: { type: string }
+        generation: { type: integer }
+        pid: { type: integer }
+        ppid: { type: [integer, "null"] }
+        uid: { type: [integer, "null"] }
+        comm: { type: [string, "null"] }
+        command: { type: [string, "null"], description: Never in an event }
+        start_ticks: { type: [integer, "null"] }
+        rss_bytes: { type: [integer, "null"] }
+        listening: { type: [array, "null"], items: { type: string } }
+        orphan: { type: boolean }
+        spared: { type: [string, "null"], examples: [living-session, shared-server, unverifiable, in-use] }
+
     Exit:
       type: [object, "null"]
       required: [code, signal, core, oom, sender]
@@ -222,7 +275,14 @@ components:
         signal: { type: [string, "null"] }
         core: { type: boolean }
         oom: { type: [boolean, "null"] }
-        sender: { $ref: "#/components/schemas/Process" }
+        sender: { $ref: "#/components/schemas/Sender" }
+        after_signal:
+          type: [object, "null"]
+          required: [signal, sender]
+          properties:
+            signal: { type: string }
+            sender: { $ref: "#/components/schemas/Sender" }
+        peak_rss_bytes: { type: [integer, "null"] }
 
     Session:
       type: object
@@ -240,6 +300,8 @@ components:
         uid: { type: integer }
         pid: { type: [integer, "null"] }
         comm: { type: [string, "null"] }
+        cwd: { type: [string, "null"] }
+        started: { type: [string, "null"], format: date-time }
         endpoint: { type: [string, "null"] }
         record: { type: [string, "null"] }
         since: { $ref: "#/components/schemas/Time" }
@@ -263,6 +325,7 @@ components:
         meta: {}
         heartbeat: { type: [string, number] }
         inherit: { type: integer }
+        tree: { type: boolean }
         proxy:
           type: object
           required: [uid, pid]
@@ -278,8 +341,8 @@ components:
         time: { $ref: "#/components/schemas/Time" }
         type:
           type: string
-          examples: [alive, indeterminate, dead, withdrawn, exited, unresponsive, responsive, removed, kept, stuck,
-            started, stopped, gap, unreachable, reachable, forgotten]
+          examples: [alive, indeterminate, dead, withdrawn, exited, orphans, unresponsive, responsive, removed, kept,
+            stuck, started, stopped, gap, unreachable, reachable, forgotten]
         host: { type: string }
         registry: { type: string }
         id: { type: [string, "null"] }
@@ -293,6 +356,13 @@ components:
         meta: {}
         record: { type: [string, "null"] }
         endpoint: { type: [string, "null"] }
+        cwd: { type: [string, "null"] }
+        started: { type: [string, "null"], format: date-time }
+        count: { type: integer }
+        rss_bytes: { type: integer }
+        other_users_rss_bytes: { type: integer }
+        complete: { type: boolean }
+        processes: { type: array, items: { $ref: "#/components/schemas/TreeProcess" } }
         source: { type: string }
         exit: { $ref: "#/components/schemas/Exit" }
         outcome: { $ref: "#/components/schemas/Outcome" }

@@ -10,16 +10,19 @@ mod exit;
 mod filter;
 mod meta;
 mod period;
+mod process;
+pub mod redact;
 pub mod reply;
 pub mod request;
 mod session;
 pub mod text;
 
 pub use event::{Appearance, EVENT_TYPES, Envelope, Event, FORMAT, Label, label};
-pub use exit::{Actor, ExitCause, Outcome};
+pub use exit::{Actor, AfterSignal, Ancestor, ExitCause, Outcome, Sender};
 pub use filter::{Filter, Header};
 pub use meta::{META_LIMIT, Meta};
 pub use period::Period;
+pub use process::{ListedProcess, ORPHANS_IN_EVENT, Orphans, Processes, TreeProcess};
 pub use session::{About, Context, Counts, Outline, State, Time, View};
 
 /// The registry that holds one host's claims.

@@ -38,6 +38,16 @@ pub struct Position {
     pub follow: bool,
 }
 
+/// The query of `GET /v1/processes`.
+#[derive(Clone, Default, Deserialize)]
+pub struct ProcessQuery {
+    pub registry: Option<String>,
+    pub id: Option<String>,
+    pub generation: Option<u64>,
+    #[serde(default)]
+    pub orphans: bool,
+}
+
 /// The query of a claim's `DELETE`. It names a generation, so that a late request cannot release
 /// the next holder's claim.
 #[derive(Deserialize)]
@@ -66,6 +76,9 @@ pub struct ClaimBody {
     pub inherit: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Proxy>,
+    /// Whether to follow the processes that the owner starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tree: Option<bool>,
 }
 
 /// The process on whose behalf root or an observer, such as `presenced-fleet`, takes a claim.

@@ -38,6 +38,11 @@ impl Time {
         Timestamp::now().into()
     }
 
+    /// Returns the time that was this long ago.
+    pub fn ago(age: std::time::Duration) -> Self {
+        Self(Self::now().0.saturating_sub_unsigned(age.as_micros() as u64))
+    }
+
     /// Returns how long ago this was, or zero if the clock has since been set back.
     pub fn age(self) -> std::time::Duration {
         Self::now().since(self)
@@ -98,6 +103,10 @@ pub struct View {
     pub uid: u32,
     pub pid: Option<u32>,
     pub comm: Option<Arc<str>>,
+    /// The owner's working directory when it was last checked.
+    pub cwd: Option<Arc<str>>,
+    /// When the owner started.
+    pub started: Option<Time>,
     pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath<BytePath>>,
     /// When the session entered its state.

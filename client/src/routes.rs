@@ -5,9 +5,9 @@ use std::{os::unix::ffi::OsStrExt, path::Path, time::Duration};
 use bytes::Bytes;
 use hyper::Method;
 use presenced_api::{
-    FLEET, Filter, LOCAL, Outline, State,
+    FLEET, Filter, LOCAL, Outline, Processes, State,
     reply::{Explanation, Listing, Progress, Session, Status},
-    request::{ClaimBody, Position, Until},
+    request::{ClaimBody, Position, ProcessQuery, Until},
 };
 use serde::de::DeserializeOwned;
 
@@ -108,6 +108,18 @@ impl Client {
     pub async fn reap(&self, registry: &str, id: &str) -> Result<Reply<Session>, Error> {
         let route = session_route(registry, id).segment("reap");
         self.with_timeout(self.call(Method::POST, route, Bytes::new())).await
+    }
+
+    /// Lists the processes in sessions' trees, as they are now.
+    pub async fn processes(&self, query: &ProcessQuery) -> Result<Reply<Processes>, Error> {
+        let mut route = Route::new("/v1/processes")
+            .param("registry", query.registry.as_ref())
+            .param("id", query.id.as_ref())
+            .number("generation", query.generation);
+        if query.orphans {
+            route = route.param("orphans", Some("true"));
+        }
+        self.get(route).await
     }
 
     /// Returns the registry that holds this server's claims.

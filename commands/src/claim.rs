@@ -66,6 +66,10 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "1s", requires = "supervise")]
     kill_after: Period,
 
+    /// Follow the processes that COMMAND starts, for `ps` and `kill-orphans`
+    #[arg(long)]
+    tree: bool,
+
     /// A socket that COMMAND will bind, and that goes when the claim ends
     #[arg(long, value_name = "PATH")]
     endpoint: Option<PathBuf>,
@@ -103,6 +107,9 @@ pub async fn take(client: &Client, args: Args) -> Result<Held, Failure> {
         supervise::check_host()?;
     }
     let mut body = ClaimBody { meta: args.meta.clone(), ..ClaimBody::default() };
+    if args.tree {
+        body.tree = Some(true);
+    }
     if let Some(endpoint) = &args.endpoint {
         let endpoint = std::path::absolute(endpoint)?;
         body.endpoint = Some(endpoint.to_str().context("--endpoint is not UTF-8")?.to_owned());

@@ -8,14 +8,18 @@ pub mod claim;
 pub mod events;
 mod failure;
 pub mod forget;
+pub mod kill_orphans;
 pub mod list;
 pub mod metrics;
 pub mod narrate;
 mod options;
+mod process;
+pub mod ps;
 pub mod reap;
 pub mod status;
 mod supervise;
 pub mod wait;
+pub mod why;
 
 pub use self::{
     failure::{Completion, Exit, Failure, usage},

@@ -4,6 +4,7 @@
 //! could control a terminal.
 
 use std::{
+    collections::BTreeSet,
     fmt::Display,
     io::{self, Write},
     time::Duration,
@@ -12,7 +13,7 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, Zoned, tz::TimeZone};
 use presenced_api::{
-    Envelope, Event, ExitCause, Meta, Outcome, Time,
+    Envelope, Event, ExitCause, Meta, Orphans, Outcome, Time,
     reply::Session,
     text::{Inert, parse_own_json, shown},
 };
@@ -49,6 +50,34 @@ pub fn span(duration: Duration) -> String {
     }
 }
 
+/// Returns an amount of memory, such as `410 MB`. A megabyte is a million bytes.
+pub fn bytes(bytes: u64) -> String {
+    match bytes {
+        0..999_500 => format!("{:.0} KB", bytes as f64 / 1e3),
+        999_500..999_500_000 => format!("{:.0} MB", bytes as f64 / 1e6),
+        _ => format!("{:.1} GB", bytes as f64 / 1e9),
+    }
+}
+
+/// Describes what a session has left running, such as `3 processes (410 MB) on port 3000`.
+pub fn orphans(orphans: &Orphans) -> String {
+    let noun = if orphans.count == 1 { "process" } else { "processes" };
+    let mut words = format!("{} {noun} ({})", orphans.count, bytes(orphans.rss_bytes));
+    let mut ports = BTreeSet::<u16>::new();
+    for address in orphans.processes.iter().flat_map(|process| process.listening.iter().flatten()) {
+        if let Some((_, port)) = address.strip_prefix("tcp:").and_then(|it| it.rsplit_once(':')) {
+            ports.extend(port.parse::<u16>());
+        }
+    }
+    let ports: Vec<String> = ports.iter().map(u16::to_string).collect();
+    match &ports[..] {
+        [] => {}
+        [port] => words += &format!(" on port {port}"),
+        [others @ .., last] => words += &format!(" on ports {} and {last}", others.join(", ")),
+    }
+    words
+}
+
 /// Returns how long ago `time` was.
 pub fn age(time: Option<Time>) -> String {
     text_or_dash(time.map(|time| span(time.age())))
@@ -67,7 +96,7 @@ pub fn session_name(session: &Session) -> String {
 }
 
 /// Names a process, such as `node[4242]`, if its pid is known.
-fn process(pid: Option<u32>, comm: Option<&str>) -> Option<String> {
+pub fn process(pid: Option<u32>, comm: Option<&str>) -> Option<String> {
     Some(format!("{}[{}]", Inert(comm.unwrap_or("pid")), pid?))
 }
 
@@ -119,6 +148,7 @@ fn colour(event: &Event) -> Style {
         Event::Indeterminate(_)
         | Event::Stuck { .. }
         | Event::Kept { .. }
+        | Event::Orphans { .. }
         | Event::Unresponsive { .. } => AnsiColor::Yellow.on_default(),
         _ => Style::new(),
     }
@@ -165,6 +195,10 @@ fn details(event: &Event) -> Option<String> {
                 None => death_reason(reason),
             };
             if let Some(lifetime) = lifetime_ms {
+                // The comma keeps this apart from `after SIGTERM` and from `run by`.
+                if words.contains(" after ") || words.contains(',') {
+                    words.push(',');
+                }
                 words += &format!(" after {}", span(Duration::from_millis(*lifetime)));
             }
             if let Some(cgroup) = cgroup.as_deref()
@@ -178,6 +212,7 @@ fn details(event: &Event) -> Option<String> {
         Event::Exited { exit, .. } => {
             exit_cause(exit.as_deref()?)?.trim_start_matches("exited ").to_owned()
         }
+        Event::Orphans { orphans: left, .. } => format!("left {}", orphans(left)),
         Event::Indeterminate(fields) => {
             let reason = text_or_dash(fields.reason.as_ref());
             format!("{reason}: {}", text_or_dash(fields.detail.as_ref()))
@@ -208,15 +243,30 @@ fn exit_cause(exit: &ExitCause) -> Option<String> {
     } else {
         format!("exited with code {}", exit.code?)
     };
-    if let Some(sender) = &exit.sender
-        && let Some(sender) = process(sender.pid, sender.comm.as_deref())
-    {
-        words += &format!(" from {sender}");
-    }
+    words += &culprit(exit);
     if exit.core {
         words += " (core dumped)";
     }
     Some(words)
+}
+
+/// Returns what follows the words for an exit, such as ` after SIGTERM from pkill[99], run by agents/b`.
+/// That is empty if no signal was involved, or if its sender is not known.
+pub fn culprit(exit: &ExitCause) -> String {
+    let mut words = String::new();
+    if let Some(caught) = &exit.after_signal
+        && exit.signal.as_ref() != Some(&caught.signal)
+    {
+        words += &format!(" after {}", Inert(&caught.signal));
+    }
+    let Some(sender) = exit.culprit() else { return words };
+    if let Some(sender) = process(sender.pid, sender.comm.as_deref()) {
+        words += &format!(" from {sender}");
+    }
+    if let Some(session) = &sender.session {
+        words += &format!(", run by {}", Inert(session));
+    }
+    words
 }
 
 /// Says how a session died when its owner's exit status is unknown.

@@ -27,7 +27,7 @@ pub struct Named {
     pub(crate) common: Common,
 }
 
-fn parse_name(text: &str) -> Result<SessionKey, &'static str> {
+pub(crate) fn parse_name(text: &str) -> Result<SessionKey, &'static str> {
     match text.split_once('/') {
         Some((registry, id)) if !registry.is_empty() && !id.is_empty() => Ok(SessionKey {
             registry: registry.to_owned(),

@@ -30,6 +30,8 @@ pub fn apply(envelope: &Envelope, earlier: Option<&View>) -> Option<View> {
             if let Some(predecessor) = fields.predecessor {
                 session.predecessor = NonZeroU64::new(predecessor);
             }
+            session.cwd = fields.cwd.clone();
+            session.started = fields.started;
         }
         Event::Dead { exit, outcome, .. } | Event::Exited { exit, outcome, .. } => {
             session.exit = exit.clone();
@@ -68,6 +70,8 @@ fn enter_state(state: State, envelope: &Envelope, earlier: Option<&View>) -> Opt
         uid,
         pid,
         comm,
+        cwd: earlier.and_then(|earlier| earlier.cwd.clone()),
+        started: earlier.and_then(|earlier| earlier.started),
         endpoint: context.endpoint,
         record: context.record,
         since,
@@ -103,6 +107,8 @@ pub fn of_state(time: Time, host: &str, view: &View) -> String {
         endpoint: view.endpoint.clone(),
         record: view.record.clone(),
         meta: view.meta.clone(),
+        cwd: view.cwd.clone(),
+        started: view.started,
     };
     if view.reason.as_deref() == Some(HOST_UNREACHABLE) {
         appearance.detail = Some("its host has let its lease lapse".to_owned());
@@ -148,7 +154,7 @@ fn line(time: Time, host: &str, about: Option<About>, event: Event) -> String {
 /// The fields that the fleet's own events can have, in the order in which they are stored.
 /// Hosts that run an earlier release write this order too, so that all of a stream looks alike.
 /// The order is not the monitor's, and a `dead` event lacks the fields that only a monitor can know.
-const FIELDS: [&str; 20] = [
+const FIELDS: [&str; 22] = [
     "v",
     "seq",
     "time",
@@ -169,6 +175,8 @@ const FIELDS: [&str; 20] = [
     "exit",
     "outcome",
     "lost",
+    "cwd",
+    "started",
 ];
 
 /// Serialises those of an event's fields that are in `FIELDS`, in that order.
@@ -190,8 +198,9 @@ fn the_fleets_own_events_keep_their_stored_form() {
     let dead = View { state: State::Dead, reason: Some("found-dead".into()), ..alive.clone() };
     let now = alive.since;
     let head = |kind| format!(r#"{{"v":1,"seq":0,"time":{time},"type":"{kind}","host":"h""#);
+    let appearance = r#","reason":null,"detail":null,"predecessor":null,"cwd":null,"started":null"#;
     for (line, kind, rest) in [
-        (of_state(now, "h", &alive), "alive", r#","reason":null,"detail":null,"predecessor":null"#),
+        (of_state(now, "h", &alive), "alive", appearance),
         (of_state(now, "h", &dead), "dead", r#","reason":"found-dead","exit":null,"outcome":null"#),
         (withdrawal(now, "h", &alive, "lease-lost"), "withdrawn", r#","reason":"lease-lost""#),
         (forgotten(now, "h", &alive), "forgotten", ""),

@@ -40,6 +40,11 @@ pub trait Rules: Send + Sync {
     fn companions_of(&self, role: Role, path: &[u8]) -> Vec<FilePath>;
     /// Returns the settings for the session that has this record or socket.
     fn policy(&self, info: &SessionInfo, path: &[u8]) -> Policy;
+    /// Returns a digest of the registry's `processes` and `command`, if it finds this user's processes
+    /// by name.
+    fn process_patterns(&self) -> Option<u64> {
+        None
+    }
 }
 
 impl fmt::Debug for dyn Rules {

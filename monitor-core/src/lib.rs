@@ -8,7 +8,8 @@
 //! An [`Engine`] has all the sessions of one user in one *registry*, a configured set of such files.
 //! Its caller, the *driver*, gives it each [`Input`], and carries out the [`Action`]s that it returns.
 //! Start reading at `engine/mod.rs`. [`HangCheck`] stands apart from the engine: it reports owners that
-//! live but do not respond, and can remove nothing.
+//! live but do not respond, and can remove nothing. So does the [`Forest`], which follows the processes
+//! that sessions start. `tree/mod.rs` says why only true orphans are ever killed.
 //!
 //! # Why no live file is removed
 //!
@@ -46,6 +47,7 @@
 extern crate alloc;
 
 mod backlog;
+mod caught_signal;
 mod config;
 mod ending;
 mod endpoint_index;
@@ -66,16 +68,18 @@ mod stored;
 #[cfg(test)]
 mod test_support;
 mod time;
+mod tree;
 mod verdict;
 
 pub use backlog::{Backlog, Queue, Wait};
+pub use caught_signal::{ReceivedSignal, SignalSource, signal_that_began_exit};
 pub use config::{Config, Role, Rules, queue_limit};
 pub use ending::{CarryOver, Ending, ReapRefusal};
 pub use endpoint_index::{EndpointIndex, UserSession};
 pub use engine::{
-    Action, Added, Answer, ClaimRequest, Claimant, Engine, HOLD, Identity, Input, Inspect,
-    Inspection, LoggedFile, NewFile, Notice, Outcome, OwnerCheck, Query, QueryId, QuickCheck,
-    Reply, Request, RequestId, SessionKey,
+    Action, Added, Answer, ClaimRequest, Claimant, Engine, FoundProcess, HOLD, Identity, Input,
+    Inspect, Inspection, LoggedFile, NewFile, Notice, Outcome, OwnerCheck, ProcessListing, Query,
+    QueryId, QuickCheck, Reply, Request, RequestId, SessionKey,
 };
 pub use exit_wait::EXIT_WAIT;
 pub use files::{
@@ -102,4 +106,9 @@ pub use search::{
 pub use session::Session;
 pub use stored::{PidView, StoredFacts, StoredSession, StoredState};
 pub use time::{AwakeClock, Moment};
+pub use tree::{
+    Examined, Forest, Generation, KillPlan, KillSignal, KillStep, LINEAGE_DEPTH, Lineage,
+    ListedOrphan, Member, MissedForks, Sockets, Spared, StoredForest, Tree, TreeObserver,
+    TreeTerms, may_be_root, who_is_spared,
+};
 pub use verdict::{Endpoint, Evidence, Verdict};

@@ -70,6 +70,8 @@ pub enum Kind {
     Socket,
     /// The session is a name that a process took through the API, and holds until it exits.
     Claim,
+    /// The session is a process that has no files, and was found by its name.
+    Process,
     /// The session is a socket file that no record names, in a registry that has records.
     Stray,
     /// The session is a record that was renamed to a hidden name by mistake. It could not be put back,

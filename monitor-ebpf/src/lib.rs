@@ -1,9 +1,14 @@
 //! The data that the eBPF probes and the monitor exchange: map values, ring buffer messages, and the
-//! kernel's structure offsets. Both sides compile this file, so they agree on every layout.
+//! kernel's structure offsets. Both sides compile this crate, so they agree on every layout.
 
 #![no_std]
 
+mod forks;
+mod signals;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use self::{forks::*, signals::*};
 
 /// The compiled probes. `cargo xtask build-ebpf` makes this file from `src/probes`.
 #[cfg(not(target_arch = "bpf"))]
@@ -17,16 +22,26 @@ pub static OBJECT: &[u8] = {
 /// The exit probe examines at most this many sockets of one process.
 pub const SOCKET_SLOTS: usize = 8;
 
-/// The signal probe remembers the senders of this many different signals for each process.
-pub const SENDER_SLOTS: usize = 8;
-
-/// Linux numbers its signals from 1 to this.
-pub const SIGNAL_COUNT: usize = 64;
-
 /// The index in the `DROPPED` map that counts the reports that did not fit the ring buffer.
 pub const OVERFLOWS: u32 = 0;
 /// The index that counts those of them that are lost, because they are not in `SPILLED` either.
 pub const LOSSES: u32 = 1;
+
+/// A pid fits in this many bits.
+pub const PID_BITS: u32 = 22;
+
+/// One process, as a number. Its pid is in the low [`PID_BITS`] bits. Above them is its start time as
+/// the monitor reads it in /proc, so a later process with the same pid has another key.
+pub type ProcessKey = u64;
+
+/// How to turn the kernel's start times into those that /proc shows the monitor.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Clock {
+    /// What the monitor's time namespace adds to them.
+    pub offset_ns: i64,
+    pub tick_ns: u64,
+}
 
 /// The byte offsets of the kernel's fields that the probes read. Each name is a structure and then
 /// its member. The monitor fills this in for the running kernel before it loads the probes.
@@ -40,6 +55,11 @@ pub struct Layout {
     pub task_thread_node: u32,
     pub task_start_boottime: u32,
     pub task_comm: u32,
+    pub task_pid: u32,
+    pub task_real_parent: u32,
+    pub task_real_cred: u32,
+    pub cred_uid: u32,
+    pub signal_maxrss: u32,
     pub signal_live: u32,
     pub signal_thread_head: u32,
     pub signal_group_exit_code: u32,
@@ -59,6 +79,8 @@ pub struct Layout {
     pub sb_magic: u32,
     /// The distance from a `struct socket` to the inode that is allocated together with it.
     pub socket_inode: u32,
+    /// This is no offset either. It is 1 if the exit tracepoint has the argument `group_dead`.
+    pub has_group_dead: u32,
 }
 
 /// A socket that a watched process holds, and the descriptor at which it was seen. An `inode` of 0
@@ -73,61 +95,6 @@ pub struct HeldSocket {
 /// The value of the `HELD_SOCKETS` map, whose key is a pid. The unused slots come last.
 pub type HeldSockets = [HeldSocket; SOCKET_SLOTS];
 
-/// The process that sent a signal, and when it did. A `pid` of 0 means that the kernel sent it.
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Sender {
-    pub monotonic_ns: u64,
-    pub signal: u32,
-    pub pid: u32,
-    pub uid: u32,
-    pub padding: u32,
-    pub comm: [u8; 16],
-}
-
-/// The latest sender of each signal that a process has received. This is the value of the `PROCESSES`
-/// map, whose key is a pid, and it starts as all zeros.
-///
-/// Nobody knows which signal was fatal until the process exits, because it may block a signal, or
-/// catch it and raise it again. So each signal number keeps a sender of its own.
-#[repr(C)]
-#[derive(FromBytes, IntoBytes, Immutable)]
-pub struct SignalHistory {
-    senders: [Sender; SENDER_SLOTS],
-    /// For each signal number, the index in `senders` that it used last. An index spares the probes a
-    /// loop, each path through which the verifier would have to follow.
-    slot_of_signal: [u8; SIGNAL_COUNT],
-    /// How often a signal has taken a new slot. The slots are handed out in rotation.
-    slots_taken: u64,
-}
-
-impl SignalHistory {
-    /// Returns the slot that `signal` used last. It holds that signal's sender only if its `signal`
-    /// field says so: the signal may never have come, or another may have taken the slot since.
-    #[inline(always)]
-    pub fn slot_for(&self, signal: u32) -> &Sender {
-        &self.senders[self.index_for(signal)]
-    }
-
-    /// Stores `sender` in place of the previous sender of the same signal.
-    #[inline(always)]
-    pub fn record(&mut self, sender: Sender) {
-        let mut index = self.index_for(sender.signal);
-        if self.senders[index].signal != sender.signal {
-            index = self.slots_taken as usize % SENDER_SLOTS;
-            self.slots_taken = self.slots_taken.wrapping_add(1);
-            self.slot_of_signal[sender.signal as usize % SIGNAL_COUNT] = index as u8;
-        }
-        self.senders[index] = sender;
-    }
-
-    /// The remainders show the verifier that both indexes are in bounds.
-    #[inline(always)]
-    fn index_for(&self, signal: u32) -> usize {
-        usize::from(self.slot_of_signal[signal as usize % SIGNAL_COUNT]) % SENDER_SLOTS
-    }
-}
-
 /// The exit probe's report that the last thread of a watched process is exiting.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -139,7 +106,10 @@ pub struct Exited {
     pub status: u32,
     /// This is 1 if the out-of-memory killer has marked the process.
     pub oom: u32,
-    pub padding: u32,
+    /// This is 1 if the process may have an entry in the `ORIGINS` map.
+    pub was_signalled: u32,
+    /// Its highest resident memory, in pages.
+    pub peak_rss_pages: u64,
     pub comm: [u8; 16],
     /// This is the killer only if its `signal` is the signal in `status`.
     pub sender: Sender,
@@ -164,4 +134,13 @@ pub struct Released {
     pub monotonic_ns: u64,
     pub inode: u32,
     pub padding: u32,
+}
+
+/// The report that a process has taken a name which the monitor looks for. It has a ring buffer of its
+/// own, so that a flood of these cannot crowd out a death.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Named {
+    pub pid: u32,
+    pub comm: [u8; 16],
 }

@@ -17,6 +17,8 @@ use futures_util::future::join_all;
 use crate::{
     dir_watcher::{Delivered, DirWatcher},
     pool::{Delivery, Message, Pool, Refusal, Request, Responder, Success},
+    process_finder::ProcessFinder,
+    sys::errno,
 };
 
 /// A waiting caller checks this often whether the thread that it waits for has stalled.
@@ -26,7 +28,8 @@ const STALL_POLL: Duration = Duration::from_millis(250);
 pub enum Depth {
     /// The workers have been sent all that inotify has reported.
     Events,
-    /// The workers have also been sent the files in the directories that were still being listed.
+    /// The workers have also been sent the files in the directories that were still being listed, or
+    /// the processes that the registry finds by name.
     Files,
     /// The engines have also read those files.
     Queue,
@@ -39,6 +42,8 @@ pub enum Depth {
 pub struct RegistryThreads {
     pub watcher: Arc<DirWatcher>,
     pub pool: Arc<Pool>,
+    /// All registries share this.
+    pub finder: Arc<ProcessFinder>,
 }
 
 impl RegistryThreads {
@@ -66,6 +71,13 @@ impl RegistryThreads {
 
     async fn wait_for_files(&self, user: Option<u32>) -> Result<(), Refusal> {
         self.wait_for_watcher(Delivered::Listings).await?;
+        if self.pool.config().plan.registry.processes.is_some() {
+            let listed =
+                self.finder.list(&self.pool).map_err(|error| Refusal::Failed(errno(error)))?;
+            if listed.await != Ok(true) {
+                return Err(Refusal::Behind);
+            }
+        }
         // A directory on a filesystem that can hang is listed by a worker, and not by the directory
         // watcher. One user's request waits here only for root's worker, which can find anyone's
         // files.
@@ -149,7 +161,7 @@ impl RegistryThreads {
 }
 
 /// Waits for `work` for as long as the thread that does it makes progress.
-async fn unless_stalled<T>(
+pub async fn unless_stalled<T>(
     is_stalled: impl Fn() -> bool,
     work: impl Future<Output = T>,
 ) -> Result<T, Refusal> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use presenced_testkit::layers::assert_layered;
 
-const ORDER: [&str; 16] = [
+const ORDER: [&str; 18] = [
     "sys",
     "config",
     "registry",
@@ -16,7 +16,9 @@ const ORDER: [&str; 16] = [
     "hang_checks",
     "pool",
     "dir_watcher",
+    "process_finder",
     "catch_up",
+    "trees",
     "driver",
     "monitor",
     "api",

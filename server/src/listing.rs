@@ -1,4 +1,4 @@
-//! Writes the reply to `GET /v1/sessions` in pieces, so that a long listing is never in memory as a
+//! Writes a listing of sessions or processes in pieces, so that a long one is never in memory as a
 //! whole.
 
 use std::convert::Infallible;
@@ -10,13 +10,19 @@ use axum::{
 };
 use tokio::sync::OwnedSemaphorePermit;
 
-/// The number of sessions in one piece.
+/// The number of rows in one piece.
 const PIECE: usize = 16;
 
-/// `line` returns a row's JSON. It is called twice for each row, and must return the same text.
-/// `permit` is held until the client has read the reply.
+/// Returns the `head` of a listing of sessions that reflects the events up to `seq`.
+pub fn sessions_head(seq: u64) -> String {
+    format!("{{\"seq\":{seq},\"sessions\":[")
+}
+
+/// `head` is the reply's JSON up to the `[` before the rows. `line` returns a row's JSON. It is called
+/// twice for each row, and must return the same text. `permit` is held until the client has read the
+/// reply.
 pub async fn reply<R: Send + Sync + 'static>(
-    seq: u64,
+    head: String,
     rows: Vec<R>,
     line: impl Fn(&R) -> String + Send + Sync + 'static,
     permit: OwnedSemaphorePermit,
@@ -27,7 +33,7 @@ pub async fn reply<R: Send + Sync + 'static>(
         let _permit = &permit;
         let mut text = String::new();
         if index == 0 {
-            text += &format!("{{\"seq\":{seq},\"sessions\":[");
+            text += &head;
         }
         for (position, row) in rows.iter().enumerate().skip(index * PIECE).take(PIECE) {
             if position > 0 {

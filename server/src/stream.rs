@@ -8,11 +8,11 @@ use axum::{
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
 };
-use serde_json::Value;
 
 use crate::{Caller, Service};
 use presenced_api::{
     Filter, Header, SINCE_HEADER,
+    redact::{may_need_redacting, redact_event},
     text::{json_line, parse_own_json},
 };
 
@@ -75,21 +75,18 @@ impl<S: Service, E: Events> Stream<S, E> {
     }
 }
 
-/// Appends an event's line. If the sender of a fatal signal is a process that the caller may not know
-/// of, it is removed. The line is edited as plain JSON, so that it keeps fields that we do not know.
+/// Appends an event's line, without what it says of processes that the caller may not know of.
 fn append_redacted(header: &Header, line: &[u8], caller: Caller, visible: &mut Vec<u8>) {
-    if caller.reads_all || !matches!(&*header.r#type, "dead" | "exited") {
+    if caller.reads_all || !may_need_redacting(&header.r#type) {
         visible.extend(line);
         return;
     }
-    let Ok(mut event) = parse_own_json(line) else { return };
-    if let Some(sender) = event.pointer_mut("/exit/sender")
-        && sender.is_object()
-        && sender["uid"] != caller.peer.uid
-    {
-        *sender = Value::Null;
-        visible.extend(json_line(&event).as_bytes());
-    } else {
+    let Ok(whole) = parse_own_json(line) else { return };
+    let mut event = whole.clone();
+    redact_event(&mut event, caller.peer.uid);
+    if event == whole {
         visible.extend(line);
+    } else {
+        visible.extend(json_line(&event).as_bytes());
     }
 }

@@ -17,6 +17,7 @@ use crate::{Suite, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.once(journald_gets_each_ending_with_fields_and_a_priority);
+    suite.once(journald_gets_a_caught_signal_and_the_orphans);
     suite.once(with_no_journald_events_go_to_standard_error);
     suite.once(a_journald_that_does_not_read_delays_no_death);
 }
@@ -79,6 +80,27 @@ fn journald_gets_each_ending_with_fields_and_a_priority(world: World) {
     let entry = next_entry(&journald);
     assert_eq!([&entry["PRIORITY"], &entry["PRESENCED_REASON"]], ["5", "endpoint-missing"]);
     assert!(!monitor.stderr().contains("dead reg/"));
+}
+
+fn journald_gets_a_caught_signal_and_the_orphans(world: World) {
+    need_source("ebpf-exit");
+    let world = with_private_run(world);
+    let journald = journald();
+    let _monitor = world.start_with(world.presenced(), crate::trees::TREES, &["--log-events"]);
+    let mut owner = world.announce("a");
+    world.expect_alive("a", &owner);
+    let mut child = owner.spawn(&world.actor_named("tool"), &["SECRET"], true);
+    owner.run(Op::ExitOn(libc::SIGTERM));
+    child.run(Op::Signal(owner.pid, libc::SIGTERM));
+
+    let dead = next_entry(&journald);
+    assert_eq!(dead["PRESENCED_AFTER_SIGNAL"], "SIGTERM");
+    assert_eq!(dead["PRESENCED_SENDER_PID"], child.pid.to_string());
+    assert_eq!(dead["PRESENCED_SENDER_SESSION"], "reg/a");
+    let orphans = next_entry(&journald);
+    assert_eq!((&*orphans["PRIORITY"], &*orphans["PRESENCED_ORPHANS"]), ("4", "1"));
+    assert!(orphans["MESSAGE"].contains("left 1 process"), "{orphans:?}");
+    assert!(!format!("{orphans:?}").contains("SECRET"));
 }
 
 fn with_no_journald_events_go_to_standard_error(world: World) {

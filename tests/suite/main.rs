@@ -24,6 +24,7 @@ mod doctor;
 mod early;
 mod faults;
 mod fields;
+mod fileless;
 mod filesystems;
 mod fleet;
 mod freezer;
@@ -58,6 +59,7 @@ mod shapes;
 mod supervise;
 mod survive;
 mod tools;
+mod trees;
 mod unresponsive;
 mod upgrade;
 mod upkeep;
@@ -160,6 +162,8 @@ fn main() {
         early::register,
         causes::register,
         outcomes::register,
+        trees::register,
+        fileless::register,
         counting::register,
         fields::register,
         unresponsive::register,

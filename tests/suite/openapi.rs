@@ -11,7 +11,11 @@
 
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
-use presenced_testkit::http::{self, Response};
+use presenced_testkit::{
+    Op,
+    http::{self, Response},
+};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{Suite, world::*};
@@ -136,17 +140,25 @@ impl Auditor {
 }
 
 fn the_monitor_answers_as_the_document_says(world: World) {
-    let _monitor = world.start(&format!("{REG}protected = ['kept']\nunresponsive_after = '100ms'"));
+    let keys =
+        "protected = ['kept']\nunresponsive_after = '100ms'\ntree = true\norphans_after = '0'";
+    let _monitor = world.start(&format!("{REG}{keys}"));
     let mut api = Auditor::new(world.api());
     let [killed, kept, stopped] = ["killed", "kept", "stopped"].map(|id| {
         let server = world.serve(id);
         world.expect_alive(id, &server);
         server
     });
+    let mut parent = world.announce("parent");
+    world.expect_alive("parent", &parent);
+    let _orphan = parent.fork();
+    api.get("/v1/processes?registry=reg&id=parent&orphans=false");
+    parent.run(Op::ExitOn(libc::SIGTERM));
+    parent.signal(Signal::TERM);
     killed.kill();
     kept.kill();
     stopped.freeze();
-    for kind in ["removed", "kept", "unresponsive"] {
+    for kind in ["removed", "kept", "unresponsive", "orphans"] {
         world.expect(json!({ "type": kind }));
     }
     api.get("/v1/sessions?registry=reg&state=dead");
@@ -157,7 +169,7 @@ fn the_monitor_answers_as_the_document_says(world: World) {
 
     let holder = world.actor();
     let job = "/v1/sessions/local/job";
-    let claim = json!({ "pid": holder.pid, "meta": { "a": 1 }, "heartbeat": "1h" });
+    let claim = json!({ "pid": holder.pid, "meta": { "a": 1 }, "heartbeat": "1h", "tree": true });
     let token = api.ask("PUT", SESSION, job, claim.clone(), 201)["generation"].take();
     api.ask("PUT", SESSION, job, claim, 200);
     api.ask("PUT", SESSION, job, Value::Null, 409);

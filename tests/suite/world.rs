@@ -16,7 +16,10 @@ use std::{
     os::unix::{fs::MetadataExt, net::UnixListener, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Output},
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use presenced_testkit::{
@@ -164,6 +167,19 @@ pub fn has_source(name: &str) -> bool {
     SOURCES[name]["active"] == true
 }
 
+pub fn need_source(name: &str) {
+    if !has_source(name) {
+        skip(name, SOURCES[name]["detail"].as_str().unwrap());
+    }
+}
+
+/// Returns a uid that no other test has, nor any real user, for a test that matches processes by name.
+pub fn unused_uid() -> u32 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    need_root();
+    2_000_000_000 + std::process::id() % 1_000_000 * 100 + TAKEN.fetch_add(1, Relaxed)
+}
+
 pub struct World {
     pub mode: Mode,
     /// Whether the periodic check is off, so that only the chosen source can report a death.
@@ -206,8 +222,8 @@ impl Drop for World {
 
 impl World {
     pub fn new(mode: Mode, signs: &[Sign]) -> Self {
-        if mode != Mode::All && !has_source(mode.name()) {
-            skip(mode.name(), SOURCES[mode.name()]["detail"].as_str().unwrap());
+        if mode != Mode::All {
+            need_source(mode.name());
         }
         let unaided = signs.iter().any(|sign| mode.reports(*sign));
         Self {

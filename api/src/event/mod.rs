@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    Actor, Context, ExitCause, Meta, Outcome, Time,
+    Actor, Context, ExitCause, Meta, Orphans, Outcome, Time,
     text::{BytePath, ShownPath},
 };
 
@@ -67,6 +67,13 @@ pub enum Event {
     Exited {
         exit: Option<Arc<ExitCause>>,
         outcome: Option<Outcome>,
+        #[serde(flatten)]
+        context: Context,
+    },
+    /// Processes that a session's owner started still run after its exit.
+    Orphans {
+        #[serde(flatten)]
+        orphans: Orphans,
         #[serde(flatten)]
         context: Context,
     },
@@ -126,6 +133,8 @@ pub struct Appearance {
     pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath<BytePath>>,
     pub meta: Option<Meta>,
+    pub cwd: Option<Arc<str>>,
+    pub started: Option<Time>,
 }
 
 impl Event {
@@ -178,6 +187,7 @@ impl Event {
             Self::Dead { context, .. }
             | Self::Withdrawn { context, .. }
             | Self::Exited { context, .. }
+            | Self::Orphans { context, .. }
             | Self::Unresponsive { context, .. } => Some(context.clone()),
             Self::Forgotten { context } => context.clone(),
             _ => None,

@@ -12,7 +12,7 @@ use serde::{
 use serde_json::{Result, value::RawValue};
 
 use super::{Appearance, Envelope, Event};
-use crate::{About, Context, Outcome};
+use crate::{About, Context, Orphans, Outcome};
 
 /// The keys that belong to the envelope and not to the event in it.
 const ENVELOPE_KEYS: [&str; 5] = ["v", "seq", "time", "type", "host"];
@@ -97,6 +97,7 @@ impl Fields {
                 outcome: self.outcome(),
                 context: self.context()?,
             },
+            "orphans" => Event::Orphans { orphans: self.orphans()?, context: self.context()? },
             "unresponsive" => Event::Unresponsive {
                 reason: self.get("reason")?,
                 detail: self.get("detail")?,
@@ -143,6 +144,18 @@ impl Fields {
             endpoint: self.get("endpoint")?,
             record: self.get("record")?,
             meta: self.get("meta")?,
+            cwd: self.get("cwd")?,
+            started: self.get("started")?,
+        })
+    }
+
+    fn orphans(&self) -> Result<Orphans> {
+        Ok(Orphans {
+            count: self.get("count")?,
+            rss_bytes: self.get("rss_bytes")?,
+            other_users_rss_bytes: self.get("other_users_rss_bytes")?,
+            complete: self.get("complete")?,
+            processes: self.get("processes")?,
         })
     }
 

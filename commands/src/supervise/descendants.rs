@@ -14,7 +14,7 @@ use rustix::{
     process::{Signal, WaitId, WaitIdOptions, WaitOptions, wait, waitid},
 };
 
-use super::process::Process;
+use crate::process::ProcEntry;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -28,10 +28,10 @@ pub fn any_left() -> bool {
 }
 
 /// Returns the descendants, each after its parent.
-fn find() -> Vec<Process> {
-    let Ok(this) = Process::current() else { return Vec::new() };
-    let mut by_parent = HashMap::<u32, Vec<Process>>::new();
-    for process in Process::all() {
+fn find() -> Vec<ProcEntry> {
+    let Ok(this) = ProcEntry::current() else { return Vec::new() };
+    let mut by_parent = HashMap::<u32, Vec<ProcEntry>>::new();
+    for process in ProcEntry::all() {
         by_parent.entry(process.parent).or_default().push(process);
     }
     let mut found = vec![this];

@@ -13,16 +13,14 @@ use tokio::time::sleep;
 use super::{
     Job,
     claim_watch::uptime,
-    descendants,
-    process::Process,
-    redirect_stdin_and_stdout_to_null,
+    descendants, redirect_stdin_and_stdout_to_null,
     signals::{Received, Signals, exit_like, leads_its_own_group, signal_child, signal_group_of},
 };
-use crate::{Completion, Exit, Failure, narrate};
+use crate::{Completion, Exit, Failure, narrate, process::ProcEntry};
 
 struct Supervisor {
     /// The process that the user started. It owns the claim, and a shell's job control sees its state.
-    owner: Process,
+    owner: ProcEntry,
     outer: Pid,
     /// The command, until it has been waited for. Its pid cannot be reused before that.
     command: Option<Pid>,
@@ -37,7 +35,7 @@ enum Reason {
     ClaimLost(&'static str),
 }
 
-pub fn run(mut job: Job, owner: Process, outer: Pid, signals: Signals) -> Completion {
+pub fn run(mut job: Job, owner: ProcEntry, outer: Pid, signals: Signals) -> Completion {
     let name = narrate::session_name(&job.grant.reply.value);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if job.grant.has_run_out() {

@@ -17,7 +17,6 @@
 mod claim_watch;
 mod descendants;
 mod inner;
-mod process;
 mod relay;
 #[expect(unsafe_code, reason = "neither std nor rustix offers signalfd or sigqueue")]
 mod signals;
@@ -37,8 +36,8 @@ use rustix::{
 };
 
 pub use self::claim_watch::{Grant, uptime};
-use self::{process::Process, relay::relay, signals::Signals};
-use crate::{Completion, Exit};
+use self::{relay::relay, signals::Signals};
+use crate::{Completion, Exit, process::ProcEntry};
 
 pub struct Job {
     pub client: Client,
@@ -50,13 +49,13 @@ pub struct Job {
 
 /// Fails if descendants could not be found here. It is called before the claim is taken.
 pub fn check_host() -> anyhow::Result<()> {
-    Process::current().context("--supervise needs /proc, to find the command's descendants")?;
+    ProcEntry::current().context("--supervise needs /proc, to find the command's descendants")?;
     Ok(())
 }
 
 /// Runs the job, and ends this process as the command has ended. The caller must have only one thread.
 pub fn run(job: Job) -> Completion {
-    let owner = Process::current()?;
+    let owner = ProcEntry::current()?;
     let signals = Signals::block_all()?;
     let mut parent = None;
     // A shell that execs us can leave us its children, such as a `tee` for its output. A subreaper

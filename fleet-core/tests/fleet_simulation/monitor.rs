@@ -42,6 +42,8 @@ impl Monitor {
             endpoint: None,
             record: None,
             meta: None,
+            cwd: None,
+            started: None,
         };
         self.append(&view, Event::Alive(appearance), now);
         self.sessions.insert(generation, view.clone());

@@ -50,6 +50,9 @@ pub async fn take(
             "a fleet claim has no `endpoint` and no `proxy`: put an address in `meta`",
         ));
     }
+    if body.tree.take() == Some(true) {
+        return Err(Error::bad_request("a fleet claim has no `tree`: trees are for one host"));
+    }
     let Some(pid) = caller.peer.pid else {
         return Err(Error::forbidden("the caller is outside the pid namespace of presenced-fleet"));
     };

@@ -48,7 +48,7 @@ pub async fn list(
             held_for_ms: None,
         })
     };
-    Ok(listing::reply(seq, rows, line, permit).await)
+    Ok(listing::reply(listing::sessions_head(seq), rows, line, permit).await)
 }
 
 fn sort_key(row: &Row) -> (&str, &str, &str) {

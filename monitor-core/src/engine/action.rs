@@ -99,7 +99,7 @@ pub enum Action {
     /// The session has left its socket behind, and no glob matches the path that its record gave.
     /// If a glob matches another path to the same file, hand the file over under that one.
     HandOverSocket(SessionKey, CarryOver),
-    /// Have the directory watcher report all of this user's files again.
+    /// Have all of this user's files, or processes, reported again.
     ListFilesAgain,
     /// Some of this user's files are unread because of a limit, or none are any more.
     SetOverLimit(bool),
@@ -141,6 +141,8 @@ pub enum Added {
     /// It is the file that the driver has just identified.
     File,
     Claim(RequestId),
+    /// It is a process that was found by its name.
+    Process,
     /// It is the stored session with this generation.
     Restored {
         generation: u64,

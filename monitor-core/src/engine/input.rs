@@ -3,9 +3,9 @@
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 use crate::{
-    CarryOver, Config, DirectoryState, Ending, FilePath, FileState, HiddenFile, Hint,
-    InheritedSocket, Liveness, LockReport, Observation, Process, PutBack, Removal, Role,
-    SearchResult, SessionInfo, SessionKey, StoredSession, Unreadable, Usage,
+    CarryOver, Config, DirectoryState, Ending, FilePath, FileState, FoundProcess, HiddenFile, Hint,
+    InheritedSocket, Liveness, LockReport, Observation, Process, ProcessListing, PutBack, Removal,
+    Role, SearchResult, SessionInfo, SessionKey, StoredSession, Unreadable, Usage,
 };
 
 /// The engine numbers its queries, so that their answers can come back in any order.
@@ -28,6 +28,12 @@ pub enum Input {
     HiddenFile(FilePath, Notice),
     /// Another engine has found that this file belongs to our user, or a session has left it behind.
     FileHandedOver(FilePath, Role, CarryOver),
+    /// The registry's `processes` and `command` match these, which may be new.
+    ProcessesFound(Vec<FoundProcess>),
+    /// All processes have been looked at, and the new ones have just been given as `ProcessesFound`.
+    ProcessesListed(ProcessListing),
+    /// This owner of a session that was found by name has exited with 0.
+    CleanExit(Process),
     /// Something has happened to the name at which this session has its socket.
     EndpointChanged(SessionKey),
     /// Everything at or below this path may have changed or gone.

@@ -24,6 +24,7 @@ mod holds;
 mod input;
 mod leftovers;
 mod periodic;
+mod programs;
 mod queries;
 mod queue;
 mod reaps;
@@ -48,15 +49,16 @@ pub use self::{
         Answer, ClaimRequest, Claimant, Identity, Input, Inspection, Notice, Outcome, QueryId,
         Request, RequestId,
     },
+    programs::{FoundProcess, ProcessListing},
     table::SessionKey,
 };
 use self::{
     companion_index::CompanionIndex, discovery::Discovery, exit_waits::ExitWaits, holds::Holds,
-    leftovers::Leftovers, periodic::PeriodicCheck, requests::Requests, scheduler::Scheduler,
-    table::SessionTable,
+    leftovers::Leftovers, periodic::PeriodicCheck, programs::Programs, requests::Requests,
+    scheduler::Scheduler, table::SessionTable,
 };
 use crate::{
-    Config, HiddenFile, Moment, Observation, Observer, PidView, Role, Session, Unreadable,
+    Config, HiddenFile, Moment, Observation, Observer, PidView, Process, Role, Session, Unreadable,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,6 +83,7 @@ pub struct Engine {
     leftovers: Leftovers,
     exit_waits: ExitWaits,
     periodic: PeriodicCheck,
+    programs: Programs,
     requests: Requests,
 }
 
@@ -110,6 +113,7 @@ impl Engine {
             leftovers: Leftovers::new(uid),
             exit_waits: ExitWaits::default(),
             periodic: PeriodicCheck::new(now),
+            programs: Programs::new(uid),
             requests: Requests::new(uid),
         }
     }
@@ -160,6 +164,7 @@ impl Engine {
         let has_files = self.table.len() > 0
             || self.holds.len() > 0
             || !self.leftovers.is_empty()
+            || !self.programs.is_empty()
             || !self.discovery.is_empty();
         self.phase == Phase::Running && !has_work && !has_files
     }
@@ -186,6 +191,21 @@ impl Engine {
     /// Returns the file that is held under this hidden name.
     pub fn hidden_file(&self, path: &[u8]) -> Option<&HiddenFile> {
         Some(self.holds.file(self.holds.at_hidden_path(path)?))
+    }
+
+    /// Whether a listing need not examine this process again for [`Input::ProcessesFound`].
+    pub fn knows_process(&self, process: Process) -> bool {
+        self.programs.is_settled(process)
+    }
+
+    /// Returns the owners of the sessions that were found by name.
+    pub fn found_owners(&self) -> Vec<Process> {
+        self.programs.owners()
+    }
+
+    fn programs(&mut self) -> (&mut Programs, requests::Context<'_>) {
+        let Self { programs, config, table, scheduler, .. } = self;
+        (programs, requests::Context { config, table, scheduler })
     }
 
     fn discovery(&mut self) -> (&mut Discovery, discovery::Context<'_>) {

@@ -20,7 +20,7 @@ use crate::{
     session::SessionInput,
 };
 
-/// What the requests need of the engine's other parts.
+/// What the requests, and `Programs`, need of the engine's other parts.
 pub(super) struct Context<'a> {
     pub config: &'a Config,
     pub table: &'a mut SessionTable,

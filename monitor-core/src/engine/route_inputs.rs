@@ -7,6 +7,7 @@ use super::{
     companion_index::OtherSessions,
     holds::Belonging,
     periodic::{PeriodicCheck, kernel_list_of},
+    programs::Programs,
     queue::Job,
     step::{Caller, Step, WhenToCheck},
 };
@@ -35,6 +36,20 @@ impl Engine {
             Input::FileHandedOver(path, role, carry_over) => {
                 self.discovery.keep_carry_over(&path, carry_over, &self.table);
                 self.queue_file(path, role);
+            }
+            // News from before a reload can still arrive after it.
+            Input::ProcessesFound(_) if self.config.rules.process_patterns().is_none() => {}
+            Input::ProcessesFound(found) => {
+                let (programs, cx) = self.programs();
+                programs.take_found(found, cx);
+            }
+            Input::ProcessesListed(listing) => {
+                let (programs, cx) = self.programs();
+                programs.take_listing(&listing, cx);
+            }
+            Input::CleanExit(owner) => {
+                let (programs, cx) = self.programs();
+                programs.note_clean_exit(owner, cx);
             }
             Input::EndpointChanged(key) => self.scheduler.queue_job(Job::Check(key)),
             Input::SubtreeChanged(root) => {
@@ -299,6 +314,11 @@ impl Engine {
     }
 
     fn reconfigure(&mut self, config: Config) {
+        if config.rules.process_patterns().is_none() {
+            self.programs = Programs::new(self.uid);
+        } else if config.rules.process_patterns() != self.config.rules.process_patterns() {
+            self.programs.note_new_patterns();
+        }
         self.config = config;
         PeriodicCheck::schedule(&self.config, &mut self.scheduler);
         self.scheduler.do_in_order(Step::Configure(self.table.keys().into_iter()));

@@ -235,7 +235,10 @@ impl Engine {
         let session = &entry.session;
         let rules = &self.config.rules;
         let kind = rules.role_of(session.path()).map(|role| self.config.kind_for(role));
-        if session.holds_path() && kind != Some(session.kind()) {
+        // A session that was found by name, and whose pid means nothing any more, is found anew.
+        let is_lost_process = session.kind() == Kind::Process
+            && (rules.process_patterns().is_none() || session.is_owner_unsought());
+        if is_lost_process || (session.holds_path() && kind != Some(session.kind())) {
             self.withdraw(key, Withdrawal::Unwatched);
         } else if kind == Some(Kind::Socket)
             && session.info().id != rules.id_of_socket(session.path())
@@ -259,7 +262,13 @@ impl Engine {
         let generation = stored.generation;
         let forgets_owner = stored.must_find_owner_again(self.pid_view);
         let session = Session::restore(self.uid, stored, self.pid_view, self.scheduler.now());
+        let found_owner = if session.kind() == Kind::Process { session.owner() } else { None };
         let key = self.table.add(session);
+        if let Some(owner) = found_owner
+            && self.config.rules.process_patterns().is_some()
+        {
+            self.programs.restore(key, owner);
+        }
         self.scheduler.emit(Action::Add(key, Added::Restored { generation, forgets_owner }));
         self.apply_new_config(key);
     }

@@ -63,6 +63,10 @@ impl Session {
             SessionInput::Configure(policy) => self.configure(policy, step),
             SessionInput::Redirect(endpoint) => self.redirect(endpoint, step),
             SessionInput::Inherit(socket) => self.make_inherited(socket, step),
+            SessionInput::PassTo(owner) => {
+                self.adopt(Some(owner), step);
+                self.watch(step);
+            }
             SessionInput::Withdraw(why) => {
                 self.end_if_announced(Ending::Withdrawn(why), 0, step);
                 self.finish(step);

@@ -127,7 +127,7 @@ impl Session {
     /// Obeys an operator who says that a session in doubt is dead.
     fn reap_despite_doubt(&mut self, found: Findings, step: &mut Step) -> Result<(), KeepReason> {
         match self.kind {
-            Kind::Claim => {
+            Kind::Claim | Kind::Process => {
                 self.policy.allows(step.origin(), Duration::ZERO)?;
                 self.end(Ending::Withdrawn(Withdrawal::Reaped), found.seen.tick, step);
                 step.check_again();

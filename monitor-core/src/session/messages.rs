@@ -36,6 +36,8 @@ pub(crate) enum SessionInput {
     Redirect(FilePath),
     /// A claim is to last while any process has this socket, as well as while its owner runs.
     Inherit(InheritedSocket),
+    /// A session that was found by name belongs to this process, and not to the one that was found first.
+    PassTo(Process),
     /// A claim is released, or the configuration no longer covers the session.
     Withdraw(Withdrawal),
 }

@@ -59,7 +59,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Session {
     uid: u32,
-    /// The path of its record, or of its socket if it has no record. A claim has an empty path.
+    /// The path of its record, or of its socket if it has no record. Without either, it is empty.
     path: FilePath,
     kind: Kind,
     info: SessionInfo,
@@ -147,6 +147,11 @@ impl Session {
         session
     }
 
+    /// Makes a session for a running process that was found by its name.
+    pub(crate) fn of_process(uid: u32, info: SessionInfo, owner: Process, now: Moment) -> Self {
+        Self { kind: Kind::Process, was_seen_living: true, ..Self::claim(uid, info, owner, now) }
+    }
+
     /// Makes a session from what an earlier run of the monitor has stored.
     pub(crate) fn restore(uid: u32, stored: StoredSession, view: PidView, now: Moment) -> Self {
         restore::from_stored(uid, stored, view, now)
@@ -203,6 +208,10 @@ impl Session {
     /// Returns the owner, if one has been found during this boot.
     pub fn owner(&self) -> Option<Process> {
         self.owner.process()
+    }
+
+    pub(crate) fn is_owner_unsought(&self) -> bool {
+        self.owner == Owner::Unsought
     }
 
     /// Returns the identity of the socket file that was last seen at the endpoint.

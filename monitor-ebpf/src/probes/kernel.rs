@@ -2,12 +2,16 @@
 //! kernel, so the monitor finds them in the running kernel's type information (BTF) and passes them in.
 
 use aya_ebpf::helpers::bpf_probe_read_kernel;
-use presenced_ebpf::Layout;
+use presenced_ebpf::{Clock, Layout, PID_BITS, ProcessKey};
 
 /// The monitor overwrites these zeros with the real offsets when it loads the probes.
 #[unsafe(no_mangle)]
 // SAFETY: `Layout` holds integers only.
 pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+
+/// The monitor overwrites this too.
+#[unsafe(no_mangle)]
+pub static CLOCK: Clock = Clock { offset_ns: 0, tick_ns: 1 };
 
 /// Gives the offset that has this name in `LAYOUT`.
 macro_rules! offset {
@@ -25,9 +29,10 @@ macro_rules! field {
 
 pub(crate) use {field, offset};
 
-/// Reads a field of `LAYOUT` at run time. The compiler would otherwise assume that it is still zero.
+/// Reads a field of `LAYOUT` or `CLOCK` at run time. The compiler would otherwise assume that it still
+/// has its first value.
 #[inline(always)]
-pub fn overridden(value: &u32) -> u32 {
+pub fn overridden<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid to read.
     unsafe { core::ptr::read_volatile(value) }
 }
@@ -44,4 +49,15 @@ pub fn read<T: zerocopy::FromBytes>(address: u64) -> Option<T> {
 #[inline(always)]
 pub fn opaque(value: u64) -> Option<u64> {
     read(&raw const value as u64)
+}
+
+/// Returns the key of the process that this thread belongs to.
+#[inline(always)]
+pub fn process_of(task: u64) -> Option<ProcessKey> {
+    let pid: u32 = field!(task, task_tgid)?;
+    let leader: u64 = field!(task, task_group_leader)?;
+    let start_ns: u64 = field!(leader, task_start_boottime)?;
+    let start_ns = start_ns.wrapping_add_signed(overridden(&CLOCK.offset_ns));
+    let start = start_ns.checked_div(overridden(&CLOCK.tick_ns))?;
+    Some(start << PID_BITS | u64::from(pid))
 }

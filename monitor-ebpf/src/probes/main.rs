@@ -1,15 +1,20 @@
 //! The eBPF probes, which run in the kernel. They report the exit of a watched process and the release
 //! of a watched socket. The monitor's `sources::ebpf` loads them, says what to watch through the maps
-//! below, and reads their reports from a ring buffer.
+//! below, and reads their reports from a ring buffer. Each runs for the whole host, so it begins with
+//! one map look-up and usually ends there.
 //!
-//! Every probe runs for the whole host, so each begins with one map look-up and usually ends there.
+//! `forks.rs` and `names.rs` have further probes, which are attached only when something needs them.
 
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "only an intrinsic gives the BPF target an atomic addition")]
 #![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
 
 mod doomed;
+mod forks;
 mod kernel;
+mod names;
 mod sender;
 
 use aya_ebpf::{
@@ -20,15 +25,12 @@ use aya_ebpf::{
     programs::{BtfTracePointContext, FEntryContext, FExitContext},
 };
 use aya_log_ebpf::warn;
-use presenced_ebpf::{Exited, HeldSockets, LOSSES, OVERFLOWS, Released, SignalHistory};
+use presenced_ebpf::{Exited, HeldSockets, LOSSES, OVERFLOWS, PID_BITS, Released, SignalHistory};
 
 use crate::kernel::{field, offset};
 
 const WATCH_LIMIT: u32 = 1 << 17;
 const SPILL_LIMIT: u32 = 1 << 15;
-
-/// A pid fits in this many bits.
-const PID_BITS: u32 = 22;
 
 /// The watched processes, by pid. The monitor creates and deletes entries, but never rewrites one,
 /// because that would discard whatever the signal probe wrote at the same moment.
@@ -60,27 +62,27 @@ static DROPPED: PerCpuArray<u64> = PerCpuArray::with_max_entries(2, 0);
 
 #[btf_tracepoint(function = "sched_process_exit")]
 fn exit(ctx: BtfTracePointContext) -> u32 {
-    report_exit::<true, _>(&ctx);
+    report_exit::<true, _>(&ctx, may_be_last_thread(&ctx));
     0
 }
 
 /// This probe runs before the process frees its memory, on kernels whose tracepoint comes after that.
 #[fentry(function = "taskstats_exit")]
 fn early_exit(ctx: FEntryContext) -> u32 {
-    report_exit::<true, _>(&ctx);
+    report_exit::<true, _>(&ctx, ctx.arg::<u32>(1) != 0);
     0
 }
 
 /// The two plain probes do not examine sockets. That needs `bpf_loop`, which came in Linux 5.17.
 #[btf_tracepoint(function = "sched_process_exit")]
 fn exit_plain(ctx: BtfTracePointContext) -> u32 {
-    report_exit::<false, _>(&ctx);
+    report_exit::<false, _>(&ctx, may_be_last_thread(&ctx));
     0
 }
 
 #[fentry(function = "taskstats_exit")]
 fn early_exit_plain(ctx: FEntryContext) -> u32 {
-    report_exit::<false, _>(&ctx);
+    report_exit::<false, _>(&ctx, ctx.arg::<u32>(1) != 0);
     0
 }
 
@@ -98,9 +100,22 @@ fn release(ctx: FExitContext) -> u32 {
     0
 }
 
-/// Runs in every exiting thread, and reports if it is the last thread of a watched process.
+/// Returns the exit tracepoint's argument `group_dead`, or true on a kernel that has no such argument.
+/// The verifier knows `LAYOUT`, so it does not object to an argument that is never read.
 #[inline(always)]
-fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C) -> Option<()> {
+fn may_be_last_thread(ctx: &BtfTracePointContext) -> bool {
+    offset!(has_group_dead) == 0 || ctx.arg::<u32>(1) != 0
+}
+
+/// Runs in every exiting thread, and reports if it is the last thread of a watched process.
+///
+/// Other threads can also see that none is left. But only the last one stores the peak of the
+/// process's memory, so `may_be_last` keeps them from reporting before it has.
+#[inline(always)]
+fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C, may_be_last: bool) -> Option<()> {
+    if !may_be_last {
+        return None;
+    }
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
     // SAFETY: the verifier keeps a map value valid until the program returns.
     let history = unsafe { PROCESSES.get(pid) }?;
@@ -132,7 +147,8 @@ fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C) -> Option<()> {
         pid,
         status,
         oom: u32::from(oom_mm != 0),
-        padding: 0,
+        was_signalled: u32::from(!history.is_empty()),
+        peak_rss_pages: field!(signal, signal_maxrss)?,
         comm: field!(leader, task_comm)?,
         sender: *history.slot_for(fatal_signal),
         sockets,

@@ -1,10 +1,31 @@
 //! The body of the signal probe. It remembers who sent a watched process each signal that could kill
-//! it, so that the exit probe can name the killer.
+//! it, and who had started that sender, so that the monitor can name the killer.
 
-use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_current_uid_gid};
-use presenced_ebpf::Sender;
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::{bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_current_uid_gid},
+    macros::map,
+    maps::HashMap,
+};
+use presenced_ebpf::{ProcessKey, Sender, SignalOrigin, SignalOrigins};
 
-use crate::{PROCESSES, kernel::field, now};
+use crate::{
+    PROCESSES, forks,
+    kernel::{field, process_of},
+    now,
+};
+
+const ORIGINS_LIMIT: u32 = 1 << 15;
+
+/// Where each signal came from, for the watched processes that have had one. The monitor reads an
+/// entry when its process has exited, and deletes it.
+#[map]
+static ORIGINS: HashMap<ProcessKey, SignalOrigins> =
+    HashMap::with_max_entries(ORIGINS_LIMIT, BPF_F_NO_PREALLOC);
+
+/// A new entry is copied from here, because it does not fit a probe's stack.
+// SAFETY: `SignalOrigins` holds integers only.
+static NO_ORIGINS: SignalOrigins = unsafe { core::mem::zeroed() };
 
 /// A bit for each signal that never kills: SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU and
 /// SIGURG, which are 17 to 23, and SIGWINCH.
@@ -47,7 +68,55 @@ pub fn record(signal: u32, info: u64, target_task: u64, result: u32) -> Option<(
         sender.uid = bpf_get_current_uid_gid() as u32;
         sender.comm = field!(leader, task_comm)?;
     }
-    history.record(sender);
+    let index = history.record(sender);
+    record_origin(&sender, target_task, target_pid, index)
+}
+
+#[inline(always)]
+fn record_origin(sender: &Sender, target_task: u64, target_pid: u32, index: usize) -> Option<()> {
+    let target = process_of(target_task)?;
+    if ORIGINS.get_ptr(target).is_none() {
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy takes scarce stack")]
+        ORIGINS.insert(target, &NO_ORIGINS, BPF_NOEXIST.into()).ok()?;
+    }
+    // SAFETY: as for the history in `record`.
+    let origin = unsafe { &mut *ORIGINS.get_ptr_mut(target)? }.get_mut(index)?;
+    // However long a process takes to raise a signal again, it is the first sender that began its exit.
+    let is_raised_again = sender.pid == target_pid
+        && origin.sender.signal == sender.signal
+        && origin.sender.pid != target_pid;
+    if is_raised_again {
+        return None;
+    }
+    origin.sender = *sender;
+    origin.process = 0;
+    origin.root = 0;
+    for ancestor in &mut origin.ancestors {
+        ancestor.process = 0;
+    }
+    if sender.pid == 0 { None } else { describe_current_task(origin) }
+}
+
+/// Fills in the running process's tree and its ancestors.
+#[inline(never)]
+fn describe_current_task(origin: &mut SignalOrigin) -> Option<()> {
+    // SAFETY: the helper takes no arguments.
+    let mut task = unsafe { bpf_get_current_task() };
+    origin.process = process_of(task)?;
+    origin.root = forks::root_of(origin.process);
+    for ancestor in &mut origin.ancestors {
+        // A task's parent is the thread that forked it, which need not be its process's main thread.
+        let parent: u64 = field!(task, task_real_parent)?;
+        task = field!(parent, task_group_leader)?;
+        // The parent of init is the idle task, which is no process.
+        if field!(task, task_tgid) == Some(0_u32) {
+            break;
+        }
+        let credentials: u64 = field!(task, task_real_cred)?;
+        ancestor.uid = field!(credentials, cred_uid)?;
+        ancestor.comm = field!(task, task_comm)?;
+        ancestor.process = process_of(task)?;
+    }
     Some(())
 }
 

@@ -47,15 +47,16 @@ pub async fn take(
     if id.len() > ID_LIMIT {
         return Err(Error::bad_request("an id is at most 255 bytes"));
     }
-    let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy } =
+    let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy, tree } =
         read_claim_body(body).await?;
     // With `proxy`, the caller claims on behalf of another user's process, as the fleet does.
     if proxy.is_some() && !caller.reads_all {
         return Err(Error::forbidden("only root and observers may give `proxy`"));
     }
     let endpoint = endpoint.filter(|path| !path.is_empty());
-    if proxy.is_some() && endpoint.is_some() {
-        return Err(Error::bad_request("a claim by `proxy` can have no `endpoint`"));
+    let wants_tree = tree == Some(true);
+    if proxy.is_some() && (endpoint.is_some() || wants_tree) {
+        return Err(Error::bad_request("a claim by `proxy` can have no `endpoint` and no `tree`"));
     }
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
@@ -72,10 +73,20 @@ pub async fn take(
         heartbeat: heartbeat.map(parse_heartbeat).transpose()?,
         inherit,
         proxy,
+        tree,
     };
     // Root may name another user. Everyone else claims as themselves.
     let uid = caller.scope.unwrap_or(caller.peer.uid);
+    let trees = &monitor.services.trees;
+    if wants_tree {
+        trees.start();
+    }
     let (view, is_new) = claims.claim(uid, request).await?;
+    // The holder may fork as soon as it has the reply. If it is older than the fork probe, its tree can
+    // be shown to be complete only before that.
+    if wants_tree && is_new {
+        trees.update().await;
+    }
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok(json(status, &view))
 }

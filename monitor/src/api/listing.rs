@@ -40,5 +40,6 @@ pub async fn list(
     if caller.scope.is_none() {
         rows.sort_by_key(|row| (row.session.registry.clone(), row.session.id.clone()));
     }
-    Ok(listing::reply(seq, rows, move |row| json_line(&caller.shown(&row.session)), permit).await)
+    let line = move |row: &Arc<Row>| json_line(&caller.shown(&row.session));
+    Ok(listing::reply(listing::sessions_head(seq), rows, line, permit).await)
 }

@@ -48,6 +48,7 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
         "1 while a registry's filesystem hangs.",
         &["registry"],
     )?;
+    let orphans = gauge("presenced_orphans", "Orphans that still run.", &["registry"])?;
     let active = gauge("presenced_source_active", "1 for a source that runs.", &["source"])?;
     let drops = IntCounterVec::new(
         Opts::new("presenced_drops_total", "Overflows, and events not stored."),
@@ -69,6 +70,8 @@ fn render(monitor: &Monitor, caller: Caller) -> prometheus::Result<String> {
         ] {
             sessions.with_label_values(&[&*name, state]).set(count as f64);
         }
+        let orphan_count = monitor.services.trees.orphan_count(&name, caller.scope);
+        orphans.with_label_values(&[&*name]).set(orphan_count as f64);
         let oldest_age = status.counts.oldest_indeterminate.map(|since| since.age());
         oldest.with_label_values(&[&*name]).set(oldest_age.unwrap_or_default().as_secs_f64());
         stalled.with_label_values(&[&*name]).set(u8::from(status.stalled).into());

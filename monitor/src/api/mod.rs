@@ -10,6 +10,7 @@ mod error;
 mod events;
 mod listing;
 mod metrics;
+mod processes;
 mod sessions;
 mod status;
 
@@ -58,6 +59,7 @@ pub fn routes(monitor: Arc<Monitor>) -> Router<Arc<Monitor>> {
             get(sessions::look_up).put(claims::take).delete(claims::release),
         )
         .route("/v1/sessions/{registry}/{id}/reap", post(sessions::reap))
+        .route("/v1/processes", get(processes::list))
         .route("/v1/events", get(events::stream))
         .route("/v1/explain", get(status::explain))
         .route("/v1/status", get(status::status))

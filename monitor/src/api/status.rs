@@ -67,6 +67,7 @@ pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, Regis
 ///
 /// - `ring`: eBPF reports that did not fit the ring buffer.
 /// - `skipped`: runs of an eBPF probe that the kernel skipped.
+/// - `forks`: the same for the fork probe.
 /// - `inotify`: overflows of an inotify queue.
 /// - `log`: events that could not be stored.
 pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
@@ -74,6 +75,7 @@ pub fn drops(monitor: &Monitor) -> BTreeMap<&'static str, u64> {
     [
         ("ring", probes.map_or(0, |probes| probes.dropped())),
         ("skipped", probes.map_or(0, |probes| probes.skipped_runs())),
+        ("forks", monitor.services.trees.skipped_forks.load(Relaxed)),
         ("inotify", notify::OVERFLOWS.load(Relaxed)),
         ("log", monitor.services.event_store.lock().lost),
     ]

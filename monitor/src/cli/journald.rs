@@ -57,7 +57,9 @@ impl JournaldForwarder {
 fn priority(event: &Header) -> Option<libc::c_int> {
     Some(match (&*event.r#type, event.outcome.as_deref()) {
         ("gap", _) | (_, Some("crashed" | "oom")) => libc::LOG_ERR,
-        ("stuck" | "unresponsive", _) | (_, Some("failed" | "killed")) => libc::LOG_WARNING,
+        ("stuck" | "unresponsive" | "orphans", _) | (_, Some("failed" | "killed")) => {
+            libc::LOG_WARNING
+        }
         ("dead" | "indeterminate", None) => libc::LOG_NOTICE,
         ("dead" | "withdrawn" | "exited" | "responsive", _) => libc::LOG_INFO,
         _ => return None,
@@ -106,11 +108,18 @@ impl Entry {
         if let Some(exit) = event.exit() {
             self.add("EXIT_CODE", exit.code);
             self.add("SIGNAL", exit.signal.as_ref());
-            if let Some(sender) = &exit.sender {
+            self.add("AFTER_SIGNAL", exit.after_signal.as_ref().map(|caught| &caught.signal));
+            self.add("PEAK_RSS_BYTES", exit.peak_rss_bytes);
+            if let Some(sender) = exit.culprit() {
                 self.add("SENDER_PID", sender.pid);
                 self.add("SENDER_UID", Some(sender.uid));
                 self.add("SENDER_COMM", sender.comm.as_ref());
+                self.add("SENDER_SESSION", sender.session.as_ref());
             }
+        }
+        if let Event::Orphans { orphans, .. } = event {
+            self.add("ORPHANS", Some(orphans.count));
+            self.add("RSS_BYTES", Some(orphans.rss_bytes));
         }
         if let Event::Dead { source, lifetime_ms, cgroup, .. } = event {
             self.add("SOURCE", source.as_ref());

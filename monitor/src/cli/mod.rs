@@ -24,8 +24,8 @@ use presenced_api::text::Inert;
 
 use presenced_client::Client;
 use presenced_commands::{
-    Common, Completion, Exit, Failure, Named, check, claim, events, forget, list, metrics, narrate,
-    reap, status, usage, wait,
+    Common, Completion, Exit, Failure, Named, check, claim, events, forget, kill_orphans, list,
+    metrics, narrate, ps, reap, status, usage, wait, why,
 };
 
 use crate::{
@@ -76,6 +76,12 @@ enum Command {
     Check(check::Args),
     /// Wait until a session ends
     Wait(wait::Args),
+    /// Say how a session ended, who caused that, and what it left running
+    Why(Named),
+    /// List the processes that sessions have started
+    Ps(ps::Args),
+    /// Kill the processes that ended sessions have left running
+    KillOrphans(kill_orphans::Args),
     /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
     /// Take the exclusive claim local/NAME, or with --fleet fleet/NAME, then run COMMAND
@@ -137,8 +143,8 @@ impl Cli {
                 refuse("a claim is taken on this host, so it has no --host")
             }
             Forget(_) if self.host.is_some() => refuse("`forget` takes the host without --host"),
-            List(_) | Check(_) | Wait(_) | Events(_) | Claim(_) | Forget(_) | Status(_)
-            | Metrics(_) => {
+            List(_) | Check(_) | Wait(_) | Why(_) | Events(_) | Claim(_) | Forget(_)
+            | Status(_) | Metrics(_) => {
                 // clap also fills `socket` from PRESENCED_SOCKET, which names the monitor's socket
                 // and not the fleet's.
                 let variable = std::env::var_os("PRESENCED_SOCKET").map(PathBuf::from);
@@ -159,6 +165,9 @@ impl Cli {
             Command::List(args) => block_on(list::run(&client, args)),
             Command::Check(args) => block_on(check::run(&client, args)),
             Command::Wait(args) => block_on(wait::run(&client, args)),
+            Command::Why(args) => block_on(why::run(&client, args)),
+            Command::Ps(args) => block_on(ps::run(&client, args)),
+            Command::KillOrphans(args) => block_on(kill_orphans::run(&client, args)),
             Command::Events(args) => block_on(events::run(&client, args, read_log)),
             Command::Claim(args) => block_on(claim::take(&client, args))?.run(),
             Command::Forget(args) => block_on(forget::run(&client, args)),

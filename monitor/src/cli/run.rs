@@ -31,8 +31,10 @@ use crate::{
     evidence::{HOST, Host, is_at_least},
     monitor::{Handle, Monitor},
     pool::is_making_progress,
+    process_finder::ProcessFinder,
     sources::{Source, Sources},
     sys::{identity, priority, raw, waker::Waker},
+    trees::Trees,
 };
 
 /// While a start, a reload or a stop makes progress, systemd is asked each second to wait this much
@@ -113,6 +115,12 @@ async fn serve_until_stopped(
         if args.log_events { Some(JournaldForwarder::start(event_store.clone())?) } else { None };
     log_started_event(&event_store, &sources, args.dry_run);
     let services = Services {
+        trees: Trees::new(
+            event_store.clone(),
+            sources.clone(),
+            Some(&std::path::absolute(state_dir)?),
+        ),
+        finder: ProcessFinder::new(sources.clone()),
         event_store,
         sources,
         hang_state: Arc::default(),

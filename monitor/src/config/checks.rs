@@ -74,6 +74,11 @@ impl Registry {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(!self.name.is_empty(), "it needs a `name` or a `preset`");
         ensure!(!self.name.contains('/'), "a name cannot contain `/`");
+        ensure!(self.command.is_none() || self.processes.is_some(), "`command` needs `processes`");
+        ensure!(
+            self.processes.is_none() || !self.has_files(),
+            "`processes` is for sessions with no files, so `records` and `sockets` need another registry"
+        );
         self.check_pointers()?;
         self.check_templates()?;
         // A value that does not fit `meta` becomes null, so the names must fit with null values.
@@ -229,6 +234,16 @@ impl Registry {
                 }
             }
         };
+        if self.processes.is_some() {
+            let reason = "the registry has no files";
+            mark_unused(
+                &["id", "exclude", "path_pattern", "assume_local", "grace", "protected"],
+                reason,
+            );
+        }
+        if !self.tree {
+            mark_unused(&["orphans_after", "spare"], "it needs `tree`");
+        }
         if self.records.is_empty() {
             mark_unused(RECORD_KEYS, "the registry has no `records`");
             if self.id.is_some() {

@@ -13,6 +13,7 @@ mod naming;
 pub mod paths;
 pub mod pattern;
 mod presets;
+mod processes;
 mod registry;
 mod template;
 
@@ -75,6 +76,7 @@ pub struct Settings {
 pub struct Limits {
     pub sessions_per_user: usize,
     pub connections_per_user: usize,
+    pub processes_per_user: usize,
     pub log_bytes: u64,
     pub ring_bytes: u32,
 }
@@ -84,6 +86,7 @@ impl Default for Limits {
         Self {
             sessions_per_user: 20_000,
             connections_per_user: 256,
+            processes_per_user: 10_000,
             log_bytes: 64 << 20,
             ring_bytes: 512 << 10,
         }
@@ -179,6 +182,7 @@ impl Config {
         let sweep_interval = sweep_interval.map(|interval| interval.max(MIN_SWEEP_INTERVAL));
         ensure!(limits.sessions_per_user > 0, "limits.sessions_per_user must be at least 1");
         ensure!(limits.connections_per_user > 0, "limits.connections_per_user must be at least 1");
+        ensure!(limits.processes_per_user > 0, "limits.processes_per_user must be at least 1");
         ensure!(limits.log_bytes >= 4096, "limits.log_bytes must be at least 4096");
         ensure!(
             limits.ring_bytes >= 4096 && limits.ring_bytes.is_power_of_two(),
@@ -203,7 +207,7 @@ impl Config {
     }
 }
 
-/// Reads one entry of `observers`, which is a uid or a user name.
+/// Reads one entry of `observers` or `users`, which is a uid or a user name.
 fn uid_of(user: &toml::Value) -> Result<u32> {
     let uid = match user {
         toml::Value::Integer(uid) => u32::try_from(*uid).ok(),

@@ -21,7 +21,7 @@ use super::{homes::RUNTIME_DIRS, paths};
 /// times the longest file name.
 const GLOB_LIMIT: usize = 1024;
 /// Text with one of these characters is a glob. Any other text is a literal name.
-const SPECIAL: [char; 5] = ['*', '?', '[', '{', '\\'];
+pub(super) const SPECIAL: [char; 5] = ['*', '?', '[', '{', '\\'];
 
 fn compile(texts: &[impl AsRef<str>]) -> Result<GlobSet> {
     let mut globs = Vec::new();

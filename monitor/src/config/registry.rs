@@ -23,6 +23,7 @@ use serde_json::Value;
 use super::{
     Preset,
     pattern::{Names, Pattern},
+    processes::{ProcessNames, Spare, Users},
     template::{Regex, Template},
 };
 
@@ -45,6 +46,12 @@ pub struct Registry {
     pub name: Arc<str>,
     pub records: Vec<Pattern>,
     pub sockets: Vec<Pattern>,
+    pub processes: Option<ProcessNames>,
+    pub command: Option<Regex>,
+    pub users: Option<Users>,
+    pub tree: bool,
+    pub orphans_after: Period,
+    pub spare: Spare,
     pub exclude: Names,
     pub format: Format,
     pub pattern: Option<Regex>,
@@ -100,6 +107,12 @@ impl Default for Registry {
             name: "".into(),
             records: Vec::new(),
             sockets: Vec::new(),
+            processes: None,
+            command: None,
+            users: None,
+            tree: false,
+            orphans_after: Period(Duration::from_secs(5)),
+            spare: Spare::default(),
             exclude: Names::default(),
             format: Format::Json,
             pattern: None,
@@ -183,12 +196,12 @@ impl Registry {
         let written_keys = table.keys().cloned().collect();
         keys.extend(table);
         let mut registry = Self { written_keys, ..keys.try_into()? };
-        if registry.records.is_empty() && registry.sockets.is_empty() {
+        if !registry.has_files() && registry.processes.is_none() {
             ensure!(
                 preset.is_none(),
                 "this preset's paths are per project, so it needs `records`: `presenced discover` finds them"
             );
-            bail!("it needs `records` or `sockets`");
+            bail!("it needs `records` or `sockets`, or else `processes`");
         }
         registry.separate_templates_from_pointers();
         if registry.format == Format::Text {
@@ -227,6 +240,20 @@ impl Registry {
         if !self.written_keys.contains("endpoint") || self.endpoint_template.is_some() {
             self.endpoint = pointer_to("endpoint").unwrap_or_default();
         }
+    }
+
+    pub fn has_files(&self) -> bool {
+        !self.records.is_empty() || !self.sockets.is_empty()
+    }
+
+    /// Whether `users` lets this user have sessions here.
+    pub fn covers_user(&self, uid: u32) -> bool {
+        self.users.as_ref().is_none_or(|users| users.0.contains(&uid))
+    }
+
+    /// Whether `processes` has this name, for a process of this user.
+    pub fn has_process_name(&self, comm: impl AsRef<std::ffi::OsStr>, uid: u32) -> bool {
+        self.covers_user(uid) && self.processes.as_ref().is_some_and(|it| it.names.contains(comm))
     }
 
     /// Whether the user said where its files are. If not, it means little that their directory

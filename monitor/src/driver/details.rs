@@ -7,18 +7,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use presenced_api::{Actor, ExitCause, Meta, Outcome, text::shared};
+use presenced_api::{Actor, ExitCause, Meta, Outcome, Time, text::shared};
 use presenced_core::Process;
 use rustix::time::ClockId;
 
 use super::{exit_status::ExitStatus, token::Tokens, tools::Tools};
 use crate::{
     events::{FailedProcess, KnownOwner, Row, exit},
-    evidence::process::Stat,
+    evidence::process::{self, Stat},
     pool::ClaimRequest,
     registry::record::FileId,
     sources::{Report, Source},
     sys::clock,
+    trees::Trees,
 };
 
 pub struct Details {
@@ -39,6 +40,8 @@ pub struct Details {
 pub struct Profile {
     pub owner: Option<KnownOwner>,
     pub comm: Option<Arc<str>>,
+    pub cwd: Option<Arc<str>>,
+    pub started: Option<Time>,
     pub meta: Option<Meta>,
     /// A claim's heartbeat. Zero means that it has none.
     pub heartbeat: Duration,
@@ -47,6 +50,8 @@ pub struct Profile {
     pub failed_process: Option<FailedProcess>,
     /// The user whose process owns the claim, if another user took it on that one's behalf.
     pub proxy_for: Option<u32>,
+    /// A claim asks for its owner's tree to be followed.
+    pub tree: bool,
 }
 
 /// Only a session that may be dying has these, so they are allocated apart.
@@ -63,6 +68,13 @@ impl Profile {
     /// Returns the owner, unless it is another user's process.
     pub fn visible_owner(&self) -> Option<&KnownOwner> {
         self.owner.as_ref().filter(|owner| !owner.foreign)
+    }
+
+    /// Whether a request would change the claim that has this profile.
+    pub fn is_changed_by(&self, request: &ClaimRequest) -> bool {
+        (request.meta.is_some() && request.meta != self.meta)
+            || request.heartbeat.is_some_and(|heartbeat| heartbeat != self.heartbeat)
+            || (request.tree == Some(true) && !self.tree)
     }
 }
 
@@ -105,11 +117,14 @@ impl Details {
         Profile {
             owner: row.memory.owner.clone(),
             comm: row.session.comm.clone(),
+            cwd: row.session.cwd.clone(),
+            started: row.session.started,
             meta: row.session.meta.clone(),
             heartbeat: terms.heartbeat,
             failure: terms.failure,
             failed_process: terms.failed_process,
             proxy_for: terms.proxy_for,
+            tree: terms.tree,
         }
     }
 
@@ -139,7 +154,7 @@ impl Details {
     /// Applies what a request for a new claim, or for the renewal of one, has given.
     pub fn set_claim_terms(&mut self, request: &ClaimRequest) {
         let is_new = self.row.is_none();
-        if !is_new && !request.changes(&self.profile().meta, self.profile().heartbeat) {
+        if !is_new && !self.profile().is_changed_by(request) {
             return;
         }
         let profile = self.profile_mut();
@@ -149,18 +164,21 @@ impl Details {
         if let Some(heartbeat) = request.heartbeat {
             profile.heartbeat = heartbeat;
         }
+        profile.tree |= request.tree == Some(true);
         if is_new {
             profile.proxy_for = request.proxy.map(|proxy| proxy.uid);
         }
     }
 
     /// With `is_claim`, the last owner's exit becomes the claim's outcome if it is the first failure.
-    pub fn set_owner(&mut self, owner: Option<KnownOwner>, is_claim: bool) {
+    pub fn set_owner(&mut self, owner: Option<KnownOwner>, is_claim: bool, trees: &Trees) {
         let last_exit =
-            self.dying.as_mut().and_then(|dying| std::mem::take(&mut dying.exit).cause());
+            self.dying.as_mut().and_then(|dying| std::mem::take(&mut dying.exit).cause(trees));
         let profile = self.profile_mut();
         let last_owner = std::mem::replace(&mut profile.owner, owner);
         let last_comm = profile.comm.take();
+        profile.cwd = None;
+        profile.started = None;
         let has_failed = last_exit.as_ref().is_some_and(|exit| exit.outcome() != Outcome::Clean);
         if is_claim && has_failed && profile.failure.is_none() {
             profile.failure = last_exit;
@@ -173,6 +191,18 @@ impl Details {
         let profile = self.profile();
         if profile.visible_owner().is_some() && profile.comm.as_deref() != Some(comm) {
             self.profile_mut().comm = Some(shared(comm));
+        }
+    }
+
+    /// Reads the working directory of an owner that has just been seen running.
+    pub fn read_owner(&mut self) {
+        let profile = self.profile();
+        let Some(owner) = profile.visible_owner().map(|owner| owner.process) else { return };
+        let cwd = process::cwd(owner.pid).or(profile.cwd.clone());
+        if cwd != profile.cwd || profile.started.is_none() {
+            let profile = self.profile_mut();
+            profile.cwd = cwd;
+            profile.started.get_or_insert_with(|| Time::ago(process::age(owner)));
         }
     }
 

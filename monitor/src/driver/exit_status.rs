@@ -13,13 +13,18 @@ use super::{token::Tokens, tools::Tools};
 use crate::{
     events::exit,
     evidence::process::{self, Stat},
-    sources::{News, Report, ebpf, watcher::Watcher},
+    sources::{
+        News, Report,
+        ebpf::{self, ExitReport},
+        watcher::Watcher,
+    },
+    trees::Trees,
 };
 
 #[derive(Default)]
 pub struct ExitStatus {
     /// The eBPF exit probe's report, which also names the sender of a fatal signal.
-    report: Option<Arc<Exited>>,
+    report: Option<Arc<ExitReport>>,
     /// The status as `wait` would give it, which is all that there is without that probe.
     wait_status: Option<u32>,
 }
@@ -27,11 +32,16 @@ pub struct ExitStatus {
 impl ExitStatus {
     /// Keeps a report, and returns it, if it is the exit probe's report on this owner.
     pub fn take_report(&mut self, report: &Report, owner: Option<Process>) -> Option<&Exited> {
-        let News::Exit(exited) = &report.news else { return None };
-        if owner != Some(ebpf::process_of(exited)) {
+        let News::Exit(exit) = &report.news else { return None };
+        if owner != Some(ebpf::process_of(&exit.exited)) {
             return None;
         }
-        Some(self.report.insert(exited.clone()))
+        Some(&self.report.insert(exit.clone()).exited)
+    }
+
+    /// Returns the process whose exit the eBPF probe has reported.
+    pub fn reported_process(&self) -> Option<Process> {
+        self.report.as_ref().map(|report| ebpf::process_of(&report.exited))
     }
 
     pub fn has_report(&self) -> bool {
@@ -46,9 +56,11 @@ impl ExitStatus {
         }
     }
 
-    pub fn cause(&self) -> Option<ExitCause> {
+    pub fn cause(&self, trees: &Trees) -> Option<ExitCause> {
         match &self.report {
-            Some(report) => Some(exit::cause_in_report(report)),
+            Some(report) => {
+                Some(exit::cause_in_report(report, &|line| trees.innermost_session(line)))
+            }
             None => self.wait_status.map(exit::cause_in_status),
         }
     }
@@ -70,6 +82,6 @@ impl ExitStatus {
         if self.has_report() {
             liveness = Liveness::Exiting;
         }
-        (liveness, self.cause().is_some())
+        (liveness, self.has_report() || self.wait_status.is_some())
     }
 }

@@ -7,14 +7,16 @@ use std::{path::Path, sync::Arc};
 
 use presenced_api::View;
 use presenced_core::{
-    Endpoint, Engine, Evidence, FileKind, KeepReason, Kind, Liveness, Session, SessionFile,
+    Doubt, Endpoint, Engine, Evidence, FileKind, KeepReason, Kind, Liveness, Session, SessionFile,
     SessionKey, Verdict,
 };
 
 use super::{reporter::Reporter, row, tools::Tools, watches::SessionWatches};
 use crate::{
     events::Reason,
+    evidence::process::Stat,
     pool::{Explanation, Located},
+    search,
     sources::Source,
     sys::{
         as_path,
@@ -34,6 +36,18 @@ pub fn locate(path: Arc<Path>, viewer: Option<u32>) -> Located {
     match found {
         Ok((entry, owner)) => Located { path, entry: Some(entry), owner, viewer },
         Err(_) => Located { path, entry: None, owner: None, viewer },
+    }
+}
+
+/// Returns a line that names the process which has a socket open, if `viewer` may know of it. This
+/// searches every process, so no worker may call it.
+pub fn describe_holder(socket: u32, viewer: Option<u32>) -> String {
+    let holder = search::oldest_holder(socket, viewer.unwrap_or(0), &|| ()).ok().flatten();
+    match holder.and_then(|holder| Stat::read(holder.process.pid).ok()) {
+        Some(stat) => {
+            format!("holder: {}[{}] has the socket open", stat.comm, { stat.process.pid })
+        }
+        None => "holder: no process that you may see has the socket open".to_owned(),
     }
 }
 
@@ -143,8 +157,12 @@ impl<'a> Sessions<'a> {
         if file.viewer.is_some() {
             view = view.map(|view| view.redacted().into_owned());
         }
+        let verdict = session.evidence().map(Evidence::verdict);
+        let has_outlived_owner =
+            verdict == Some(Verdict::Indeterminate(Doubt::SocketOutlivedOwner));
         Explanation {
             session: view,
+            outliving_socket: if has_outlived_owner { session.bound_socket() } else { None },
             evidence: session
                 .evidence()
                 .map(|seen| self.describe(key, session, seen))

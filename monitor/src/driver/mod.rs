@@ -18,6 +18,7 @@ mod hidden_files;
 mod identify;
 mod inspect;
 mod observer;
+mod programs;
 mod queries;
 mod quick_check;
 mod reporter;
@@ -27,6 +28,7 @@ mod row;
 mod rules;
 mod token;
 mod tools;
+mod tree_roots;
 mod watches;
 mod worker;
 
@@ -34,13 +36,17 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use presenced_core::{
     Action, Added, Doubt, Ending, Engine, Input, Kind, Moment, Outcome, Process, Proof, Removal,
-    SessionKey, Target, Thresholds,
+    SessionKey, Target, Thresholds, Withdrawal,
 };
 
-pub use self::{explain::locate, tools::Services, worker::starter};
+pub use self::{
+    explain::{describe_holder, locate},
+    tools::Services,
+    worker::starter,
+};
 use self::{
     observer::SessionObserver, reporter::Reporter, requests::Requests, token::Slot, tools::Tools,
-    watches::SessionWatches,
+    tree_roots::TreeRoots, watches::SessionWatches,
 };
 use crate::{
     events::Row,
@@ -61,6 +67,9 @@ pub struct Driver {
     reporter: Reporter,
     requests: Requests,
     hang_checks: HangChecks,
+    tree_roots: TreeRoots,
+    /// The owners, found by name, that have exited with 0. The engine is told when its job is over.
+    clean_exits: Vec<Process>,
     /// The stored rows that the engine is about to take up, by generation.
     restored_rows: HashMap<u64, Arc<Row>>,
 }
@@ -70,7 +79,7 @@ impl Driver {
     fn start(uid: u32, slot: Slot, is_first_scan: bool, tools: &mut Tools) -> Self {
         let rows = restore::stored_rows(uid, tools);
         let stored = rows.iter().map(|row| restore::stored_session(row)).collect();
-        let config = tools.engine_config();
+        let config = tools.engine_config(uid);
         let mut driver = Self {
             uid,
             engine: Engine::new(uid, restore::own_pid_view(), config, is_first_scan, sys::now()),
@@ -79,6 +88,8 @@ impl Driver {
             reporter: Reporter::new(uid, tools),
             requests: Requests::default(),
             hang_checks: HangChecks::new(&tools.services.hang_state),
+            tree_roots: TreeRoots::default(),
+            clean_exits: Vec::new(),
             restored_rows: rows.into_iter().map(|row| (row.session.generation, row)).collect(),
         };
         driver.feed(Input::Restore(stored), tools);
@@ -107,6 +118,9 @@ impl Driver {
             }
         }
         self.open_files.close_all();
+        if let Some(owner) = self.clean_exits.pop() {
+            self.feed(Input::CleanExit(owner), tools);
+        }
     }
 
     /// Carries out one action. Returns its result, if the engine expects one.
@@ -178,7 +192,10 @@ impl Driver {
                 self.reporter.finish(key);
                 self.watches.remove(uid, key, tools);
             }
-            Action::Forget(key) => self.reporter.forget(key),
+            Action::Forget(key) => {
+                self.reporter.forget(key);
+                self.tree_roots.forget(key);
+            }
 
             Action::Announce(key, doubt) => self.announce(key, doubt, tools),
             Action::AnnounceStuck(key) => {
@@ -188,6 +205,7 @@ impl Driver {
             Action::EndExitWait { key, has_exited } => {
                 self.reporter.end_exit_wait(key, has_exited);
                 self.watches.end_exit_wait(key, &mut tools.watcher);
+                self.note_ending(key, tools);
             }
             Action::Store(key) => self.reporter.store(key, self.engine.session(key)?),
             Action::LogRemoved(file, origin) => self.reporter.log_removed(&file, origin),
@@ -253,7 +271,7 @@ impl Driver {
     fn add(&mut self, key: SessionKey, added: Added) {
         let details = self.reporter.add(key);
         match added {
-            Added::File => {}
+            Added::File | Added::Process => {}
             Added::Claim(request) => {
                 if let Some(claim) = self.requests.claim(request) {
                     details.set_claim_terms(claim);
@@ -275,6 +293,7 @@ impl Driver {
         self.reporter.announce(key, session, doubt);
 
         let details = self.reporter.details(key);
+        self.tree_roots.update(key, session.owner(), details, tools);
         let profile = details.profile();
         let registry = tools.registry();
         let heartbeat = match session.kind() {
@@ -311,12 +330,30 @@ impl Driver {
     ) -> Option<Outcome> {
         self.hang_checks.forget(key);
         let session = self.engine.session(key)?;
-        if !self.reporter.announce_ending(key, session, ending, wait_for.is_some()) {
+        let waits = self.reporter.announce_ending(key, session, ending, wait_for.is_some());
+        // An owner that has died before it was announced may have left orphans too.
+        if ending != Ending::Withdrawn(Withdrawal::Unwatched) {
+            self.tree_roots.update(key, session.owner(), self.reporter.details(key), tools);
+        }
+        self.note_ending(key, tools);
+        if !waits {
             return None;
         }
         // The session still has its own watch at this point, so no exit can fall between the two.
         let sees_exit = self.watches.begin_exit_wait(key, wait_for?, &mut tools.watcher);
         Some(Outcome::WaitingForExit { key, ending, sees_exit })
+    }
+
+    /// Tells those who need to know that a session has ended, or that its owner has exited since.
+    fn note_ending(&mut self, key: SessionKey, tools: &Tools) {
+        let details = self.reporter.details(key);
+        self.tree_roots.note_ending(key, details, tools);
+        if let Some(row) = details.row()
+            && row.memory.kind == Kind::Process
+            && row.session.outcome == Some(presenced_api::Outcome::Clean)
+        {
+            self.clean_exits.extend(row.memory.owner.as_ref().map(|owner| owner.process));
+        }
     }
 
     /// Passes on what a kernel source has reported about one session.

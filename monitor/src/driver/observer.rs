@@ -247,7 +247,7 @@ impl Observer for SessionObserver<'_> {
     }
 
     fn tick(&self) -> u64 {
-        self.uptime().as_nanos() as u64 / process::tick_ns() as u64
+        process::current_tick()
     }
 
     fn uptime(&self) -> Duration {

@@ -17,8 +17,8 @@ use presenced_api::{
     text::{ShownPath, shared},
 };
 use presenced_core::{
-    Death, Doubt, Ending, FileKind, FileVersion, KeepReason, Kind, LoggedFile, Origin, Process,
-    Session, SessionKey, Symptom, Withdrawal,
+    Death, Doubt, Ending, FileKind, FileVersion, KeepReason, Kind, Liveness, LoggedFile, Origin,
+    Process, Session, SessionKey, Symptom, Withdrawal,
 };
 use rustix::time::ClockId;
 
@@ -31,6 +31,7 @@ use crate::{
     registry::record::FileId,
     sources::{Report, Source},
     sys::{as_path, clock, shrink_if_sparse},
+    trees::Trees,
 };
 
 pub struct Reporter {
@@ -38,6 +39,7 @@ pub struct Reporter {
     registry: Arc<str>,
     event_store: Arc<EventStore>,
     pool: Arc<Pool>,
+    trees: Arc<Trees>,
     /// A B-tree would take more memory, because keys that only count up leave its nodes half empty.
     sessions: HashMap<SessionKey, Details>,
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
@@ -56,6 +58,7 @@ impl Reporter {
             registry: tools.registry().name.clone(),
             event_store: tools.services.event_store.clone(),
             pool: tools.threads.pool.clone(),
+            trees: tools.services.trees.clone(),
             sessions: HashMap::new(),
             new_fields: BTreeMap::new(),
             found_cgroups: BTreeMap::new(),
@@ -167,11 +170,12 @@ impl Reporter {
             };
             restore::known_owner(process, !is_visible, cgroup)
         });
+        let trees = self.trees.clone();
         let details = self.details_mut(key);
-        details.set_owner(known, session.kind() == Kind::Claim);
+        details.set_owner(known, session.kind() == Kind::Claim, &trees);
         // A session that is older than the monitor is as old as its owner, as far as anyone can tell.
         if let Some(owner) = owner
-            && is_first_scan
+            && (is_first_scan || session.kind() == Kind::Process)
             && details.row().is_none()
         {
             details.began = process::started(owner).as_millis() as u64;
@@ -182,6 +186,9 @@ impl Reporter {
     pub fn announce(&mut self, key: SessionKey, session: &Session, doubt: Option<Doubt>) {
         self.found_cgroups.remove(&key);
         self.details_mut(key).note_announcement(doubt.is_none());
+        if session.evidence().is_some_and(|evidence| evidence.owner == Some(Liveness::Runs)) {
+            self.details_mut(key).read_owner();
+        }
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
         let row = self.make_row(key, session, state, doubt.map(|doubt| shared(doubt.name())));
         match self.details(key).row() {
@@ -243,7 +250,7 @@ impl Reporter {
         if matches!(ending, Ending::Dead(_)) && profile.failure.is_some() {
             row.session.set_exit(profile.failure.clone());
         } else if has_exited && profile.visible_owner().is_some() {
-            row.session.set_exit(details.dying().and_then(|dying| dying.exit.cause()));
+            row.session.set_exit(details.dying().and_then(|dying| dying.exit.cause(&self.trees)));
         }
         let event = ending_event(ending, &row.session, details);
         let waits = may_wait && row.session.outcome.is_none() && profile.visible_owner().is_some();
@@ -263,7 +270,7 @@ impl Reporter {
     pub fn end_exit_wait(&mut self, key: SessionKey, has_exited: bool) {
         let details = self.details(key);
         let Some(ended) = details.row() else { return };
-        let cause = details.dying().and_then(|dying| dying.exit.cause());
+        let cause = details.dying().and_then(|dying| dying.exit.cause(&self.trees));
         let mut store = self.event_store.lock();
         store.close_exit_wait(&ended.session);
         if has_exited
@@ -388,6 +395,8 @@ fn appearance(view: &View, doubt: Option<Doubt>) -> Event {
         endpoint: view.endpoint.clone(),
         record: view.record.clone(),
         meta: view.meta.clone(),
+        cwd: view.cwd.clone(),
+        started: view.started,
     };
     if doubt.is_some() { Event::Indeterminate(appearance) } else { Event::Alive(appearance) }
 }

@@ -125,7 +125,7 @@ impl Requests {
             Ok(Claimant {
                 process,
                 inherited_socket: claimant::find_inherited_socket(request, process)?,
-                changes_details: holder.is_some_and(|h| request.changes(&h.meta, h.heartbeat)),
+                changes_details: holder.is_some_and(|holder| holder.is_changed_by(request)),
                 can_store: !tools.threads.pool.is_abandoned()
                     && tools.services.event_store.lock().can_store(),
             })

@@ -39,6 +39,8 @@ pub fn make(
         uid: session.uid(),
         pid: pid_of(session, &profile),
         comm: profile.comm.clone(),
+        cwd: profile.cwd.clone(),
+        started: profile.started,
         endpoint: session.info().endpoint.clone().map(|path| ShownPath(BytePath(path))),
         record: if is_record { Some(ShownPath(BytePath(session.path().clone()))) } else { None },
         since,
@@ -74,6 +76,7 @@ fn memory_of(session: &Session, profile: Profile, began: u64) -> Memory {
         failure: profile.failure,
         failed_process: profile.failed_process,
         proxy_for: profile.proxy_for,
+        tree: profile.tree,
     };
     Memory {
         kind: session.kind(),

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use presenced_api::text::digest;
 use presenced_core::{FilePath, KeepReason, Policy, Role, Rules, SessionInfo};
 
 use crate::{
@@ -18,6 +19,8 @@ use crate::{
 
 pub struct RegistryRules {
     pub config: WatchConfig,
+    /// The registry's `users` has the engine's user, or is not set.
+    pub covers_user: bool,
     pub dry_run: bool,
     pub is_one_pass: bool,
 }
@@ -29,7 +32,7 @@ impl RegistryRules {
 
     /// Returns why nothing at all may be removed, if that is so.
     fn ban(&self) -> Option<KeepReason> {
-        if !self.registry().reap {
+        if !self.registry().reap || !self.covers_user {
             Some(KeepReason::ObserveOnly)
         } else if self.dry_run {
             Some(KeepReason::DryRun)
@@ -43,7 +46,7 @@ impl RegistryRules {
 
 impl Rules for RegistryRules {
     fn role_of(&self, path: &[u8]) -> Option<Role> {
-        self.config.plan.role_of(as_path(path))
+        if self.covers_user { self.config.plan.role_of(as_path(path)) } else { None }
     }
 
     fn has_globs(&self, role: Role) -> bool {
@@ -101,5 +104,12 @@ impl Rules for RegistryRules {
             record_may_be_link: registry.format == Format::Text,
             has_state_directory: !self.is_one_pass,
         }
+    }
+
+    fn process_patterns(&self) -> Option<u64> {
+        let Registry { processes: Some(names), command, .. } = self.registry() else { return None };
+        let command = command.as_ref().map_or("", |command| command.0.as_str());
+        let patterns = names.written.iter().map(String::as_bytes).chain([command.as_bytes()]);
+        if self.covers_user { Some(digest(&Vec::from_iter(patterns))) } else { None }
     }
 }

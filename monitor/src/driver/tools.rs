@@ -16,9 +16,11 @@ use crate::{
     events::EventStore,
     hang_checks::SharedHangState,
     pool::{Delivery, Health, Inbox, Message, WatchConfig},
+    process_finder::ProcessFinder,
     registry::tree::{DirTree, Relist},
     sources::{Sources, watcher::Watcher},
     sys::{self, dir::DirEntryId},
+    trees::Trees,
 };
 
 /// What all the workers of all registries share.
@@ -27,6 +29,8 @@ pub struct Services {
     pub event_store: Arc<EventStore>,
     pub sources: Arc<Sources>,
     pub hang_state: Arc<SharedHangState>,
+    pub trees: Arc<Trees>,
+    pub finder: Arc<ProcessFinder>,
     /// The runtime of the main thread, on which workers wait for other threads to catch up.
     pub runtime: tokio::runtime::Handle,
     pub dry_run: bool,
@@ -37,9 +41,13 @@ pub struct Services {
 impl Services {
     /// A monitor that makes one pass, as for `sweep`, needs no kernel source and stores nothing.
     pub fn for_one_pass(limits: Limits, dry_run: bool) -> Self {
+        let event_store = Arc::new(EventStore::in_memory(limits));
+        let sources = Arc::<Sources>::default();
         Self {
-            event_store: Arc::new(EventStore::in_memory(limits)),
-            sources: Arc::default(),
+            trees: Trees::new(event_store.clone(), sources.clone(), None),
+            finder: ProcessFinder::new(sources.clone()),
+            event_store,
+            sources,
             hang_state: Arc::default(),
             runtime: tokio::runtime::Handle::current(),
             dry_run,
@@ -96,8 +104,9 @@ impl Tools {
         self.publish_health();
     }
 
-    pub fn engine_config(&self) -> Config {
+    pub fn engine_config(&self, uid: u32) -> Config {
         let rules = RegistryRules {
+            covers_user: self.registry().covers_user(uid),
             config: self.config.clone(),
             dry_run: self.services.dry_run,
             is_one_pass: self.services.is_one_pass,
@@ -134,7 +143,11 @@ impl Tools {
     }
 
     pub fn list_files_again(&self, uid: u32) {
-        self.threads.watcher.list_again(Relist::Of(uid));
+        if self.registry().processes.is_some() {
+            self.threads.finder.list_again();
+        } else {
+            self.threads.watcher.list_again(Relist::Of(uid));
+        }
     }
 
     pub fn set_over_limit(&mut self, uid: u32, is_over_limit: bool) {

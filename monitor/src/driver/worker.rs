@@ -50,7 +50,8 @@ struct Worker {
 /// Returns the function with which a registry's pool starts each of its workers.
 pub fn starter(services: Services, watcher: Arc<DirWatcher>) -> StartWorker {
     Box::new(move |pool, inbox, config| {
-        let threads = RegistryThreads { watcher: watcher.clone(), pool: pool.clone() };
+        let finder = services.finder.clone();
+        let threads = RegistryThreads { watcher: watcher.clone(), pool: pool.clone(), finder };
         let worker = Worker {
             tools: Tools::new(services.clone(), threads, inbox, config)?,
             drivers: BTreeMap::new(),
@@ -123,8 +124,10 @@ impl Worker {
 
     fn apply_config(&mut self, config: WatchConfig) {
         self.tools.set_config(config);
-        let config = self.tools.engine_config();
-        self.feed_all(|| Input::Configure(config.clone()));
+        for driver in self.drivers.values_mut() {
+            let config = self.tools.engine_config(driver.uid);
+            driver.feed(Input::Configure(config), &mut self.tools);
+        }
     }
 
     fn serve_reports(&mut self) {
@@ -200,6 +203,11 @@ impl Worker {
             Message::AddUser { uid, is_first_scan } => self.add_user(uid, is_first_scan),
             Message::Change(uid, change) => self.take_change(uid, change),
             Message::EndpointChanged(uid, key) => self.feed(uid, Input::EndpointChanged(key)),
+            Message::Processes { uid, pids, is_listing } => {
+                if let Some((driver, tools)) = self.driver_of(uid) {
+                    driver.take_processes(pids, is_listing, tools);
+                }
+            }
             Message::EverythingChanged => self.feed_all(|| Input::SubtreeChanged(b"/"[..].into())),
             Message::HandOver { uid, path, role, carry_over } => {
                 self.feed(uid, Input::FileHandedOver(path, role, carry_over));

@@ -22,6 +22,7 @@ pub struct Counters {
     outcomes: IntCounterVec,
     removals: IntCounterVec,
     kept: IntCounterVec,
+    orphans: IntCounterVec,
     delay: HistogramVec,
 }
 
@@ -55,6 +56,11 @@ impl Default for Counters {
                 "Times a file was left in place.",
                 &["registry", "reason"],
             ),
+            orphans: counter(
+                "presenced_orphans_total",
+                "Processes that were reported as orphans.",
+                &["registry"],
+            ),
             delay: HistogramVec::new(delay.buckets(DELAY_BUCKETS.into()), &["registry"])
                 .expect("the names are constants"),
         }
@@ -84,12 +90,13 @@ impl Counters {
         for reason in KeepReason::VARIANTS {
             self.kept.with_label_values(&[registry, reason]);
         }
+        self.orphans.with_label_values(&[registry]);
         self.delay.with_label_values(&[registry]);
     }
 
     /// Returns the counts, sorted so that two scrapes can be compared.
     pub fn collect(&self) -> Vec<MetricFamily> {
-        let counters = [&self.endings, &self.outcomes, &self.removals, &self.kept];
+        let counters = [&self.endings, &self.outcomes, &self.removals, &self.kept, &self.orphans];
         let mut families: Vec<_> = counters.into_iter().flat_map(Collector::collect).collect();
         families.extend(self.delay.collect());
         for family in &mut families {
@@ -135,6 +142,9 @@ impl Metrics {
                 }
                 Event::Kept { reason, .. } => {
                     counters.kept.with_label_values(&[registry, reason]).inc();
+                }
+                Event::Orphans { orphans, .. } => {
+                    counters.orphans.with_label_values(&[registry]).inc_by(orphans.count);
                 }
                 _ => {}
             }

@@ -71,6 +71,9 @@ pub struct ClaimTerms {
     /// The user whose process owns it, if an observer took it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy_for: Option<u32>,
+    /// Whether its owner's tree of processes is followed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tree: bool,
 }
 
 /// The process that owns a session.

@@ -23,13 +23,15 @@ use rustix::{
     io::{Errno, Result},
     path::{Arg, DecInt},
     process::{Pid, PidfdFlags, pidfd_open},
+    time::ClockId,
 };
 
 use super::HOST;
-use crate::sys::{doubt, errno};
+use crate::sys::{clock, doubt, errno};
 
 // These are bits of the `flags` field in /proc/PID/stat.
 const PF_EXITING: u32 = 0x4;
+const PF_FORKNOEXEC: u32 = 0x40;
 const PF_KTHREAD: u32 = 0x20_0000;
 
 /// The fields of /proc/PID/stat that the monitor uses.
@@ -44,6 +46,13 @@ pub struct Stat {
     pub exiting: bool,
     /// Whether a signal or a debugger has stopped the main thread.
     pub is_stopped: bool,
+    /// Whether it has called `exec` since it was forked.
+    pub has_execed: bool,
+    /// The device number of its controlling terminal.
+    pub terminal: Option<u64>,
+    pub rss_bytes: u64,
+    /// It has waited for a child, or it has the kernel do that by ignoring SIGCHLD.
+    pub may_have_reaped: bool,
     wait_status: u32,
 }
 
@@ -134,6 +143,19 @@ impl Descriptors {
     pub fn socket_at(&self, fd: u32) -> Option<u32> {
         socket_behind(&self.dir, DecInt::new(fd)).ok()?
     }
+
+    /// Returns the inodes of all the sockets. Unlike `socket_at`, it fails if a descriptor cannot be read.
+    pub fn sockets(&self) -> Result<Vec<u32>> {
+        let mut sockets = Vec::new();
+        for fd in &self.numbers {
+            match socket_behind(&self.dir, DecInt::new(*fd)) {
+                Ok(socket) => sockets.extend(socket),
+                Err(error) if has_gone(error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(sockets)
+    }
 }
 
 /// Returns the process's effective uid.
@@ -157,6 +179,11 @@ impl Stat {
             is_kernel_thread: stat.flags & PF_KTHREAD != 0,
             exiting: stat.flags & PF_EXITING != 0,
             is_stopped: matches!(stat.state, 'T' | 't'),
+            has_execed: stat.flags & PF_FORKNOEXEC == 0,
+            terminal: if stat.tty_nr == 0 { None } else { Some(stat.tty_nr as u32 as u64) },
+            rss_bytes: stat.rss * rustix::param::page_size() as u64,
+            // Every child that has forked has had a page fault, which its parent's total then includes.
+            may_have_reaped: stat.cminflt != 0 || stat.sigignore & (1 << (libc::SIGCHLD - 1)) != 0,
             wait_status: stat.exit_code.unwrap_or(0) as u32,
             comm: stat.comm,
         })
@@ -350,6 +377,33 @@ pub fn through_any_thread<T>(pid: u32, read: impl Fn(u32) -> Result<T>) -> Resul
 /// Returns how long after boot the process started.
 pub fn started(process: Process) -> Duration {
     Duration::from_nanos(process.start.saturating_mul(tick_ns() as u64))
+}
+
+/// Returns how long ago the process started.
+pub fn age(process: Process) -> Duration {
+    clock(ClockId::Boottime).saturating_sub(started(process))
+}
+
+/// Returns the start time, in clock ticks, that a process would get now.
+pub fn current_tick() -> u64 {
+    clock(ClockId::Boottime).as_nanos() as u64 / tick_ns() as u64
+}
+
+/// Returns the process's working directory.
+pub fn cwd(pid: u32) -> Option<Arc<str>> {
+    let path = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
+    Some(shared(&path.to_string_lossy()))
+}
+
+/// Returns the arguments of a thread's process, up to 128 KiB of them. This reads that process's memory,
+/// so it hangs if the memory is a file on a filesystem that hangs.
+pub fn arguments(thread: u32) -> Result<Vec<String>> {
+    let mut text = Vec::new();
+    let file = fs::File::open(format!("/proc/{thread}/cmdline")).map_err(errno)?;
+    file.take(128 << 10).read_to_end(&mut text).map_err(errno)?;
+    // A program that shortens its command line fills the rest with zeros.
+    let text = String::from_utf8_lossy(&text);
+    Ok(text.trim_end_matches('\0').split_terminator('\0').map(str::to_owned).collect())
 }
 
 /// Whether `start`, in clock ticks, is the process's start time. A process in another time namespace

@@ -49,7 +49,7 @@ impl Handle {
                 WatchConfig { plan: Plan::with_homes(registry.clone(), Vec::new()), settings };
             let pool = Pool::new(config, driver::starter(services.clone(), watcher.clone()));
             dir_watcher::spawn(&watcher, &pool, &services.event_store, !services.is_one_pass)?;
-            std::io::Result::Ok(RegistryThreads { watcher, pool })
+            std::io::Result::Ok(RegistryThreads { watcher, pool, finder: services.finder.clone() })
         };
         let threads = start_threads()
             .with_context(|| format!("cannot watch the registry `{}`", registry.name))?;
@@ -69,7 +69,8 @@ impl Handle {
     /// Whether the first scan found a directory that the configuration names. Without one, `run` says
     /// that there is nothing to watch yet. A preset's directories, such as /tmp, do not count.
     pub fn found_configured_directory(&self) -> bool {
-        self.registry.has_own_globs() && self.threads.watcher.has_directory()
+        let has_directory = self.registry.has_own_globs() && self.threads.watcher.has_directory();
+        has_directory || self.registry.written_keys.contains("processes")
     }
 
     /// Whether the registry is stalled for this user, or with `None` for any.

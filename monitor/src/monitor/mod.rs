@@ -31,7 +31,7 @@ use crate::{
     driver::{self, Services},
     events::Reason,
     evidence::HOST,
-    pool::{Explanation, Located, Refusal, STALL},
+    pool::{Explanation, Refusal, STALL},
 };
 
 type Handles = BTreeMap<Arc<str>, Handle>;
@@ -66,10 +66,15 @@ impl Monitor {
         if HOST.is_too_old {
             log::warn!("nothing will be removed: {}", KeepReason::OldKernel.explanation());
         }
-        if !services.is_one_pass {
+        if services.is_one_pass {
+            registries.retain(|registry| registry.has_files());
+        } else {
             registries.push(claims);
         }
         end_stored_sessions(&services, |name| registries.iter().all(|r| *r.name != *name));
+        if !services.is_one_pass {
+            services.trees.configure(registries.clone(), settings);
+        }
         let mut handles = Handles::new();
         for registry in registries {
             handles.insert(registry.name.clone(), Handle::start(&services, registry, settings)?);
@@ -153,7 +158,9 @@ impl Monitor {
                 }
             }
         }
-        for registry in registries.into_iter().chain([claims]) {
+        let registries = [registries, vec![claims]].concat();
+        self.services.trees.configure(registries.clone(), settings);
+        for registry in registries {
             if let Some(mut handle) = old.remove(&registry.name) {
                 handle.reconfigure(registry, settings);
                 handles.insert(handle.registry.name.clone(), handle);
@@ -195,8 +202,8 @@ impl Monitor {
         viewer: Option<u32>,
         walks: Arc<Semaphore>,
     ) -> Explained {
-        let file =
-            tokio::time::timeout(STALL, locate(path.clone(), viewer, walks)).await.ok().flatten();
+        let to_locate = path.clone();
+        let file = on_thread(&walks, move || driver::locate(to_locate, viewer)).await;
         let mut explained =
             Explained { path: ShownPath(path), registries: Vec::new(), stalled: Vec::new() };
         for handle in self.registries() {
@@ -209,6 +216,12 @@ impl Monitor {
                 Err(_) => explained.stalled.push(handle.registry.name.clone()),
             }
         }
+        for explanation in &mut explained.registries {
+            if let Some(socket) = explanation.outliving_socket {
+                let line = on_thread(&walks, move || driver::describe_holder(socket, viewer)).await;
+                explanation.evidence.extend(line);
+            }
+        }
         explained
     }
 
@@ -219,20 +232,28 @@ impl Monitor {
             handle.stop_and_keep_sessions();
         }
         join_all(handles.iter().map(Handle::stopped)).await;
+        self.services.trees.update().await;
     }
 }
 
-/// Walks to a path on a thread of its own, since that can hang. The thread keeps one of `walks`.
-async fn locate(path: Arc<Path>, viewer: Option<u32>, walks: Arc<Semaphore>) -> Option<Located> {
-    let permit = walks.acquire_owned().await.ok()?;
-    let (sender, receiver) = oneshot::channel();
-    let walk = move || {
-        // This fails only if the caller has given up.
-        let _ = sender.send(driver::locate(path, viewer));
-        drop(permit);
+/// Does a part of an explanation on a thread of its own, since it can hang. The thread keeps one of
+/// `walks`. Returns `None` if it does hang.
+async fn on_thread<T: Send + 'static>(
+    walks: &Arc<Semaphore>,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let run = async {
+        let permit = walks.clone().acquire_owned().await.ok()?;
+        let (sender, receiver) = oneshot::channel();
+        let work = move || {
+            // This fails only if the caller has given up.
+            let _ = sender.send(work());
+            drop(permit);
+        };
+        std::thread::Builder::new().name("explain".into()).spawn(work).ok()?;
+        receiver.await.ok()
     };
-    std::thread::Builder::new().name("explain".into()).spawn(walk).ok()?;
-    receiver.await.ok()
+    tokio::time::timeout(STALL, run).await.ok()?
 }
 
 /// Ends the stored sessions of the registries that no worker will look at any more.

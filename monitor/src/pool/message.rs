@@ -26,6 +26,13 @@ pub enum Message {
     Change(u32, Change),
     /// Something has happened to the name at which this session has its socket.
     EndpointChanged(u32, SessionKey),
+    /// These processes of the user's have a name that the registry looks for. With `is_listing`, no
+    /// other process has.
+    Processes {
+        uid: u32,
+        pids: Vec<u32>,
+        is_listing: bool,
+    },
     /// inotify has dropped events, so any file may have changed.
     EverythingChanged,
     /// Another engine has found that this file is this user's, or a session has left it behind.
@@ -53,6 +60,7 @@ impl Message {
             self,
             Self::Change(..)
                 | Self::EndpointChanged(..)
+                | Self::Processes { .. }
                 | Self::EverythingChanged
                 | Self::HandOver { .. }
         )
@@ -101,14 +109,7 @@ pub struct ClaimRequest {
     pub inherit: Option<u32>,
     /// The caller acts for this process of another user, which then counts as the caller.
     pub proxy: Option<Proxy>,
-}
-
-impl ClaimRequest {
-    /// Whether the request would change a claim that has this `meta` and this heartbeat.
-    pub fn changes(&self, meta: &Option<Meta>, heartbeat: Duration) -> bool {
-        let changes_meta = self.meta.is_some() && self.meta != *meta;
-        changes_meta || self.heartbeat.is_some_and(|new| new != heartbeat)
-    }
+    pub tree: Option<bool>,
 }
 
 /// What one registry makes of a file, as `GET /v1/explain` shows it.
@@ -121,6 +122,9 @@ pub struct Explanation {
     /// The reason of the `kept` event that applies, if one does.
     pub kept: Option<&'static str>,
     pub why: String,
+    /// The inode of a socket that has outlived its session's owner. Its holder is yet to be named.
+    #[serde(skip)]
+    pub outliving_socket: Option<u32>,
 }
 
 impl Explanation {
@@ -133,6 +137,7 @@ impl Explanation {
             evidence: Vec::new(),
             kept: None,
             why,
+            outliving_socket: None,
         }
     }
 }

@@ -46,7 +46,7 @@ fn try_search(
     if ask_kernel(inherited_socket) == Some(false) {
         return Ok(InheritorSearch::Closed);
     }
-    if let Some(inheritor) = oldest_holder(inherited_socket, uid, progress)? {
+    if let Some(inheritor) = oldest_holder(inherited_socket.socket, uid, progress)? {
         return Ok(InheritorSearch::Found(inheritor));
     }
     // No holder was seen, but the socket may be open in a process that was skipped.
@@ -103,12 +103,9 @@ fn is_listed(inherited_socket: InheritedSocket, progress: &dyn Fn()) -> Result<O
     if may_miss_processes { Ok(None) } else { Ok(Some(false)) }
 }
 
-/// Of the processes that have the socket, the oldest is the likeliest to stay.
-fn oldest_holder(
-    inherited_socket: InheritedSocket,
-    uid: u32,
-    progress: &dyn Fn(),
-) -> Result<Option<Descriptor>> {
+/// Of the processes that have the socket with this inode, and that `uid` may see, returns the oldest.
+/// That is the likeliest to stay.
+pub fn oldest_holder(socket: u32, uid: u32, progress: &dyn Fn()) -> Result<Option<Descriptor>> {
     let mut holders = Vec::new();
     for pid in process::numbers_in("/proc")? {
         progress();
@@ -117,7 +114,7 @@ fn oldest_holder(
         }
         let Ok(stat) = Stat::read(pid) else { continue };
         let sockets = sockets_of(pid, usize::MAX, progress);
-        if let Some(open) = sockets.iter().find(|open| open.socket == inherited_socket.socket) {
+        if let Some(open) = sockets.iter().find(|open| open.socket == socket) {
             holders.push(Descriptor { process: stat.process, thread: open.thread, fd: open.fd });
         }
     }

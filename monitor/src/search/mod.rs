@@ -5,6 +5,7 @@
 //! their own, so that one pass serves many sessions. A search reports what it found, and why it may have
 //! missed something. It concludes nothing: `monitor-core` does that.
 
+pub mod connections;
 mod environ;
 mod holder;
 mod holder_cache;
@@ -12,6 +13,7 @@ mod inherited;
 pub mod locks;
 mod netns;
 mod overlay;
+pub mod parents;
 mod pid_index;
 mod pids;
 pub mod queues;
@@ -34,7 +36,7 @@ use self::{
     pids::{PidQuery, PidSearch},
 };
 pub use self::{
-    inherited::inherited_socket_at,
+    inherited::{inherited_socket_at, oldest_holder},
     pid_index::{shrink_pid_index, translate},
 };
 use crate::{

@@ -18,6 +18,7 @@ pub struct ListedSocket {
     pub socket: u32,
     /// The socket is one end of a connection. One that was accepted is listed with its listener's name.
     pub connected: bool,
+    pub listening: bool,
     /// The name that it was bound to, which is empty if there is none.
     pub name: Vec<u8>,
 }
@@ -28,7 +29,7 @@ pub fn identify(pid: u32) -> Option<u64> {
     namespace_of(pid).ok()
 }
 
-fn namespace_of(thread: u32) -> Result<u64> {
+pub fn namespace_of(thread: u32) -> Result<u64> {
     Ok(rustix::fs::stat(format!("/proc/{thread}/net/unix"))?.st_ino)
 }
 
@@ -42,13 +43,15 @@ pub fn entries(pid: u32) -> Result<Vec<ListedSocket>> {
 fn parse_line(line: &[u8]) -> Option<ListedSocket> {
     const SOCK_DGRAM: &[u8] = b"0002";
     const SS_CONNECTED: &[u8] = b"03";
+    const SO_ACCEPTCON: &[u8] = b"00010000";
     let columns: Vec<_> = line.splitn(7, |byte| *byte == b' ').collect();
-    let [_, _, _, _, kind, state, rest] = columns[..] else { return None };
+    let [_, _, _, flags, kind, state, rest] = columns[..] else { return None };
     let mut inode_and_path = rest.trim_ascii_start().splitn(2, |byte| *byte == b' ');
     Some(ListedSocket {
         socket: str::from_utf8(inode_and_path.next()?).ok()?.parse().ok()?,
         // A datagram socket can be connected and still be the one that is bound to its name.
         connected: state == SS_CONNECTED && kind != SOCK_DGRAM,
+        listening: flags == SO_ACCEPTCON,
         name: inode_and_path.next().unwrap_or_default().to_vec(),
     })
 }

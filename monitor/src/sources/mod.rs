@@ -140,7 +140,7 @@ impl Sources {
     }
 
     /// Returns the eBPF probes, if `source` is among those that were attached.
-    fn probes_for(&self, source: Source) -> Option<&Probes> {
+    pub fn probes_for(&self, source: Source) -> Option<&Probes> {
         if self.is_active(source) { self.probes.as_ref() } else { None }
     }
 }

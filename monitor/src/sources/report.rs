@@ -3,9 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use presenced_core::Hint;
-use presenced_ebpf::Exited;
 
-use super::{Source, ebpf};
+use super::{
+    Source,
+    ebpf::{self, ExitReport},
+};
 
 /// A worker chooses a key for each thing that it watches, and gets it back in the reports. The sources
 /// give it no meaning. A worker never reuses one, so a late report cannot reach the wrong session.
@@ -22,7 +24,7 @@ pub struct Report {
 pub enum News {
     /// The eBPF exit probe saw the last thread of the process begin to exit. The process's descriptors
     /// may still be open.
-    Exit(Arc<Exited>),
+    Exit(Arc<ExitReport>),
     /// The socket with this inode was closed for the last time.
     Close(u32),
     /// The process has probably finished exiting. It needs a check, because an `exec` by another
@@ -34,7 +36,8 @@ impl Report {
     /// Translates the report for `monitor-core`, which knows nothing of sources.
     pub fn hint(&self) -> Hint {
         match &self.news {
-            News::Exit(exit) => {
+            News::Exit(report) => {
+                let exit = &report.exited;
                 let sockets = exit.sockets.iter().map(|socket| socket.inode);
                 let doomed = sockets.filter(|socket| exit.dooms(*socket)).collect();
                 Hint::Exit { process: ebpf::process_of(exit), doomed }

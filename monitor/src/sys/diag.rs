@@ -1,9 +1,9 @@
 //! A client for sock_diag(7), the netlink interface through which `ss` lists sockets. It sees only the
 //! UNIX sockets of our own network namespace.
 //!
-//! The monitor uses it to learn which socket is bound to a file, whether a socket still exists, and
-//! which connections wait for a listener to accept them. A socket is named by its own inode number, as
-//! in `socket:[N]` in /proc/PID/fd, which is not the inode number of its file.
+//! The monitor uses it to learn which socket is bound to a file, whether a socket still exists, what
+//! it is connected to, and which connections wait for a listener to accept them. A socket is named by
+//! its own inode number, as in `socket:[N]` in /proc/PID/fd, which is not the inode number of its file.
 
 use std::os::fd::OwnedFd;
 
@@ -17,11 +17,13 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 // These flags say what a request asks for. They are the kernel's `UDIAG_SHOW_*`.
 const SHOW_NAME: u32 = 1;
 const SHOW_FILE: u32 = 2;
+const SHOW_PEER: u32 = 4;
 const SHOW_WAITING: u32 = 8;
 const SHOW_LENGTHS: u32 = 16;
 // These are the types of the attributes in a reply. They are the kernel's `UNIX_DIAG_*`.
 const ATTRIBUTE_NAME: u16 = 0;
 const ATTRIBUTE_FILE: u16 = 1;
+const ATTRIBUTE_PEER: u16 = 2;
 const ATTRIBUTE_WAITING: u16 = 3;
 const ATTRIBUTE_LENGTHS: u16 = 4;
 // These are a socket's states, for which UNIX sockets use TCP's numbers.
@@ -127,6 +129,15 @@ impl Diag {
             Err(error) => Err(error),
             Ok(()) => Ok(true),
         }
+    }
+
+    /// Returns the socket at the other end of a connection, unless that end has been closed.
+    pub fn peer(&self, socket: u32) -> Result<Option<u32>> {
+        let mut peer = None;
+        self.ask(Some(socket), u32::MAX, SHOW_PEER, |entry| {
+            peer = entry.attribute(ATTRIBUTE_PEER).and_then(|it| u32::read_from_bytes(it).ok());
+        })?;
+        Ok(peer.filter(|peer| *peer != 0))
     }
 
     /// Calls `found` for each listening socket that is bound to a file.

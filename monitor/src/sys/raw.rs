@@ -8,6 +8,7 @@ use std::{
     path::PathBuf,
 };
 
+use aya::maps::{HashMap, IterableMap, MapData};
 use uzers::os::unix::UserExt;
 
 /// Sets this thread's filesystem ids, and says whether the kernel took them.
@@ -149,5 +150,60 @@ pub fn release_memory() {
     // SAFETY: takes an integer, and is thread-safe.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Returns the values of an eBPF hash map whose keys are `u64`. Unlike a walk from key to key, this
+/// never starts again when entries are deleted under it, and it needs few system calls.
+pub fn map_values<const SIZE: usize>(
+    map: &HashMap<MapData, u64, [u8; SIZE]>,
+) -> rustix::io::Result<Vec<[u8; SIZE]>> {
+    const BPF_MAP_LOOKUP_BATCH: libc::c_int = 24;
+    const BATCH: usize = 512;
+    #[repr(C)]
+    struct Attributes {
+        in_batch: u64,
+        out_batch: u64,
+        keys: u64,
+        values: u64,
+        count: u32,
+        map_fd: u32,
+        flags: [u64; 2],
+    }
+    let mut all = Vec::new();
+    let mut keys = vec![0_u64; BATCH];
+    let mut values = vec![[0; SIZE]; BATCH];
+    // The kernel stores here where the next call must go on.
+    let mut position = 0_u64;
+    let mut in_batch = 0;
+    loop {
+        let mut attributes = Attributes {
+            in_batch,
+            out_batch: &raw mut position as u64,
+            keys: keys.as_mut_ptr() as u64,
+            values: values.as_mut_ptr() as u64,
+            count: BATCH as u32,
+            map_fd: map.map().fd().as_fd().as_raw_fd() as u32,
+            flags: [0; 2],
+        };
+        // SAFETY: both buffers have room for `count` items. aya has checked the items' sizes.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                BPF_MAP_LOOKUP_BATCH,
+                &raw mut attributes,
+                size_of::<Attributes>(),
+            )
+        };
+        let error = super::errno(std::io::Error::last_os_error());
+        // ENOENT comes with the last batch.
+        if result != 0 && error != rustix::io::Errno::NOENT {
+            return Err(error);
+        }
+        all.extend_from_slice(&values[..attributes.count as usize]);
+        if result != 0 {
+            return Ok(all);
+        }
+        in_batch = attributes.out_batch;
     }
 }

@@ -221,16 +221,44 @@ impl Actor {
         self.attempt(&Op::ForkAs(pid)).ok().map(|_| self.accept_child())
     }
 
+    pub fn fork_sibling(&mut self) -> Self {
+        self.run(Op::ForkSibling);
+        self.accept_child()
+    }
+
+    /// Starts a grandchild in a session of its own, whose parent then exits, as a daemon does.
+    pub fn daemonize(&mut self) -> Self {
+        let mut middle = self.fork();
+        middle.run(Op::NewSession);
+        let daemon = middle.fork();
+        middle.exit(0);
+        daemon
+    }
+
+    /// Runs `program` with an empty environment. It must come from [`Sandbox::actor_named`].
+    ///
+    /// [`Sandbox::actor_named`]: crate::Sandbox::actor_named
+    pub fn spawn(&mut self, program: &Path, arguments: &[&str], has_own_input: bool) -> Self {
+        let arguments = arguments.iter().map(|argument| (*argument).to_owned()).collect();
+        self.run(Op::Spawn { program: program.to_owned(), arguments, has_own_input });
+        self.accept_actor()
+    }
+
+    /// A forked child begins by replying to the step that made it.
     fn accept_child(&self) -> Self {
+        let mut child = self.accept_actor();
+        child.reply().unwrap();
+        child
+    }
+
+    fn accept_actor(&self) -> Self {
         let connection = self.control.accept();
         let pid = rustix::net::sockopt::socket_peercred(&connection).unwrap().pid.as_raw_pid();
-        let mut child = Self {
+        Self {
             process: Process::adopt(pid as u32),
             connection: BufReader::new(connection),
             control: self.control.clone(),
-        };
-        child.reply().unwrap();
-        child
+        }
     }
 
     pub fn exec(&mut self) {

@@ -7,14 +7,17 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     os::unix::net::{UnixListener, UnixStream},
     path::PathBuf,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use serde_json::{Value, json};
 
-use crate::{Monitor, Op, Sandbox, as_user, http, mounts::HungMount, wait_until};
+use crate::{Actor, Monitor, Op, Sandbox, as_user, http, mounts::HungMount, wait_until};
 
 pub const CONFIG: &str = "[[registry]]\nname = 'reg'
     records = ['@/reg/*.json', '@/dirs/*/*.json']\nsockets = ['@/reg/*.sock']\n";
@@ -43,7 +46,7 @@ const fn load(name: &'static str, generate: fn(&LoadContext)) -> Load {
 pub const DOUBTS: Load =
     load("5,000 doubts, unreadable files and directories", indeterminate_sessions);
 
-pub const LOADS: [Load; 16] = [
+pub const LOADS: [Load; 17] = [
     Load { hung_at: Some("hung"), ..load("a record's endpoint hangs", hung_record) },
     Load { hung_at: Some("hung"), ..load("a claim's endpoint hangs", hung_claim) },
     Load {
@@ -66,6 +69,7 @@ pub const LOADS: [Load; 16] = [
     load("two sockets touched in a loop", touches),
     load("10,000 records name one socket, which comes and goes", shared_endpoint),
     load("10,000 links to one directory, whose record comes and goes", links_to_one_directory),
+    load("a storm of forks in a tree of 5,000 processes, always listed", fork_storm),
 ];
 
 impl Load {
@@ -92,6 +96,7 @@ impl Load {
             sandbox,
             monitor,
             pid: owner.pid,
+            owner: Mutex::new(owner),
             reduction,
             is_under_way: AtomicBool::new(false),
             is_over: AtomicBool::new(false),
@@ -115,6 +120,8 @@ struct LoadContext<'a> {
     monitor: &'a Monitor,
     /// A running process of the culprit's.
     pid: u32,
+    /// That process.
+    owner: Mutex<Actor>,
     reduction: usize,
     is_under_way: AtomicBool,
     is_over: AtomicBool,
@@ -315,4 +322,21 @@ fn links_to_one_directory(context: &LoadContext) {
     }
     let record = dirs.join("real/load.json");
     context.repeat(|_| fs::write(&record, "").and_then(|()| fs::remove_file(&record)).unwrap());
+}
+
+/// Has a claim's tree keep many processes, and fork without pause in four of them.
+fn fork_storm(context: &LoadContext) {
+    let mut owner = context.owner.lock().unwrap();
+    let claim = json!({ "pid": owner.pid, "tree": true }).to_string();
+    assert_eq!(context.monitor.call("PUT", "/v1/sessions/local/load", &claim).0, 201);
+    owner.run(Op::Swarm { dir: PathBuf::new(), processes: context.count(5000).len(), each: 0 });
+    let mut forkers = [(); 4].map(|()| owner.fork());
+    for forker in &mut forkers {
+        forker.tell(&Op::ForkUntilKilled);
+    }
+    context.repeat(|_| {
+        let listing = context.monitor.open("GET", "/v1/processes", "");
+        let (status, text) = (listing.status, listing.text());
+        assert_eq!(status, 200, "{text}");
+    });
 }

@@ -10,16 +10,18 @@ use std::{
     fs,
     io::{self, BufRead, BufReader, IoSlice, Write},
     mem::MaybeUninit,
+    net::{Ipv4Addr, TcpListener, TcpStream},
     os::{
         fd::{AsFd, OwnedFd},
         unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
     },
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     time::Instant,
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     net::{
         self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SocketAddrUnix,
         SocketFlags, SocketType,
@@ -64,6 +66,11 @@ pub enum Op {
     Shuffle,
     /// Accepts the waiting connections and keeps them. Replies with their number.
     Accept,
+    /// Listens on a free TCP port of the loopback address, and replies with that port.
+    ListenTcp,
+    /// Connects to this port of the loopback address, or to this path, and keeps the connection.
+    ConnectTcp(u16),
+    Connect(PathBuf),
     /// Connects to this path and sends the socket over the connection, where it stays in flight.
     SendTo(PathBuf),
     Write(PathBuf, String, Publish),
@@ -82,6 +89,19 @@ pub enum Op {
     Fork,
     /// Forks a child that has this pid, which needs root.
     ForkAs(u32),
+    /// Forks a child whose parent is this actor's parent, with `CLONE_PARENT`.
+    ForkSibling,
+    /// Forks one child after another, each of which exits at once. It stops if the test hangs up.
+    ForkUntilKilled,
+    /// Runs `program` as a child, which must be this binary under any name, so that it is an actor too.
+    Spawn {
+        program: PathBuf,
+        arguments: Vec<String>,
+        /// Its standard input is a pipe, and not this actor's.
+        has_own_input: bool,
+    },
+    /// Becomes the parent of the descendants whose own parent exits.
+    AdoptOrphans,
     /// Forks `processes` servers that hold `each` sessions in `dir`. They are killed when this actor ends.
     Swarm {
         dir: PathBuf,
@@ -112,6 +132,8 @@ pub enum Op {
     Allocate(usize),
     /// Installs a handler that does nothing for this signal.
     Catch(i32),
+    /// Installs a handler for this signal, which exits with 128 more than its number.
+    ExitOn(i32),
     /// Sends the process with this pid this signal.
     Signal(u32, i32),
     /// Raises the limit on core files, and changes to this directory so that one would be written there.
@@ -211,6 +233,11 @@ impl State {
         let _ = self.connection.get_mut().write_all(reply.as_bytes());
     }
 
+    fn has_test_hung_up(&self) -> bool {
+        let mut polled = [PollFd::new(self.connection.get_ref(), PollFlags::IN)];
+        poll(&mut polled, Some(&Timespec::default())) != Ok(0)
+    }
+
     fn open(&mut self, path: &Path, write: bool) -> io::Result<u64> {
         self.file = None;
         let file = fs::File::options().read(true).write(write).create(write).open(path)?;
@@ -240,6 +267,17 @@ impl State {
                 }
                 return Ok((self.kept.len() - before) as u64);
             }
+            Op::ListenTcp => {
+                let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+                listener.set_nonblocking(true)?;
+                let port = listener.local_addr()?.port();
+                self.sockets.push(listener.into());
+                return Ok(port.into());
+            }
+            Op::ConnectTcp(port) => {
+                self.kept.push(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?.into());
+            }
+            Op::Connect(path) => self.kept.push(UnixStream::connect(path)?.into()),
             Op::SendTo(path) => {
                 let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
                 let fds = [self.sockets[0].as_fd()];
@@ -278,6 +316,34 @@ impl State {
                     self.connection = connect(&self.control);
                 }
             }
+            Op::ForkSibling => {
+                let flags = libc::CLONE_PARENT | libc::SIGCHLD;
+                // SAFETY: like fork, as no memory is shared.
+                if check(unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) })? == 0 {
+                    self.connection = connect(&self.control);
+                }
+            }
+            Op::ForkUntilKilled => {
+                while !self.has_test_hung_up() {
+                    // SAFETY: the child only exits. With SIGCHLD ignored, `wait` returns when it has.
+                    unsafe {
+                        if libc::fork() == 0 {
+                            libc::_exit(0);
+                        }
+                        libc::wait(std::ptr::null_mut());
+                    }
+                }
+            }
+            Op::Spawn { program, arguments, has_own_input } => {
+                let input = if has_own_input { Stdio::piped() } else { Stdio::inherit() };
+                let mut command = Command::new(program);
+                command.env_clear().env(CONTROL, &self.control).args(arguments).stdin(input);
+                // An actor ignores SIGCHLD, so its children need no waiting for.
+                std::mem::forget(command.spawn()?);
+            }
+            Op::AdoptOrphans => {
+                rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?
+            }
             Op::Swarm { dir, processes, each } => swarm(&dir, processes, each)?,
             Op::CloneFiles => {
                 // SAFETY: like fork, as no memory is shared. The child only sleeps, for a bounded time.
@@ -315,6 +381,14 @@ impl State {
                 extern "C" fn nothing(_: i32) {}
                 // SAFETY: the handler does nothing.
                 unsafe { libc::signal(signal, nothing as *const () as usize) };
+            }
+            Op::ExitOn(signal) => {
+                extern "C" fn exit(signal: i32) {
+                    // SAFETY: `_exit` may be called in a handler.
+                    unsafe { libc::_exit(128 + signal) }
+                }
+                // SAFETY: the handler only exits.
+                unsafe { libc::signal(signal, exit as *const () as usize) };
             }
             Op::Signal(pid, signal) => {
                 let signal = rustix::process::Signal::from_named_raw(signal).unwrap();

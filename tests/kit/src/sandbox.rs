@@ -81,6 +81,16 @@ impl Sandbox {
         self.control.spawn(environment)
     }
 
+    /// Returns a program that any user can run to get an actor with this process name.
+    pub fn actor_named(&self, name: &str) -> PathBuf {
+        let binary = self.copy_as(&std::env::current_exe().unwrap(), "actor".as_ref());
+        let link = self.shared_dir("bin").join(name);
+        if !link.exists() {
+            std::os::unix::fs::symlink(binary, &link).unwrap();
+        }
+        link
+    }
+
     /// Returns a command for any program, which is kept away from the real home and the real monitor.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);

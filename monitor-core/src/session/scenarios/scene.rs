@@ -76,7 +76,7 @@ impl core::ops::DerefMut for Scene {
 
 fn new_session(kind: Kind, info: SessionInfo, carry_over: CarryOver, now: Moment) -> Session {
     match kind {
-        Kind::Claim => Session::claim(UID, info, OWNER, now),
+        Kind::Claim | Kind::Process => Session::claim(UID, info, OWNER, now),
         Kind::Socket | Kind::Stray => {
             Session::new(UID, path(ENDPOINT), kind, info, carry_over, now)
         }

@@ -259,7 +259,7 @@ impl Driver {
         self.last_key = key;
         let mut details = Details::default();
         match added {
-            Added::File => details.programs.extend(self.identified),
+            Added::File | Added::Process => details.programs.extend(self.identified),
             Added::Claim(request) => details.programs.push(shared.requests.claimant(request)),
             Added::Restored { generation, forgets_owner } => {
                 let row = shared.store.row(generation);

@@ -31,6 +31,12 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
     for registry in registries {
         let context = format!("registry {}", registry.name);
         check_unused_keys(registry, &context, findings);
+        if let Some(names) = &registry.processes {
+            may_watch_something = true;
+            let names = Inert(&names.written.join(", ")).to_string();
+            findings.ok(&context, format!("its sessions are the processes named {names}"));
+            continue;
+        }
         let registry = registry.clone();
         match WatchedThread::spawn(|progress| check_files(registry, progress)).wait() {
             Some(Ok(report)) => {

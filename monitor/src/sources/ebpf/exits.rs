@@ -1,19 +1,22 @@
-//! The table of who waits for which process's exit, and the two kernel maps that tell the exit probe so.
+//! The table of who waits for which process's exit, and the kernel maps that the exit probe uses for that.
 //! `Probes` keeps it under its lock.
 //!
 //! Several sessions can watch one process. A watch stays in the table until its owner removes it, even
-//! after the exit has been reported. Removing the last watch of a pid always deletes the pid from both
+//! after the exit has been reported. Removing the last watch of a pid always deletes the pid from the
 //! maps, so no entry is left behind, whichever way a watch and an exit have raced.
 
 use std::{collections::BTreeMap, io::ErrorKind, ops::RangeInclusive, sync::Arc};
 
 use aya::maps::{HashMap, MapData, MapError};
 use presenced_core::Process;
-use presenced_ebpf::{Exited, HeldSocket, HeldSockets, SOCKET_SLOTS, SignalHistory};
+use presenced_ebpf::{
+    Exited, HeldSocket, HeldSockets, ProcessKey, SOCKET_SLOTS, SignalHistory, SignalOrigin,
+    SignalOrigins,
+};
 use zerocopy::transmute;
 
 use super::{
-    process_of,
+    key_of, process_of,
     subscribers::{Subscribers, WatchId},
 };
 use crate::{
@@ -61,22 +64,36 @@ impl Watch {
 
 pub type ProcessesMap = HashMap<MapData, u32, [u8; size_of::<SignalHistory>()]>;
 pub type HeldSocketsMap = HashMap<MapData, u32, [u8; size_of::<HeldSockets>()]>;
+pub type OriginsMap = HashMap<MapData, ProcessKey, [u8; size_of::<SignalOrigins>()]>;
+
+/// All that the probes know of one exit.
+pub struct ExitReport {
+    pub exited: Exited,
+    /// The last of each signal that the process has had, if the kernel had the memory to note it.
+    pub signals: Vec<SignalOrigin>,
+}
 
 pub struct ExitWatches {
     processes_map: ProcessesMap,
     held_sockets_map: HeldSocketsMap,
+    origins_map: OriginsMap,
     /// The value is the socket that the watching session wants examined at the exit.
     watches: BTreeMap<Watch, HeldSocket>,
     /// The kernel reports an exit only once. The report is kept while the process has any watch, so
     /// that a watch that is added just after the exit gets it too.
-    reported: BTreeMap<Process, Arc<Exited>>,
+    reported: BTreeMap<Process, Arc<ExitReport>>,
 }
 
 impl ExitWatches {
-    pub fn new(processes_map: ProcessesMap, held_sockets_map: HeldSocketsMap) -> Self {
+    pub fn new(
+        processes_map: ProcessesMap,
+        held_sockets_map: HeldSocketsMap,
+        origins_map: OriginsMap,
+    ) -> Self {
         Self {
             processes_map,
             held_sockets_map,
+            origins_map,
             watches: BTreeMap::new(),
             reported: BTreeMap::new(),
         }
@@ -116,6 +133,7 @@ impl ExitWatches {
         }
         if !self.has_any(Watch::all_of_process(process)) {
             self.reported.remove(&process);
+            let _ = self.origins_map.remove(&key_of(process));
         }
     }
 
@@ -135,7 +153,14 @@ impl ExitWatches {
         if self.reported.contains_key(&process) || !self.has_any(Watch::all_of_process(process)) {
             return;
         }
-        let exited = Arc::new(exited);
+        let mut signals = Vec::new();
+        if exited.was_signalled != 0
+            && let Ok(origins) = self.origins_map.get(&key_of(process), 0)
+        {
+            let origins: SignalOrigins = transmute!(origins);
+            signals.extend(origins.into_iter().filter(|origin| origin.sender.signal != 0));
+        }
+        let exited = Arc::new(ExitReport { exited, signals });
         for (watch, _) in self.watches.range(Watch::all_of_process(process)) {
             post(&exited, watch.id(), subscribers, awake);
         }
@@ -169,14 +194,17 @@ impl ExitWatches {
         let _ = self.held_sockets_map.insert(pid, value, 0);
     }
 
-    /// Counts the entries in both kernel maps and both tables.
+    /// Counts the entries in the kernel maps and both tables.
     #[cfg(test)]
     pub fn entry_count(&self) -> usize {
-        let in_kernel = self.processes_map.keys().count() + self.held_sockets_map.keys().count();
+        let in_kernel = self.processes_map.keys().count()
+            + self.held_sockets_map.keys().count()
+            + self.origins_map.keys().count();
         in_kernel + self.watches.len() + self.reported.len()
     }
 }
 
-fn post(exited: &Arc<Exited>, to: WatchId, subscribers: &Subscribers, awake: &Waker) {
-    subscribers.post(to, Source::EbpfExit, exited.monotonic_ns, News::Exit(exited.clone()), awake);
+fn post(report: &Arc<ExitReport>, to: WatchId, subscribers: &Subscribers, awake: &Waker) {
+    let news = News::Exit(report.clone());
+    subscribers.post(to, Source::EbpfExit, report.exited.monotonic_ns, news, awake);
 }

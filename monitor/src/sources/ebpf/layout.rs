@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use presenced_ebpf::Layout;
 
 use super::btf::Types;
+use crate::evidence::is_at_least;
 
 /// `btf` is the running kernel's description of its own types.
 pub fn find(btf: &[u8]) -> Result<Layout> {
@@ -28,6 +29,11 @@ pub fn find(btf: &[u8]) -> Result<Layout> {
         task_thread_node: offset("task_struct", "thread_node")?,
         task_start_boottime: offset("task_struct", "start_boottime")?,
         task_comm: offset("task_struct", "comm")?,
+        task_pid: offset("task_struct", "pid")?,
+        task_real_parent: offset("task_struct", "real_parent")?,
+        task_real_cred: offset("task_struct", "real_cred")?,
+        cred_uid: offset("cred", "uid")?,
+        signal_maxrss: offset("signal_struct", "maxrss")?,
         signal_live: offset("signal_struct", "live")?,
         signal_thread_head: offset("signal_struct", "thread_head")?,
         signal_group_exit_code: offset("signal_struct", "group_exit_code")?,
@@ -46,5 +52,6 @@ pub fn find(btf: &[u8]) -> Result<Layout> {
         socket_inode: offset("socket_alloc", "vfs_inode")?
             .checked_sub(offset("socket_alloc", "socket")?)
             .context("this kernel keeps a socket's inode ahead of the socket")?,
+        has_group_dead: u32::from(is_at_least(6, 16)),
     })
 }

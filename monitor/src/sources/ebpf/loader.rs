@@ -1,6 +1,7 @@
 //! Loads the eBPF probes into the kernel and attaches them. `Sources::start` does this once, before
 //! the monitor drops its capabilities. Each probe is attached on its own, because a kernel may allow
-//! one kind and refuse another.
+//! one kind and refuse another. The probes of forks and of names are only loaded here. They cost every
+//! process on the host a little, so they are attached when something first needs them.
 
 use std::{fs::File, os::fd::AsFd};
 
@@ -8,11 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{Map, RingBuf},
-    programs::{Program, ProgramError},
+    programs::{BtfTracePoint, Program, ProgramError},
 };
 use aya_log::EbpfLogger;
 use parking_lot::Mutex;
-use presenced_ebpf::OBJECT;
+use presenced_ebpf::{Clock, OBJECT};
 use rustix::thread::CapabilitySet;
 use zerocopy::IntoBytes;
 
@@ -21,20 +22,26 @@ use super::{
     closes::CloseWatches,
     drops::{DropCounters, SpilledExits, open_fdinfo},
     exits::ExitWatches,
+    forks::ForkProbe,
     layout,
+    names::NameProbe,
     subscribers::Subscribers,
 };
-use crate::evidence::{HOST, is_at_least};
+use crate::evidence::{HOST, is_at_least, process::tick_ns};
 
 /// The kernel describes its own types in this file, in the format called BTF.
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 const LOG_RING_BYTES: u32 = 16 << 10;
+const NAME_RING_BYTES: u32 = 16 << 10;
 
 pub struct Loader {
     ebpf: Ebpf,
     btf: Btf,
     /// The fdinfo file of each program that has been attached.
     fdinfo_files: Vec<File>,
+    /// Those of the programs `fork` and `forget`, if the kernel has accepted both.
+    fork_fdinfo_files: Option<[File; 2]>,
+    has_name_probes: bool,
 }
 
 impl Loader {
@@ -51,15 +58,24 @@ impl Loader {
             std::fs::read(KERNEL_BTF).with_context(|| format!("reading {KERNEL_BTF}"))?;
         let layout = layout::find(&kernel_btf)?;
         let page = rustix::param::page_size() as u32;
+        let clock = Clock { offset_ns: HOST.boottime_offset_ns, tick_ns: tick_ns() as u64 };
         let ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("LAYOUT", layout.as_bytes(), true)
+            .override_global("CLOCK", clock.as_bytes(), true)
+            .map_max_entries("NAMED", NAME_RING_BYTES.max(page))
             .map_max_entries("EVENTS", ring_bytes.max(page))
             .map_max_entries("AYA_LOGS", LOG_RING_BYTES.max(page))
             .load(OBJECT)
             .context("creating the probes' maps")?;
         let btf = Btf::parse(&kernel_btf, Endianness::default())?;
-        Ok(Self { ebpf, btf, fdinfo_files: Vec::new() })
+        Ok(Self {
+            ebpf,
+            btf,
+            fdinfo_files: Vec::new(),
+            fork_fdinfo_files: None,
+            has_name_probes: false,
+        })
     }
 
     /// Attaches the probes of `ebpf-exit`. The text that it returns tells the operator what will not
@@ -83,7 +99,27 @@ impl Loader {
         {
             missing.push(format!("exits are seen after memory teardown: {error}"));
         }
+        match self.load_pair([("fork", "sched_process_fork"), ("forget", "sched_process_exit")]) {
+            Ok(files) => self.fork_fdinfo_files = Some(files),
+            Err(error) => missing.push(format!("trees are followed by polling: {error}")),
+        }
+        match self.load_pair([("exec", "sched_process_exec"), ("rename", "task_rename")]) {
+            Ok(_) => self.has_name_probes = true,
+            Err(error) => missing.push(format!("`processes` are found by polling: {error}")),
+        }
         Ok(missing.join("; "))
+    }
+
+    /// Loads two programs, each for its tracepoint, and returns their fdinfo files.
+    fn load_pair(&mut self, [first, second]: [(&str, &str); 2]) -> Result<[File; 2]> {
+        let mut load = |(name, target): (&str, &str)| {
+            let probe = tracepoint(&mut self.ebpf, name)?;
+            if let Err(error) = probe.load(target, &self.btf) {
+                bail!("the kernel refused tp_btf on {target}: {}", describe(error));
+            }
+            open_fdinfo(probe.fd()?.as_fd()).context("opening a probe's file in /proc/self/fdinfo")
+        };
+        Ok([load(first)?, load(second)?])
     }
 
     /// Attaches the probe of `ebpf-close`.
@@ -123,11 +159,28 @@ impl Loader {
         let exits = ExitWatches::new(
             self.take_map("PROCESSES")?.try_into()?,
             self.take_map("HELD_SOCKETS")?.try_into()?,
+            self.take_map("ORIGINS")?.try_into()?,
         );
         let closes = CloseWatches::new(self.take_map("SOCKETS")?.try_into()?);
         let spilled = SpilledExits(self.take_map("SPILLED")?.try_into()?);
         let dropped_map = self.take_map("DROPPED")?.try_into()?;
+        let mut forks = None;
+        if let Some(fdinfo_files) = self.fork_fdinfo_files.take() {
+            forks = Some(ForkProbe::new(
+                self.take_map("LINEAGES")?.try_into()?,
+                self.take_map("USAGE")?.try_into()?,
+                self.take_map("ALLOWANCES")?.try_into()?,
+                fdinfo_files,
+            ));
+        }
+        let mut names = None;
+        if self.has_name_probes {
+            let prefixes = self.take_map("NAME_PREFIXES")?.try_into()?;
+            names = Some(NameProbe::new(prefixes, self.take_map("NAMED")?.try_into()?));
+        }
         Ok(Probes {
+            forks: Mutex::new(forks),
+            names: Mutex::new(names),
             report_ring: reports.as_fd().try_clone_to_owned()?,
             log_ring: log.as_fd().try_clone_to_owned()?,
             counters: DropCounters { dropped_map, fdinfo_files: self.fdinfo_files },
@@ -141,14 +194,19 @@ impl Loader {
                 subscribers: Subscribers::default(),
                 exits,
                 closes,
-                _programs: self.ebpf,
             }),
+            programs: Mutex::new(self.ebpf),
         })
     }
 
     fn take_map(&mut self, name: &str) -> Result<Map> {
         self.ebpf.take_map(name).with_context(|| format!("the object has no map `{name}`"))
     }
+}
+
+pub fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> {
+    let program = ebpf.program_mut(name);
+    Ok(program.with_context(|| format!("the object has no program `{name}`"))?.try_into()?)
 }
 
 /// Returns the cause of a refusal in one line. The verifier's long output goes to the debug log.

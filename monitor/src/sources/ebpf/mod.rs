@@ -8,8 +8,10 @@ mod btf;
 mod closes;
 mod drops;
 mod exits;
+mod forks;
 mod layout;
 mod loader;
+mod names;
 mod subscribers;
 #[cfg(test)]
 mod tests;
@@ -22,15 +24,19 @@ use std::{
     },
 };
 
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{MapData, RingBuf},
 };
 use aya_log::EbpfLogger;
+pub use exits::ExitReport;
+pub use forks::{ForkProbe, LineageReader};
 pub use loader::Loader;
+pub use names::NameProbe;
 use parking_lot::Mutex;
 use presenced_core::Process;
-use presenced_ebpf::{Exited, HeldSocket, Released};
+use presenced_ebpf::{Exited, HeldSocket, PID_BITS, ProcessKey, Released};
 pub use subscribers::WatchId;
 use zerocopy::FromBytes;
 
@@ -55,6 +61,19 @@ pub fn process_of(exited: &Exited) -> Process {
     Process { pid: exited.pid, start: start_ns / tick_ns() as u64 }
 }
 
+/// Returns the number by which the probes know a process.
+fn key_of(process: Process) -> ProcessKey {
+    process.start << PID_BITS | u64::from(process.pid)
+}
+
+/// Returns the process that has this number in the probes' maps, where 0 stands for none.
+pub fn process_with(key: ProcessKey) -> Option<Process> {
+    if key == 0 {
+        return None;
+    }
+    Some(Process { pid: (key % (1 << PID_BITS)) as u32, start: key >> PID_BITS })
+}
+
 /// The attached probes. Dropping this detaches them.
 ///
 /// Several methods take `awake`, which is the calling thread's own waker. That thread is not woken for
@@ -74,6 +93,10 @@ pub struct Probes {
     /// with the kernel's maps. While it is held, only a `Mailbox`'s lock may be taken, and the
     /// logger's in `flush_log`.
     state: Mutex<State>,
+    /// These two are here until they are attached. No other lock is taken under any of these three.
+    forks: Mutex<Option<ForkProbe>>,
+    names: Mutex<Option<NameProbe>>,
+    programs: Mutex<Ebpf>,
 }
 
 struct State {
@@ -83,10 +106,34 @@ struct State {
     subscribers: Subscribers,
     exits: ExitWatches,
     closes: CloseWatches,
-    _programs: Ebpf,
 }
 
 impl Probes {
+    /// Attaches the fork probe, and hands over its maps. Only the first call can succeed.
+    pub fn attach_forks(&self) -> Result<ForkProbe> {
+        let probe = self.forks.lock().take().context("the fork probe is not loaded")?;
+        // Exits come first, so that no process is recorded and then never forgotten.
+        self.attach(["forget", "fork"])?;
+        Ok(probe)
+    }
+
+    /// Does the same for the probes of names.
+    pub fn attach_names(&self) -> Result<NameProbe> {
+        let probe = self.names.lock().take().context("the exec probe is not loaded")?;
+        self.attach(["exec", "rename"])?;
+        Ok(probe)
+    }
+
+    /// Attaching a program that is loaded needs no capability.
+    fn attach(&self, names: [&str; 2]) -> Result<()> {
+        let mut programs = self.programs.lock();
+        for name in names {
+            let attached = loader::tracepoint(&mut programs, name)?.attach();
+            attached.with_context(|| format!("attaching the probe `{name}`"))?;
+        }
+        Ok(())
+    }
+
     /// Registers a watcher's mailbox, and returns the number to use in its [`WatchId`]s.
     pub fn subscribe(&self, mailbox: Arc<Mailbox>) -> u32 {
         self.state.lock().subscribers.add(mailbox)

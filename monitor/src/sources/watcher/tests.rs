@@ -16,9 +16,10 @@ use crate::{
 /// Asserts that the one report is the exit probe's, for `key`, and names this process as the killer.
 #[track_caller]
 fn assert_killed_by_us(reports: &[Report], key: u64) {
-    let [Report { key: reported_key, news: News::Exit(exited), .. }] = reports else {
+    let [Report { key: reported_key, news: News::Exit(report), .. }] = reports else {
         panic!("expected one exit, and got {} reports", reports.len());
     };
+    let exited = report.exited;
     assert_eq!(*reported_key, key);
     assert_eq!(exited.sender.signal, exited.status);
     assert_eq!(exited.sender.pid, std::process::id());

@@ -13,7 +13,7 @@ use rustix::{
 
 /// The pids are those of `/proc`, which may belong to an outer pid namespace.
 #[derive(Clone, Copy)]
-pub struct Process {
+pub struct ProcEntry {
     pub pid: u32,
     /// Its parent when it was read.
     pub parent: u32,
@@ -21,7 +21,7 @@ pub struct Process {
     pub start: u64,
 }
 
-impl Process {
+impl ProcEntry {
     pub fn current() -> io::Result<Self> {
         Self::read_in(&File::open("/proc/self")?)
     }
@@ -30,7 +30,11 @@ impl Process {
     pub fn all() -> Vec<Self> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter_map(|pid| Self::read_in(&directory(pid).ok()?).ok()).collect()
+        pids.filter_map(|pid| Self::read(pid).ok()).collect()
+    }
+
+    pub fn read(pid: u32) -> io::Result<Self> {
+        Self::read_in(&directory(pid)?)
     }
 
     fn read_in(directory: &File) -> io::Result<Self> {

@@ -1,0 +1,196 @@
+//! `presenced kill-orphans`, which ends the processes that dead sessions have left running.
+//!
+//! The monitor signals nobody. It lists the orphans and says which are spared, `presenced_core::KillPlan`
+//! decides what to send, and this command sends that with its caller's rights.
+
+mod target;
+
+use std::{
+    collections::BTreeMap,
+    io::{Write, stdout},
+    time::{Duration, Instant},
+};
+
+use anyhow::anyhow;
+use presenced_api::{Period, Processes, TreeProcess, request::ProcessQuery};
+use presenced_client::{Client, SessionKey};
+use presenced_core::{KillPlan, KillSignal, KillStep, ListedOrphan, Moment, Process, Spared};
+
+use self::target::Target;
+use crate::{
+    Completion, Exit, Failure,
+    narrate::{self, text},
+    options::parse_name,
+    ps::INCOMPLETE,
+};
+
+/// The orphans are listed again after this long, or as soon as all that were signalled have exited.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("which").required(true).args(["name", "all"])))]
+pub struct Args {
+    /// The session whose orphans are killed
+    #[arg(value_name = "REGISTRY/ID", value_parser = parse_name)]
+    name: Option<SessionKey>,
+    /// Kill the orphans of every session that has ended
+    #[arg(long)]
+    all: bool,
+    /// Only those of the session that has this generation
+    #[arg(long, value_name = "N")]
+    generation: Option<u64>,
+    /// Say what would be killed and spared, and send no signal
+    #[arg(long)]
+    dry_run: bool,
+    /// Also kill those that are serving a client
+    #[arg(long)]
+    force: bool,
+    /// The time between SIGTERM and SIGKILL
+    #[arg(long, value_name = "DURATION", default_value = "5s")]
+    timeout: Period,
+    /// As root, only this user's sessions
+    #[arg(long)]
+    uid: Option<u32>,
+}
+
+pub async fn run(client: &Client, args: Args) -> Completion {
+    let client = client.for_user(args.uid);
+    let (registry, id) = args.name.clone().map(|name| (name.registry, name.id)).unzip();
+    let query = ProcessQuery { registry, id, generation: args.generation, orphans: true };
+    if let Some(name) = &args.name {
+        let key = SessionKey { generation: args.generation, ..name.clone() };
+        refuse_unless_ended(&client, &key, &query).await?;
+    }
+    let mut plan = KillPlan::new(args.force, args.timeout.0, target::own_line()?);
+    let mut listing = list(&client, &query).await?;
+    let mut signalled = BTreeMap::new();
+    let mut survivors = Vec::new();
+    if !args.dry_run {
+        let began = Instant::now();
+        survivors = loop {
+            let orphans: Vec<_> = listing.processes.iter().map(|it| orphan(&it.process)).collect();
+            match plan.step(&orphans, Moment::ZERO + began.elapsed()) {
+                KillStep::Done { survivors } => break survivors,
+                KillStep::Continue(signals) => send(&signals, &listing, &mut plan, &mut signalled),
+            }
+            pause(&signalled, LONGEST_PAUSE.min(args.timeout.0)).await;
+            listing = list(&client, &query).await?;
+        };
+        // The monitor stops listing a process before the kernel has freed its memory and its ports.
+        if survivors.is_empty() {
+            pause(&signalled, Duration::from_secs(5)).await;
+        }
+    }
+
+    let is_dry_run = args.dry_run;
+    for process in listing.processes.iter().map(|listed| &listed.process) {
+        let orphan = orphan(process);
+        match &process.spared {
+            _ if plan.is_own(&orphan) => say("spared", process, Some("it runs this command")),
+            Some(reason) if !plan.is_target(&orphan) => say("spared", process, Some(reason)),
+            _ if orphan.start.is_none() => {
+                say("cannot kill", process, Some("it is another user's"))
+            }
+            _ if is_dry_run => say("would kill", process, None),
+            _ => say("survived:", process, None),
+        }
+    }
+    if listing.processes.is_empty() && signalled.is_empty() {
+        let _ = writeln!(stdout(), "there are no orphans");
+    }
+    if !listing.complete {
+        log::warn!("{INCOMPLETE}");
+    }
+    Ok(if survivors.is_empty() { Exit::Yes } else { Exit::No })
+}
+
+/// Fails if the named session has not ended, or if its owner still runs.
+async fn refuse_unless_ended(
+    client: &Client,
+    key: &SessionKey,
+    query: &ProcessQuery,
+) -> Result<(), Failure> {
+    let session = match client.look_up(key).await {
+        Ok(reply) => reply.value,
+        // Orphans can outlast the ten minutes for which their session can be looked up.
+        Err(error) if error.has_code("unknown-session") => return Ok(()),
+        Err(error) => return Err(error.into()),
+    };
+    if !session.has_ended() {
+        return Err(Failure(
+            Exit::No,
+            anyhow!("nothing is killed: {}", narrate::session(&session)),
+        ));
+    }
+    let whole_tree = ProcessQuery { orphans: false, ..query.clone() };
+    let listing = client.processes(&whole_tree).await?.value;
+    let mut members = listing.processes.iter().map(|listed| &listed.process);
+    if members.any(|process| Some(process.pid) == session.view.pid && !process.orphan) {
+        let name = narrate::session_name(&session);
+        return Err(Failure(
+            Exit::No,
+            anyhow!("nothing is killed: the owner of {name} still runs"),
+        ));
+    }
+    Ok(())
+}
+
+async fn list(client: &Client, query: &ProcessQuery) -> Result<Processes, Failure> {
+    let mut listing = client.processes(query).await?.value;
+    target::check_namespace(listing.pid_namespace)
+        .map_err(|error| Failure(Exit::CannotTell, error))?;
+    listing.processes.retain(|listed| listed.process.orphan);
+    Ok(listing)
+}
+
+fn orphan(process: &TreeProcess) -> ListedOrphan {
+    // A reason that a later release has added must spare the process too.
+    let spared =
+        process.spared.as_ref().map(|reason| reason.parse().unwrap_or(Spared::Unverifiable));
+    ListedOrphan { pid: process.pid, start: process.start_ticks, spared }
+}
+
+fn send(
+    signals: &[(Process, KillSignal)],
+    listing: &Processes,
+    plan: &mut KillPlan,
+    signalled: &mut BTreeMap<Process, Target>,
+) {
+    let by_pid: BTreeMap<_, _> =
+        listing.processes.iter().map(|it| (it.process.pid, &it.process)).collect();
+    for &(process, signal) in signals {
+        let listed = by_pid[&{ process.pid }];
+        let target = Target(process);
+        match target.signal(signal) {
+            Ok(true) if signal == KillSignal::Term => say("sent SIGTERM to", listed, None),
+            Ok(true) => say("sent SIGKILL to", listed, None),
+            Ok(false) => continue,
+            Err(error) => {
+                say("cannot signal", listed, Some(&error.to_string()));
+                plan.note_refused(process);
+                continue;
+            }
+        }
+        signalled.insert(process, target);
+    }
+}
+
+/// Waits until all that have been signalled have exited, or for `limit`.
+async fn pause(signalled: &BTreeMap<Process, Target>, limit: Duration) {
+    let began = Instant::now();
+    tokio::time::sleep(SHORTEST_PAUSE).await;
+    for target in signalled.values() {
+        while !target.has_exited() && began.elapsed() < limit {
+            tokio::time::sleep(SHORTEST_PAUSE).await;
+        }
+    }
+}
+
+/// Prints one line about a process. A closed pipe must not leave the work half done, so errors are ignored.
+fn say(action: &str, process: &TreeProcess, reason: Option<&str>) {
+    let name = narrate::process(Some(process.pid), process.comm.as_deref()).unwrap_or_default();
+    let session = narrate::name(&process.registry, Some(&process.id));
+    let reason = reason.map_or(String::new(), |reason| format!(": {}", text(reason)));
+    let _ = writeln!(stdout(), "{action} {name} of {session}{reason}");
+}

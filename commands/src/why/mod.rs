@@ -1,0 +1,208 @@
+//! `presenced why`, which tells how a session ended, who caused that, and what it left running.
+//!
+//! The story is put together from the event log, so it can be told for as long as that has the ending.
+
+mod words;
+
+use std::{
+    io::{Write, stdout},
+    sync::Arc,
+    time::Duration,
+};
+
+use presenced_api::{
+    About, Envelope, Event, ExitCause, Filter, Label, Orphans, Outcome, State, Time,
+    reply::Session,
+    request::{Position, ProcessQuery, Until},
+    text::json_line,
+};
+use presenced_client::{Client, Error, Server, SessionKey};
+use serde::Serialize;
+
+use crate::{Completion, Exit, Named, narrate};
+
+/// A program often ends its session just before it exits, so its exit status gets this long to come.
+const WAIT_FOR_EXIT: Duration = Duration::from_millis(250);
+
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Story {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<Arc<str>>,
+    #[serde(flatten)]
+    about: About,
+    /// The type of the event that ended the session: `dead` or `withdrawn`.
+    ending: &'static str,
+    reason: Option<Label>,
+    time: Time,
+    lifetime_ms: Option<u64>,
+    exit: Option<Arc<ExitCause>>,
+    outcome: Option<Outcome>,
+    /// What it left running, as the `orphans` event says, or before that event as it is now.
+    orphans: Option<Orphans>,
+    /// How many of its orphans run now, if that is known.
+    still_running: Option<u64>,
+    summary: String,
+}
+
+pub async fn run(client: &Client, args: Named) -> Completion {
+    let client = client.for_user(args.common.uid);
+    let mut story = None;
+    let mut unknown = None;
+    match args.look_up(&client, None).await? {
+        Ok(reply) if !reply.value.has_ended() => {
+            args.print_session(&reply)?;
+            let is_alive = reply.value.view.state == State::Alive;
+            return Ok(if is_alive { Exit::No } else { Exit::CannotTell });
+        }
+        Ok(reply) => story = Some(Story::of_session(with_outcome(&client, reply.value).await)),
+        Err(refusal) => unknown = Some(refusal),
+    }
+    read_events(&client, &args.name, &mut story).await?;
+    let Some(mut story) = story else {
+        if let Some(refusal) = unknown {
+            args.print_unknown(&refusal)?;
+        }
+        return Ok(Exit::No);
+    };
+    if client.server() == Server::Monitor {
+        add_running_orphans(&client, &args.name, &mut story).await;
+    }
+    story.summary = words::summary(&story);
+    if args.common.json {
+        stdout().write_all(json_line(&story).as_bytes())?;
+    } else {
+        writeln!(
+            stdout(),
+            "{}",
+            [vec![story.summary.clone()], words::details(&story)].concat().join("\n")
+        )?;
+    }
+    Ok(Exit::Yes)
+}
+
+async fn with_outcome(client: &Client, session: Session) -> Session {
+    let waited = client.wait(&SessionKey::of(&session), Until::Exited, Some(WAIT_FOR_EXIT)).await;
+    waited.map_or(session, |reply| reply.value)
+}
+
+/// Adds what the log says. If the server no longer has the session, the last ending there is taken.
+async fn read_events(
+    client: &Client,
+    name: &SessionKey,
+    story: &mut Option<Story>,
+) -> Result<(), Error> {
+    let is_known = story.is_some();
+    let filter = Filter {
+        registry: Some(name.registry.clone()),
+        id: Some(name.id.clone()),
+        ..Filter::default()
+    };
+    let mut events = client.events(Position { since: Some(0), follow: false }, &filter).await?;
+    while let Some(line) = events.next_line().await? {
+        let Ok(envelope) = Envelope::parse(&line) else { continue };
+        let Some(about) = envelope.about.as_ref().filter(|it| it.id.as_deref() == Some(&name.id))
+        else {
+            continue;
+        };
+        let is_same_session = story.as_ref().is_some_and(|story| {
+            story.about.generation == about.generation && story.host == envelope.host
+        });
+        let is_newer = story.as_ref().is_none_or(|story| about.generation > story.about.generation);
+        if (is_same_session || (!is_known && is_newer))
+            && let Some(ending) = Story::of_ending(&envelope)
+        {
+            *story = Some(ending);
+        } else if is_same_session && let Some(story) = story {
+            story.add(envelope.event);
+        }
+    }
+    Ok(())
+}
+
+/// The story is worth telling without this, so a failure is ignored. An older monitor has no such route.
+async fn add_running_orphans(client: &Client, name: &SessionKey, story: &mut Story) {
+    let query = ProcessQuery {
+        registry: Some(name.registry.clone()),
+        id: Some(name.id.clone()),
+        generation: story.about.generation,
+        orphans: true,
+    };
+    let Ok(reply) = client.processes(&query).await else { return };
+    let complete = reply.value.complete;
+    let processes: Vec<_> =
+        reply.value.processes.into_iter().map(|listed| listed.process).collect();
+    let count = processes.len() as u64;
+    if count == 0 && !complete {
+        return;
+    }
+    story.still_running = Some(count);
+    if story.orphans.is_none() && count > 0 {
+        let rss_bytes = processes.iter().filter_map(|process| process.rss_bytes).sum();
+        story.orphans =
+            Some(Orphans { count, rss_bytes, other_users_rss_bytes: None, complete, processes });
+    }
+}
+
+impl Story {
+    fn new(host: Option<Arc<str>>, about: About, ending: &'static str, time: Time) -> Self {
+        Self {
+            host,
+            about,
+            ending,
+            reason: None,
+            time,
+            lifetime_ms: None,
+            exit: None,
+            outcome: None,
+            orphans: None,
+            still_running: None,
+            summary: String::new(),
+        }
+    }
+
+    /// This is all that there is if the log has rotated past the session's events.
+    fn of_session(Session { view, host, .. }: Session) -> Self {
+        let is_withdrawn = view.reason.as_deref() == Some("withdrawn");
+        let ending = if is_withdrawn { "withdrawn" } else { "dead" };
+        Self {
+            reason: view.reason_label(),
+            exit: view.exit.clone(),
+            outcome: view.outcome,
+            ..Self::new(host.map(Arc::from), view.about(), ending, view.since)
+        }
+    }
+
+    fn of_ending(envelope: &Envelope) -> Option<Self> {
+        let new = |ending| {
+            Some(Self::new(envelope.host.clone(), envelope.about.clone()?, ending, envelope.time))
+        };
+        let reason = envelope.event.reason();
+        match &envelope.event {
+            Event::Withdrawn { .. } => Some(Self { reason, ..new("withdrawn")? }),
+            Event::Dead { exit, outcome, lifetime_ms, .. } => Some(Self {
+                reason,
+                exit: exit.clone(),
+                outcome: *outcome,
+                lifetime_ms: *lifetime_ms,
+                ..new("dead")?
+            }),
+            _ => None,
+        }
+    }
+
+    fn add(&mut self, event: Event) {
+        match event {
+            Event::Exited { exit, outcome, .. } => {
+                self.exit = exit;
+                self.outcome = outcome;
+            }
+            Event::Orphans { orphans, .. } => self.orphans = Some(orphans),
+            _ => {}
+        }
+    }
+
+    fn name(&self) -> String {
+        narrate::name(&self.about.registry, self.about.id.as_deref())
+    }
+}

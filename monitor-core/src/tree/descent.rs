@@ -1,0 +1,100 @@
+//! Works out which tree each process is in, from what is known of its ancestors.
+//!
+//! A process inherits its parent's root when it is forked. That can be out of date, because a session
+//! appears some time after its owner has started. So its list of ancestors is searched for roots too.
+
+use alloc::{collections::BTreeMap, vec::Vec};
+
+use super::{LINEAGE_DEPTH, Lineage};
+use crate::Process;
+
+pub(super) type Lineages = BTreeMap<Process, Lineage>;
+
+/// Returns those of the `running` processes that are in a tree, each with its innermost root.
+/// `earlier` is the last result. It still counts, since a member may have forked and exited since.
+pub(super) fn find_members(
+    running: &Lineages,
+    earlier: &Lineages,
+    is_root: impl Fn(Process) -> bool,
+) -> Lineages {
+    let mut oldest_first: Vec<&Lineage> = running.values().collect();
+    oldest_first.sort_by_key(|lineage| lineage.process.start);
+    let mut members = Lineages::new();
+    // A child can start in the same clock tick as its parent, and then may need another pass.
+    let mut has_changed = true;
+    while has_changed {
+        has_changed = false;
+        for lineage in &oldest_first {
+            let member = |process: &Process| members.get(process).or_else(|| earlier.get(process));
+            let root = if is_root(lineage.process) {
+                Some(lineage.process)
+            } else {
+                enclosing_root(lineage, member, &is_root)
+            };
+            if root.is_none() {
+                continue;
+            }
+            let found = Lineage { root, ancestors: all_ancestors(lineage, member), ..**lineage };
+            if members.get(&lineage.process) != Some(&found) {
+                members.insert(lineage.process, found);
+                has_changed = true;
+            }
+        }
+    }
+    members
+}
+
+/// Returns the nearest root among a process's ancestors.
+pub(super) fn enclosing_root<'a>(
+    lineage: &Lineage,
+    member: impl Fn(&Process) -> Option<&'a Lineage>,
+    is_root: impl Fn(Process) -> bool,
+) -> Option<Process> {
+    let listed = lineage.ancestors.iter().copied().find(|ancestor| is_root(*ancestor));
+    let of_ancestors = lineage.ancestors.iter().filter_map(|ancestor| member(ancestor)?.root);
+    let mut nearest: Option<Process> = None;
+    // All of these are ancestors, so the youngest is the nearest. Of two that started in the same tick,
+    // the one that comes first here is.
+    for root in listed.into_iter().chain(of_ancestors).chain(lineage.root) {
+        let is_nearer = nearest.is_none_or(|nearest| root.start > nearest.start);
+        if is_nearer && root != lineage.process && is_root(root) {
+            nearest = Some(root);
+        }
+    }
+    nearest
+}
+
+/// Returns a process's ancestors, continued with those of the last one if there is room.
+fn all_ancestors<'a>(
+    lineage: &Lineage,
+    member: impl Fn(&Process) -> Option<&'a Lineage>,
+) -> Vec<Process> {
+    let mut ancestors = lineage.ancestors.clone();
+    if let Some(last) = lineage.ancestors.last().and_then(member) {
+        ancestors.extend(&last.ancestors);
+        ancestors.truncate(LINEAGE_DEPTH);
+    }
+    ancestors
+}
+
+/// Returns the oldest ancestor that can be reached from a process through the lineages that `find`
+/// knows. Nothing is known of that one's own ancestors.
+pub(super) fn oldest_known_ancestor<'a>(
+    mut lineage: &'a Lineage,
+    find: impl Fn(&Process) -> Option<&'a Lineage>,
+) -> Process {
+    let mut oldest = lineage.process;
+    // A damaged state directory could make a circle of ancestors.
+    for _ in 0..4096 {
+        if let Some(last) = lineage.ancestors.last()
+            && last.start <= oldest.start
+        {
+            oldest = *last;
+        }
+        match lineage.ancestors.iter().rev().find_map(&find) {
+            Some(ancestor) => lineage = ancestor,
+            None => break,
+        }
+    }
+    oldest
+}

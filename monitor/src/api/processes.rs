@@ -1,0 +1,121 @@
+//! `GET /v1/processes`, which lists the processes in sessions' trees as they are now.
+//!
+//! A *tree* is a session's owner with all of its descendants. `kill-orphans` acts on this listing. So
+//! before an *orphan* is shown as not spared, the monitor makes sure that it has no session of its own.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use axum::{
+    Extension,
+    extract::{Query, State},
+};
+use futures_util::future::join_all;
+use presenced_api::{ListedProcess, View, request::ProcessQuery, text::json_line};
+use presenced_server::listing;
+
+use super::{Account, Caller, Error, Reply, WithMonitor, find_registry};
+use crate::{
+    evidence::{HOST, process},
+    monitor::Monitor,
+    pool::Refusal,
+    trees::{SessionFilter, Survey},
+};
+
+/// The listing waits this long for one user's new files to be judged, and then spares their orphans.
+const WAIT_FOR_EACH_USER: Duration = Duration::from_secs(5);
+
+pub async fn list(
+    State(monitor): WithMonitor,
+    Extension(account): Extension<Arc<Account>>,
+    caller: Caller,
+    Query(mut query): Query<ProcessQuery>,
+) -> Reply {
+    query.registry.take_if(|name| name.is_empty());
+    query.id.take_if(|id| id.is_empty());
+    let permit = account.listing().await;
+    let named = find_named_session(&monitor, &query, caller).await?;
+    let filter = filter_for(query.clone(), caller);
+    let trees = &monitor.services.trees;
+    let mut survey = trees.survey(filter.clone(), named).await?;
+    if query.id.is_some() && named.is_none() && survey.trees.is_empty() {
+        return Err(Refusal::NotFound.into());
+    }
+
+    // An orphan may have announced a session a moment ago. Its descendants are then that session's too.
+    let mut caught_up = BTreeSet::new();
+    let users = users_of_orphans(&survey);
+    if !users.is_empty() {
+        caught_up = catch_up(&monitor, users).await;
+        survey = trees.survey(filter, named).await?;
+    }
+    let unsure_users = &users_of_orphans(&survey) - &caught_up;
+
+    let mut processes = Vec::new();
+    let event_store = &monitor.services.event_store;
+    for (_, listing) in trees.examiner.examine(survey.trees, event_store, unsure_users).await {
+        processes.extend(listing.into_iter().filter(|it| it.process.orphan || !query.orphans));
+    }
+    if !caller.reads_all {
+        processes = processes.into_iter().map(|it| redacted(it, caller.peer.uid)).collect();
+    }
+    let head = format!(
+        "{{\"complete\":{},\"pid_namespace\":{},\"processes\":[",
+        survey.is_complete, HOST.pid_namespace
+    );
+    Ok(listing::reply(head, processes, json_line, permit).await)
+}
+
+/// If the query has an id, this checks that session now, and returns the newest generation that fits.
+async fn find_named_session(
+    monitor: &Monitor,
+    query: &ProcessQuery,
+    caller: Caller,
+) -> Result<Option<u64>, Error> {
+    let handle = query.registry.as_ref().map(|name| find_registry(monitor, name)).transpose()?;
+    let Some(id) = query.id.as_deref().map(Arc::<str>::from) else { return Ok(None) };
+    let handle = handle.ok_or(Error::bad_request("`id` needs `registry`"))?;
+    let searched = handle.search(id.clone(), caller.scope).await;
+    let event_store = monitor.services.event_store.lock();
+    let rows = event_store.table.named(&handle.registry.name, &id, caller.scope);
+    let generations = rows.map(|row| row.session.generation);
+    let newest = generations.filter(|it| query.generation.is_none_or(|wanted| wanted == *it)).max();
+    if newest.is_none() {
+        searched?;
+    }
+    Ok(newest)
+}
+
+fn filter_for(query: ProcessQuery, caller: Caller) -> SessionFilter {
+    Arc::new(move |session: &View| {
+        caller.sees(session.uid)
+            && query.registry.as_deref().is_none_or(|name| *name == *session.registry)
+            && query.id.as_deref().is_none_or(|id| *id == *session.id)
+            && query.generation.is_none_or(|generation| generation == session.generation)
+    })
+}
+
+/// Returns the users that the orphans run as.
+fn users_of_orphans(survey: &Survey) -> BTreeSet<u32> {
+    let members = survey.trees.iter().flat_map(|it| &it.tree.members);
+    let orphans = members.filter(|member| member.is_orphan);
+    orphans.filter_map(|orphan| process::uid_of(orphan.lineage.process.pid)).collect()
+}
+
+/// Returns those of the users whose files and processes have all been judged, in every registry.
+async fn catch_up(monitor: &Monitor, users: BTreeSet<u32>) -> BTreeSet<u32> {
+    let registries = monitor.registries();
+    let waits = users.into_iter().map(async |uid| {
+        let waits = join_all(registries.iter().map(|handle| handle.catch_up(Some(uid))));
+        let results = tokio::time::timeout(WAIT_FOR_EACH_USER, waits).await.ok()?;
+        let is_behind = registries.iter().any(|handle| handle.health().is_behind(Some(uid)));
+        if results.iter().all(Result::is_ok) && !is_behind { Some(uid) } else { None }
+    });
+    join_all(waits).await.into_iter().flatten().collect()
+}
+
+fn redacted(listed: ListedProcess, uid: u32) -> ListedProcess {
+    if listed.process.uid == Some(uid) {
+        return listed;
+    }
+    ListedProcess { process: listed.process.redacted_for(uid), command: None }
+}

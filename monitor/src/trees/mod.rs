@@ -1,0 +1,249 @@
+//! Follows the processes that sessions start, and reports those that they leave running.
+//!
+//! A session's *tree* is its owner, which is the tree's *root*, with all of its descendants. An *orphan*
+//! is a member that still runs after the owner has exited. `presenced_core::Forest` makes every decision
+//! about them. Nothing here starts until some session or registry asks for a tree.
+//!
+//! | File | Job |
+//! |---|---|
+//! | this one | [`Trees`], the handle through which the workers and the API reach the rest |
+//! | `thread.rs` | the thread that has the `Forest`, and decides when to update it |
+//! | `observer.rs` | shows the `Forest` the host, through the fork probe or /proc |
+//! | `store.rs` | `trees.json`, from which the next run of the monitor goes on |
+//! | `examine.rs` | reads a member's name, memory and sockets, which can hang |
+//! | `examiner.rs` | runs that on a thread for each user |
+//! | `report.rs` | logs the `orphans` event |
+
+mod examine;
+mod examiner;
+mod observer;
+mod report;
+mod store;
+mod thread;
+
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Arc, OnceLock, atomic::AtomicU64},
+    time::Duration,
+};
+
+use parking_lot::{Condvar, Mutex};
+use presenced_api::View;
+use presenced_core::{Generation, Lineage, Process, Tree, TreeTerms};
+use rustix::io::Errno;
+use tokio::sync::oneshot;
+
+pub use self::examiner::Examiner;
+use self::store::TreeStore;
+use crate::{
+    catch_up::unless_stalled,
+    config::{Registry, Settings},
+    events::EventStore,
+    pool::{Progress, Refusal},
+    sources::{Sources, ebpf::LineageReader},
+};
+
+/// One session's tree, with what is needed to show it.
+#[derive(Clone)]
+pub struct SessionTree {
+    pub session: View,
+    pub registry: Arc<Registry>,
+    pub tree: Tree,
+}
+
+/// The answer to [`Trees::survey`].
+pub struct Survey {
+    pub trees: Vec<SessionTree>,
+    /// No fork can have been missed in any of them, or in the session that was asked about.
+    pub is_complete: bool,
+}
+
+/// Chooses the sessions that a survey is about.
+pub type SessionFilter = Arc<dyn Fn(&View) -> bool + Send + Sync>;
+
+/// What other threads tell the thread in `thread.rs`.
+enum Task {
+    Configure(Vec<Arc<Registry>>, Settings),
+    Follow(Box<View>, TreeTerms, Arc<Registry>),
+    /// A session has ended, or its owner has exited. With a process, the kernel has reported that exit.
+    Ended(Option<Process>),
+    /// This session's `orphans` event has been written.
+    Reported(Generation),
+    Survey(SurveyRequest),
+}
+
+struct SurveyRequest {
+    filter: SessionFilter,
+    /// The survey is complete only if this session's tree is or was followed.
+    session: Option<Generation>,
+    reply: oneshot::Sender<Result<Survey, Errno>>,
+}
+
+#[derive(Clone)]
+struct SessionName {
+    registry: Arc<str>,
+    id: Arc<str>,
+    uid: u32,
+}
+
+/// What the last update has found.
+#[derive(Default)]
+struct Published {
+    members: BTreeMap<Process, Lineage>,
+    /// The number of orphans, by user and by registry.
+    orphans: BTreeMap<(u32, Arc<str>), u64>,
+}
+
+/// No other lock is taken while any of these is held, except that `start` takes the probes' locks.
+pub struct Trees {
+    event_store: Arc<EventStore>,
+    sources: Arc<Sources>,
+    runtime: tokio::runtime::Handle,
+    store: TreeStore,
+    pub examiner: Examiner,
+    is_started: Mutex<bool>,
+    tasks: Mutex<Vec<Task>>,
+    has_tasks: Condvar,
+    progress: Progress,
+    /// This is set if the fork probe is attached.
+    recorded: OnceLock<LineageReader>,
+    /// How often the kernel had skipped the fork probe at the last look.
+    pub skipped_forks: AtomicU64,
+    /// The sessions of each root. Workers add to this themselves, so that it is never behind.
+    names: Mutex<BTreeMap<(Process, Generation), SessionName>>,
+    published: Mutex<Arc<Published>>,
+}
+
+impl Trees {
+    /// A monitor that makes one pass has no `state_dir`, and never starts this.
+    pub fn new(
+        event_store: Arc<EventStore>,
+        sources: Arc<Sources>,
+        state_dir: Option<&Path>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store: TreeStore::new(state_dir, event_store.log_id.clone()),
+            event_store,
+            sources,
+            runtime: tokio::runtime::Handle::current(),
+            examiner: Examiner::default(),
+            is_started: Mutex::new(false),
+            tasks: Mutex::default(),
+            has_tasks: Condvar::new(),
+            progress: Progress::default(),
+            recorded: OnceLock::new(),
+            skipped_forks: AtomicU64::new(0),
+            names: Mutex::default(),
+            published: Mutex::default(),
+        })
+    }
+
+    /// Gives it the registries, with that of the claims. It stops following the sessions of any others.
+    pub fn configure(self: &Arc<Self>, registries: Vec<Arc<Registry>>, settings: Settings) {
+        let is_needed = registries.iter().any(|registry| registry.tree) || self.store.exists();
+        let mut tasks = self.tasks.lock();
+        tasks.retain(|task| !matches!(task, Task::Configure(..)));
+        tasks.insert(0, Task::Configure(registries, settings));
+        drop(tasks);
+        self.has_tasks.notify_one();
+        if is_needed {
+            self.start();
+        }
+    }
+
+    /// Starts to record forks and to follow trees, unless that has been done. The first call takes some
+    /// milliseconds. If it fails, the next call tries again.
+    pub fn start(self: &Arc<Self>) {
+        let mut is_started = self.is_started.lock();
+        if !*is_started {
+            match thread::spawn(self) {
+                Ok(()) => *is_started = true,
+                Err(error) => log::error!("cannot follow trees: {error:#}"),
+            }
+        }
+    }
+
+    fn post(&self, task: Task) {
+        self.tasks.lock().push(task);
+        self.has_tasks.notify_one();
+    }
+
+    /// Follows the tree of a session's owner.
+    pub fn follow(self: &Arc<Self>, session: &View, terms: TreeTerms, registry: Arc<Registry>) {
+        self.start();
+        self.add_name(terms.owner, session);
+        self.post(Task::Follow(Box::new(session.clone()), terms, registry));
+    }
+
+    fn add_name(&self, root: Process, session: &View) {
+        let View { registry, id, uid, generation, .. } = session.clone();
+        self.names.lock().insert((root, generation), SessionName { registry, id, uid });
+    }
+
+    /// Says that a session whose tree is followed has ended, or that its owner has exited since.
+    pub fn note_ending(&self, reported_exit: Option<Process>) {
+        self.post(Task::Ended(reported_exit));
+    }
+
+    /// Returns the name and the user of the innermost session that any of these processes owns. They
+    /// must be in one line of descent, with the youngest first if they started in the same clock tick.
+    pub fn innermost_session(&self, line: &[Process]) -> Option<(String, u32)> {
+        let name = self.innermost_name(line)?;
+        Some((format!("{}/{}", name.registry, name.id), name.uid))
+    }
+
+    /// Whether that session is in this registry.
+    pub fn is_innermost_in(&self, line: &[Process], registry: &str) -> bool {
+        self.innermost_name(line).is_some_and(|name| *name.registry == *registry)
+    }
+
+    fn innermost_name(&self, line: &[Process]) -> Option<SessionName> {
+        let names = self.names.lock();
+        let newest_of =
+            |root: &Process| names.range((*root, 0)..=(*root, Generation::MAX)).next_back();
+        let sessions = line.iter().rev().filter_map(newest_of);
+        sessions.max_by_key(|((root, _), _)| root.start).map(|(_, name)| name.clone())
+    }
+
+    /// Returns what is known of a process's ancestors, which may include some that have exited.
+    pub fn lineage_of(&self, process: Process) -> Option<Lineage> {
+        let recorded = self.recorded.get().and_then(|recorded| recorded.get(process));
+        recorded.or_else(|| self.published.lock().members.get(&process).cloned())
+    }
+
+    /// Returns how many orphans one user, or with `None` every user, had in a registry at the last update.
+    pub fn orphan_count(&self, registry: &str, user: Option<u32>) -> u64 {
+        let published = self.published.lock().clone();
+        let counts = published
+            .orphans
+            .iter()
+            .filter(|((uid, name), _)| **name == *registry && user.is_none_or(|user| user == *uid));
+        counts.map(|(_, count)| count).sum()
+    }
+
+    /// Returns the trees as they are now, once they have been stored. If `session` has no tree, the
+    /// survey is not complete.
+    pub async fn survey(
+        &self,
+        filter: SessionFilter,
+        session: Option<Generation>,
+    ) -> Result<Survey, Refusal> {
+        if !*self.is_started.lock() {
+            return Ok(Survey { trees: Vec::new(), is_complete: session.is_none() });
+        }
+        let (reply, survey) = oneshot::channel();
+        self.post(Task::Survey(SurveyRequest { filter, session, reply }));
+        let survey = unless_stalled(|| self.progress.is_stalled(), survey).await;
+        let survey =
+            survey.or(Err(Refusal::Failed(Errno::TIMEDOUT)))?.or(Err(Refusal::Stopping))?;
+        self.store.written().await;
+        survey.map_err(Refusal::Failed)
+    }
+
+    /// Brings the trees up to date and stores them, but waits for a few seconds at most.
+    pub async fn update(&self) {
+        let nothing: SessionFilter = Arc::new(|_| false);
+        let _ = tokio::time::timeout(Duration::from_secs(5), self.survey(nothing, None)).await;
+    }
+}
