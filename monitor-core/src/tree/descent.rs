@@ -10,13 +10,12 @@ use crate::Process;
 
 pub(super) type Lineages = BTreeMap<Process, Lineage>;
 
+/// The roots of all trees, each with those of its ancestors that started in the same clock tick as it did.
+pub(super) type Roots<'a> = BTreeMap<Process, &'a [Process]>;
+
 /// Returns those of the `running` processes that are in a tree, each with its innermost root.
 /// `earlier` is the last result. It still counts, since a member may have forked and exited since.
-pub(super) fn find_members(
-    running: &Lineages,
-    earlier: &Lineages,
-    is_root: impl Fn(Process) -> bool,
-) -> Lineages {
+pub(super) fn find_members(running: &Lineages, earlier: &Lineages, roots: &Roots) -> Lineages {
     let mut oldest_first: Vec<&Lineage> = running.values().collect();
     oldest_first.sort_by_key(|lineage| lineage.process.start);
     let mut members = Lineages::new();
@@ -26,10 +25,10 @@ pub(super) fn find_members(
         has_changed = false;
         for lineage in &oldest_first {
             let member = |process: &Process| members.get(process).or_else(|| earlier.get(process));
-            let root = if is_root(lineage.process) {
+            let root = if roots.contains_key(&lineage.process) {
                 Some(lineage.process)
             } else {
-                enclosing_root(lineage, member, &is_root)
+                enclosing_root(lineage, member, roots)
             };
             if root.is_none() {
                 continue;
@@ -48,20 +47,28 @@ pub(super) fn find_members(
 pub(super) fn enclosing_root<'a>(
     lineage: &Lineage,
     member: impl Fn(&Process) -> Option<&'a Lineage>,
-    is_root: impl Fn(Process) -> bool,
+    roots: &Roots,
 ) -> Option<Process> {
-    let listed = lineage.ancestors.iter().copied().find(|ancestor| is_root(*ancestor));
     let of_ancestors = lineage.ancestors.iter().filter_map(|ancestor| member(ancestor)?.root);
+    let candidates =
+        lineage.root.into_iter().chain(of_ancestors).chain(lineage.ancestors.iter().copied());
     let mut nearest: Option<Process> = None;
-    // All of these are ancestors, so the youngest is the nearest. Of two that started in the same tick,
-    // the one that comes first here is.
-    for root in listed.into_iter().chain(of_ancestors).chain(lineage.root) {
-        let is_nearer = nearest.is_none_or(|nearest| root.start > nearest.start);
-        if is_nearer && root != lineage.process && is_root(root) {
+    for root in candidates.filter(|root| *root != lineage.process && roots.contains_key(root)) {
+        if nearest.is_none_or(|nearest| is_known_to_descend(root, nearest, lineage, roots)) {
             nearest = Some(root);
         }
     }
     nearest
+}
+
+/// Whether `root` is known to descend from `other`. Both are ancestors in this lineage, so the younger
+/// one does. If they started in the same tick, only a list of ancestors can tell.
+fn is_known_to_descend(root: Process, other: Process, lineage: &Lineage, roots: &Roots) -> bool {
+    if root.start != other.start {
+        return root.start > other.start;
+    }
+    let mut above_root = lineage.ancestors.iter().skip_while(|ancestor| **ancestor != root).skip(1);
+    roots[&root].contains(&other) || above_root.any(|ancestor| *ancestor == other)
 }
 
 /// Returns a process's ancestors, continued with those of the last one if there is room.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Generation, LINEAGE_DEPTH, Lineage, MissedForks, TreeObserver,
-    descent::{self, Lineages},
+    descent::{self, Lineages, Roots},
 };
 use crate::{Moment, OsError, Process};
 
@@ -63,6 +63,8 @@ struct Root {
     uid: u32,
     /// One process can own several sessions, which then share its tree.
     sessions: BTreeSet<Generation>,
+    /// Start times cannot tell whether such an ancestor's tree is around this one or inside it.
+    same_tick_ancestors: Vec<Process>,
     seeding: Seeding,
     is_complete: bool,
     has_exited: bool,
@@ -146,6 +148,7 @@ impl Forest {
         let root = self.roots.entry(process).or_insert(Root {
             uid,
             sessions: BTreeSet::new(),
+            same_tick_ancestors: Vec::new(),
             seeding: Seeding::Due,
             is_complete: true,
             has_exited: false,
@@ -198,15 +201,18 @@ impl Forest {
     ) -> Result<(), OsError> {
         let (mut running, recorded) = self.read_host(observer)?;
         for (process, root) in &mut self.roots {
-            if !root.has_exited && !running.contains_key(process) {
+            if let Some(own) = running.get(process) {
+                let is_same_tick = |ancestor: &&Process| ancestor.start == process.start;
+                root.same_tick_ancestors =
+                    own.ancestors.iter().filter(is_same_tick).copied().collect();
+            } else if !root.has_exited {
                 root.has_exited = observer.has_exited(*process);
             }
             if root.has_exited {
                 running.remove(process);
             }
         }
-        let is_root = |process| self.roots.contains_key(&process);
-        self.members = descent::find_members(&running, &self.members, is_root);
+        self.members = descent::find_members(&running, &self.members, &self.all_roots());
         self.enforce_limit(limit);
         self.judge_completeness(&running, &recorded, observer);
         self.mark_members(&recorded, observer);
@@ -214,6 +220,10 @@ impl Forest {
         self.drop_superseded_sessions();
         self.drop_empty_trees(now);
         Ok(())
+    }
+
+    fn all_roots(&self) -> Roots<'_> {
+        self.roots.iter().map(|(process, root)| (*process, &root.same_tick_ancestors[..])).collect()
     }
 
     /// Returns the running processes, and those of them that the fork probe has recorded.
@@ -281,10 +291,11 @@ impl Forest {
     ) {
         // This is read after the processes, so that it covers every fork that they lack.
         let missed = observer.missed_forks();
+        let roots = self.all_roots();
         let mut incomplete = Vec::new();
         for (process, root) in &self.roots {
             if root.is_complete
-                && self.may_lack_members(*process, running, recorded, &missed, observer)
+                && self.may_lack_members(*process, &roots, running, recorded, &missed, observer)
             {
                 incomplete.push(*process);
             }
@@ -297,6 +308,7 @@ impl Forest {
     fn may_lack_members(
         &self,
         process: Process,
+        roots: &Roots,
         running: &Lineages,
         recorded: &Lineages,
         missed: &MissedForks,
@@ -319,9 +331,8 @@ impl Forest {
         // forks can make this tree incomplete.
         let own = running.get(&process);
         let uids = [root.uid, own.map_or(0, |lineage| lineage.uid), 0];
-        let is_root = |process| self.roots.contains_key(&process);
         let enclosing =
-            own.and_then(|own| descent::enclosing_root(own, |it| self.members.get(it), is_root));
+            own.and_then(|own| descent::enclosing_root(own, |it| self.members.get(it), roots));
         if uids.iter().any(|uid| is_in_lifetime(observer.missed_outside_trees(*uid)))
             || enclosing.is_some_and(|it| {
                 is_in_lifetime(missed.in_trees.get(&self.roots[&it].uid).copied())
@@ -346,11 +357,12 @@ impl Forest {
     /// list of ancestors has had no room for that root.
     fn may_descend_unseen(&self, lineage: &Lineage, root: Process, running: &Lineages) -> bool {
         let is_young = |process: &Process| process.start >= root.start;
+        if !lineage.ancestors.first().is_some_and(is_young) {
+            return false;
+        }
         // A tree that is younger than the root is the innermost either way.
         let found_root = self.members.get(&lineage.process).and_then(|member| member.root);
-        if !lineage.ancestors.first().is_some_and(is_young)
-            || found_root.as_ref().is_some_and(is_young)
-        {
+        if found_root.is_some_and(|found| found == root || found.start > root.start) {
             return false;
         }
         if lineage.ancestors.len() == LINEAGE_DEPTH && !running.contains_key(&root) {

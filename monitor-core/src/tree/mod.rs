@@ -23,8 +23,6 @@ mod descent;
 mod forest;
 mod kill;
 mod spare;
-#[cfg(test)]
-mod tests;
 
 use alloc::{collections::BTreeMap, vec::Vec};
 

@@ -15,6 +15,7 @@ mod monitor;
 mod random_runs;
 mod scenarios;
 mod trace;
+mod trees;
 mod world;
 
 const DEFAULT_SESSIONS: usize = 20_000;
