@@ -157,18 +157,22 @@ impl Truth {
             ("outcomes repeated, or ahead of their endings", &wrong_outcomes),
             ("events out of order", &disordered),
         ];
-        for (fault, cases) in faults {
-            println!("{fault}: {}", cases.len());
-            for case in cases.iter().take(10) {
-                println!("  {case}");
-            }
-        }
-        if faults.iter().any(|(_, cases)| !cases.is_empty()) {
-            let (_, kept) =
-                tempfile::Builder::new().prefix("presenced-chaos-").tempfile()?.keep()?;
-            std::fs::copy(log, &kept)?;
-            bail!("the chaos run found faults; its event log is {}", kept.display());
-        }
-        Ok(())
+        report_faults(&faults, log)
     }
+}
+
+/// Prints how often each kind of fault was found. If there was any, it fails and keeps the event log.
+pub fn report_faults(faults: &[(&str, &Vec<String>)], log: &Path) -> Result<()> {
+    for (fault, cases) in faults {
+        println!("{fault}: {}", cases.len());
+        for case in cases.iter().take(10) {
+            println!("  {case}");
+        }
+    }
+    if faults.iter().any(|(_, cases)| !cases.is_empty()) {
+        let (_, kept) = tempfile::Builder::new().prefix("presenced-chaos-").tempfile()?.keep()?;
+        std::fs::copy(log, &kept)?;
+        bail!("the chaos run found faults; its event log is {}", kept.display());
+    }
+    Ok(())
 }

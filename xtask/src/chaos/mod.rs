@@ -2,15 +2,18 @@
 //!
 //! Processes of several users bind, lock, fork, close, exit and replace each other, while an operator
 //! reaps, and the monitor is killed or stopped and restarted. What really happened is written down, and
-//! at the end `judge.rs` compares the monitor's event log with it.
+//! at the end `judge.rs` compares the monitor's event log with it. A second part, in `trees/`, does the
+//! same for the processes that sessions start.
 
 mod judge;
 mod locks;
 mod operator;
 mod sessions;
+mod trees;
 
 use std::{
     collections::{HashMap, VecDeque},
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -44,8 +47,12 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// How many sessions have files and sockets, in the first part
     #[arg(long, default_value_t = 3000)]
     sessions: usize,
+    /// How many sessions grow trees of processes, in the second part
+    #[arg(long, default_value_t = 1000)]
+    trees: usize,
     /// The seed for the random choices. It does not fix the timing
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -77,11 +84,18 @@ struct Chaos {
 }
 
 pub fn run(sh: &Shell, args: Args) -> Result<()> {
-    let sandbox = Sandbox::new(crate::product::binary(sh)?);
+    let binary = crate::product::binary(sh)?;
+    let sources = args.sources.clone().map_or_else(|| source_choices(&binary), |given| vec![given]);
+    println!("users: {}", users().len());
+    run_with_files(&binary, &args, sources.clone())?;
+    trees::run(&binary, &args, sources)
+}
+
+/// Returns the values for `--sources` that work on this host.
+fn source_choices(binary: &Path) -> Vec<String> {
+    let sandbox = Sandbox::new(binary);
     sandbox.configure(CONFIG);
-    sandbox.shared_dir("locks");
-    let monitor = Monitor::start(&sandbox, &[]);
-    let status = monitor.get("/v1/status");
+    let status = Monitor::start(&sandbox, &[]).get("/v1/status");
     let active = status["sources"]
         .as_object()
         .into_iter()
@@ -90,18 +104,30 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let mut sources: Vec<String> = active.map(|(name, _)| name.clone()).collect();
     // All the sources together are picked more often than any one alone.
     sources.extend(vec![sources.join(","); 3]);
+    sources
+}
+
+/// Returns the uids that the processes run as.
+fn users() -> Vec<u32> {
     let own = rustix::process::geteuid();
     let mut users = Vec::new();
     if own.is_root() {
         users.extend(OTHER_USERS);
     }
     users.push(own.as_raw());
+    users
+}
+
+fn run_with_files(binary: &Path, args: &Args, sources: Vec<String>) -> Result<()> {
+    let sandbox = Sandbox::new(binary);
+    sandbox.configure(CONFIG);
+    sandbox.shared_dir("locks");
     let mut chaos = Chaos {
         rng: Rng::with_seed(args.seed),
-        monitor: Some(monitor),
-        sources: args.sources.map_or(sources, |given| vec![given]),
+        monitor: None,
+        sources,
         parent: sandbox.actor(),
-        users,
+        users: users(),
         live: Vec::new(),
         locks: Default::default(),
         lingering: VecDeque::new(),
@@ -112,7 +138,6 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         sandbox,
     };
     let started = Instant::now();
-    println!("users: {}", chaos.users.len());
     chaos.crash();
     while chaos.truth.lives.len() < args.sessions {
         chaos.step();
