@@ -9,6 +9,7 @@ mod dbus;
 mod delay;
 mod etcd;
 mod fleet;
+mod forks;
 mod isolation;
 mod plot;
 mod scale;
@@ -52,6 +53,7 @@ enum Part {
     Sweep,
     Isolation,
     Cost,
+    Forks,
     Fleet,
 }
 
@@ -136,6 +138,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     }
     if wanted(Part::Cost) {
         cost::measure(&binary, &mut scores)?;
+    }
+    if wanted(Part::Forks) {
+        forks::measure(&binary, &mut scores)?;
     }
     if wanted(Part::Fleet) {
         fleet::measure(&binary, &crate::product::fleet_binary(sh)?, args.samples, &mut scores)?;
