@@ -142,6 +142,27 @@ const MUTANTS: &[Mutant] = &[
         test: "--test simulation random_runs",
     },
     Mutant {
+        safeguard: "the rule that an orphan which owns a living session is spared",
+        file: "monitor-core/src/tree/spare.rs",
+        from: "|| process.owns_living_session == Some(true)",
+        to: "",
+        test: "--test simulation trees_are_true",
+    },
+    Mutant {
+        safeguard: "the rule that a spared process keeps its descendants",
+        file: "monitor-core/src/tree/spare.rs",
+        from: "spared[index].max(spared[*ancestor])",
+        to: "spared[index].min(spared[*ancestor].max(spared[index]))",
+        test: "--test simulation trees_are_true",
+    },
+    Mutant {
+        safeguard: "the doubt about a tree whose owner is older than the fork probe",
+        file: "monitor-core/src/tree/forest.rs",
+        from: "process.start <= recorded_after",
+        to: "process.start == 0",
+        test: "--test simulation trees_are_true",
+    },
+    Mutant {
         safeguard: "the quorum's proof of a renewal",
         file: "fleet-core/src/lease.rs",
         from: "check_number: quorum.ask(), renewal: Some(*sent)",
@@ -165,8 +186,8 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the eBPF exit probe's check that no thread is left",
         file: "monitor-ebpf/src/probes/main.rs",
-        from: "live_threads != 0",
-        to: "live_threads == u32::MAX",
+        from: "!may_be_last || live_threads != 0",
+        to: "!may_be_last && live_threads == u32::MAX",
         test: "--test suite threads_come_and_go_and_the_main_one_exits_first::ebpf-exit",
     },
     Mutant {

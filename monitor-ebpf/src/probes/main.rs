@@ -113,9 +113,6 @@ fn may_be_last_thread(ctx: &BtfTracePointContext) -> bool {
 /// process's memory, so `may_be_last` keeps them from reporting before it has.
 #[inline(always)]
 fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C, may_be_last: bool) -> Option<()> {
-    if !may_be_last {
-        return None;
-    }
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
     // SAFETY: the verifier keeps a map value valid until the program returns.
     let history = unsafe { PROCESSES.get(pid) }?;
@@ -123,7 +120,7 @@ fn report_exit<const EXAMINES_SOCKETS: bool, C>(ctx: &C, may_be_last: bool) -> O
     let task = unsafe { bpf_get_current_task() };
     let signal: u64 = field!(task, task_signal)?;
     let live_threads: u32 = field!(signal, signal_live)?;
-    if live_threads != 0 {
+    if !may_be_last || live_threads != 0 {
         return None;
     }
     let monotonic_ns = now();
