@@ -6,7 +6,7 @@ use presenced_api::{
 
 const ABOUT: &str = r#""registry":"reg","id":"a","generation":2,"uid":7,"pid":9,"comm":"node""#;
 const CONTEXT: &str = r#""meta":{"z":1,"a":[1.50]},"record":"/r/a.json","endpoint":null"#;
-const EXIT: &str = r#""exit":{"code":null,"signal":"SIGKILL","core":false,"oom":false,"sender":{"pid":3,"uid":0,"comm":"sh"}},"outcome":"killed""#;
+const EXIT: &str = r#""exit":{"code":null,"signal":"SIGKILL","core":false,"oom":false,"sender":{"pid":3,"uid":0,"comm":"sh","ancestors":[{"pid":2,"uid":0,"comm":"cron"}],"session":"reg/b","session_uid":0},"after_signal":null,"peak_rss_bytes":4096},"outcome":"killed""#;
 const BY: &str = r#""by":{"pid":null,"uid":0,"comm":null}"#;
 const TIME: &str = "2027-01-05T10:00:00.000000Z";
 
@@ -21,8 +21,9 @@ fn parse(line: &str) -> Envelope {
 
 #[test]
 fn every_type_is_written_back_byte_for_byte() {
-    let appearance =
-        r#""reason":null,"detail":null,"predecessor":1,"endpoint":"/s","record":null,"meta":null"#;
+    let appearance = r#""reason":null,"detail":null,"predecessor":1,"endpoint":"/s","record":null,"meta":null,"cwd":"/w","started":null"#;
+    let orphan = r#"{"registry":"reg","id":"a","generation":2,"pid":10,"ppid":1,"uid":7,"comm":"node","start_ticks":5,"rss_bytes":8,"listening":["tcp:127.0.0.1:80"],"orphan":true,"spared":null}"#;
+    let orphans = format!(r#""count":1,"rss_bytes":8,"complete":true,"processes":[{orphan}]"#);
     let cause = r#""reason":"process-exit","source":"pidfd""#;
     let file = r#""path":"/r/a.json","kind":"record""#;
     let host = r#""host":"web1""#;
@@ -33,6 +34,7 @@ fn every_type_is_written_back_byte_for_byte() {
         line("withdrawn", &[ABOUT, r#""reason":"reaped""#, BY, CONTEXT]),
         line("withdrawn", &[ABOUT, r#""reason":"released""#, CONTEXT]),
         line("exited", &[ABOUT, EXIT, CONTEXT]),
+        line("orphans", &[ABOUT, &orphans, CONTEXT]),
         line("unresponsive", &[ABOUT, r#""reason":"frozen","detail":"d""#, CONTEXT]),
         line("responsive", &[ABOUT]),
         line("removed", &[ABOUT, file, r#""origin":"operator""#, BY]),

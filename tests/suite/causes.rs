@@ -77,10 +77,9 @@ fn the_killer_is_named_and_not_an_earlier_sender(world: World) {
     bystander.run(Op::Signal(server.pid, libc::SIGKILL));
     let sender =
         json!({ "pid": killer.pid, "uid": rustix::process::getuid().as_raw(), "comm": "killer" });
-    assert_eq!(
-        exit_of(&world, "a"),
-        json!({ "code": null, "signal": "SIGKILL", "core": false, "oom": false, "sender": sender })
-    );
+    let exit = exit_of(&world, "a");
+    assert_fits(&exit["sender"], sender);
+    assert_fits(&exit, json!({ "code": null, "signal": "SIGKILL", "core": false, "oom": false }));
     let dead = &world.events("dead", "a")[0];
     assert!(
         dead["lifetime_ms"].is_u64() && dead["cgroup"].as_str().unwrap().starts_with('/'),

@@ -4,6 +4,8 @@
 //! Each test has a uid of its own, and limits the registry to that, so that it matches nothing else on
 //! the host. Its processes are actors that run under the name `agent`.
 
+use std::fs::{self, DirEntry};
+
 use presenced_testkit::{Actor, Monitor, Op, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -66,10 +68,34 @@ fn dead(world: &World, first: &Actor) -> Value {
     world.expect(json!({ "type": "dead", "id": first.pid.to_string() }))
 }
 
-/// The events are compared with the time of the next listing of /proc, which they must not have needed.
+/// Returns how many bytes the thread that finds processes has read. Each listing of /proc adds to that.
+fn bytes_read_by_finder(monitor: &Monitor) -> String {
+    let threads = fs::read_dir(format!("/proc/{}/task", monitor.process.pid)).unwrap();
+    let read = |thread: &DirEntry, file| fs::read_to_string(thread.path().join(file)).ok();
+    let mut threads = threads.flatten();
+    let finder = threads.find(|thread| read(thread, "comm").as_deref() == Some("process-finder\n"));
+    read(&finder.unwrap(), "io").unwrap().lines().next().unwrap().to_owned()
+}
+
+/// Starts agents until one becomes a session while /proc is not listed, which only the kernel's report
+/// can bring about.
+fn found_without_listing(world: &World, lab: &mut Lab, start: impl Fn(&mut Lab) -> Actor) -> Actor {
+    wait_for("a process to be found with no listing", || {
+        let before = bytes_read_by_finder(&lab.monitor);
+        let agent = start(lab);
+        world.expect_alive(&agent.pid.to_string(), &agent);
+        if bytes_read_by_finder(&lab.monitor) == before {
+            return Some(agent);
+        }
+        agent.kill();
+        dead(world, &agent);
+        None
+    })
+}
+
 fn the_kernel_reports_an_exec_and_a_new_name(world: World) {
     let mut lab = Lab::start(&world, "");
-    let agent = lab.run(&world, &["--resume"]);
+    let agent = found_without_listing(&world, &mut lab, |lab| lab.run(&world, &["--resume"]));
     let alive = world.expect_alive(&agent.pid.to_string(), &agent);
     assert_fits(
         &alive,
@@ -79,9 +105,11 @@ fn the_kernel_reports_an_exec_and_a_new_name(world: World) {
     agent.kill();
     assert_fits(&dead(&world, &agent), json!({ "source": "ebpf-exit", "outcome": "killed" }));
 
-    let mut renamed = lab.shell.spawn(&world.actor_named("node"), &[], false);
-    renamed.run(Op::Name("agent".into()));
-    world.expect_alive(&renamed.pid.to_string(), &renamed);
+    let mut renamed = found_without_listing(&world, &mut lab, |lab| {
+        let mut node = lab.shell.spawn(&world.actor_named("node"), &[], false);
+        node.run(Op::Name("agent".into()));
+        node
+    });
     // A program that takes yet another name is still the same session.
     renamed.run(Op::Name("title".into()));
     assert_eq!(lab.sessions(), [(renamed.pid, renamed.pid)]);

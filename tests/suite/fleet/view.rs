@@ -9,7 +9,7 @@
 
 use std::{fs, process::Stdio};
 
-use presenced_testkit::{actor::Process, as_user, fleet::FLEET_USER, wait_until};
+use presenced_testkit::{Op, actor::Process, as_user, fleet::FLEET_USER, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -25,6 +25,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(the_commands_work_as_for_one_host);
     suite.once(it_answers_as_the_openapi_document_says);
     suite.once(a_user_sees_only_their_own_on_every_host);
+    suite.once(orphans_are_told_on_another_host);
     suite.once(a_change_that_has_no_event_arrives_too);
     suite.once(a_stream_resumes_on_any_host_and_across_restarts);
     suite.once(what_the_monitors_log_has_lost_is_a_gap_and_is_made_good);
@@ -141,6 +142,44 @@ fn a_user_sees_only_their_own_on_every_host(world: World) {
         assert_eq!(a.monitor.as_ref().unwrap().call("GET", "/v1/outline", "").0, 403);
     });
     assert_eq!(as_user(FLEET_USER, || b.get("/v1/sessions")), b.get("/v1/sessions"));
+}
+
+fn orphans_are_told_on_another_host(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let mut a = lab.host("a", LONG);
+    let b = lab.host("b", LONG);
+    let config = fs::read_to_string(a.path("config.toml")).unwrap();
+    a.configure(&format!("{config}tree = true\norphans_after = '50ms'"));
+    a.restart_monitor();
+    let mut agent = a.actor();
+    let mut hers = agent.fork();
+    hers.run(Op::User(ALICE));
+    let mut his = agent.fork();
+    his.run(Op::User(BOB));
+    // The two are the owner's children, so /proc shows them if there is no eBPF.
+    agent.run(Op::User(ALICE));
+    let agent = a.announce_by(agent, "x");
+    assert!(b.expect_state("x", "alive")["started"].is_string());
+    a.monitor.as_ref().unwrap().get("/v1/processes");
+
+    agent.kill();
+    let event = wait_for("the orphans event", || b.events("type=orphans").pop());
+    assert_fits(&event, json!({ "host": "a", "id": "x", "count": 2 }));
+    let uids = |event: &Value| {
+        let processes = event["processes"].as_array().unwrap();
+        let uid_of = |pid| processes.iter().find(|it| it["pid"] == pid).unwrap()["uid"].as_u64();
+        [uid_of(hers.pid), uid_of(his.pid)]
+    };
+    assert_eq!(uids(&event), [Some(ALICE.into()), Some(BOB.into())]);
+    let her_view = as_user(ALICE, || b.events("type=orphans").remove(0));
+    assert_eq!(uids(&her_view), [Some(ALICE.into()), None]);
+    b.run(&["why", "reg/x"]).says(0, &["reg/x on a was killed", "It left 2 processes"]);
+
+    assert_eq!(b.call("GET", "/v1/processes", "").0, 405);
+    b.run(&["ps"]).says(2, &["without --fleet"]);
+    b.run(&["kill-orphans", "--all"]).says(2, &["without --fleet"]);
+    let (status, refusal) = b.call("PUT", "/v1/sessions/fleet/job", r#"{"tree":true}"#);
+    assert_eq!(status, 400, "{refusal}");
 }
 
 fn a_change_that_has_no_event_arrives_too(world: World) {

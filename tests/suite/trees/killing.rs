@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(its_own_ancestors_are_spared);
     suite.once(it_refuses_to_run_in_another_pid_namespace);
     suite.once(a_hook_can_run_it);
+    suite.once(it_all_works_without_root);
 }
 
 /// Lists the tree before it kills the owner, so that the tests also work where parents are polled.
@@ -276,4 +277,18 @@ fn a_hook_can_run_it(world: World) {
     shell.env("PATH", path).args(["-c", &format!("exec {line} --since 0 >/dev/null 2>&1")]);
     let _runner = presenced_testkit::actor::Process::spawn(&mut shell);
     orphan.await_end();
+}
+
+fn it_all_works_without_root(world: World) {
+    let _monitor = world.start_with(world.presenced_as(ALICE), TREES, &[]);
+    let mut owner = announce(&world, world.actor_of(ALICE), "a");
+    let mut server = owner.spawn(&world.actor_named("server"), &[], true);
+    let port = server.run(Op::ListenTcp);
+    let run = |arguments: &[&str]| Ran::of(world.presenced_as(ALICE).args(arguments));
+    run(&["ps"]).says(0, &[&format!("tcp:127.0.0.1:{port}")]);
+
+    kill(&world, &owner, "a");
+    world.expect(json!({ "type": "orphans", "count": 1, "complete": false }));
+    run(&["kill-orphans", "reg/a"]).says(0, &[&format!("sent SIGTERM to server[{}]", server.pid)]);
+    assert!(server.has_ended());
 }
