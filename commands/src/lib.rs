@@ -1,4 +1,4 @@
-//! The `presenced` commands that only talk to a running monitor or to the fleet.
+//! The `presenced` commands that are clients of a running monitor or of the fleet.
 //!
 //! They run with their caller's rights, and this crate cannot reach the code that judges or removes
 //! files. `monitor/src/cli` parses the command line and calls them.

@@ -14,6 +14,7 @@ use crate::{Suite, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.only(Mode::EbpfExit, the_kernel_reports_an_exec_and_a_new_name);
+    suite.only(Mode::EbpfExit, a_detached_helper_is_no_session_even_without_trees);
     for mode in [Mode::EbpfExit, Mode::Pidfd] {
         suite.only(mode, a_wrapper_and_its_program_and_helpers_are_one_session);
     }
@@ -287,4 +288,17 @@ fn bad_keys_are_named(world: World) {
     world
         .cli(&["doctor", "--config", "config.toml"])
         .says(0, &["`spare` has no effect: it needs `tree`"]);
+}
+
+fn a_detached_helper_is_no_session_even_without_trees(world: World) {
+    let mut lab = Lab::start(&world, "");
+    let mut agent = lab.run(&world, &["chat"]);
+    world.expect_alive(&agent.pid.to_string(), &agent);
+    // The monitor first sees the helper when /proc no longer shows where it comes from.
+    lab.monitor.process.freeze();
+    let mut middle = agent.fork();
+    let _helper = middle.spawn(&world.actor_named("agent"), &["lsp"], true);
+    middle.exit(0);
+    lab.monitor.process.thaw();
+    assert_eq!(lab.sessions(), [(agent.pid, agent.pid)]);
 }

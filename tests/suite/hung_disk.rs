@@ -20,6 +20,7 @@ use crate::{Suite, faults::assert_seq_only_rises, world::*};
 pub fn register(suite: &mut Suite) {
     suite.once(deaths_are_reclaimed_and_the_api_answers_while_the_disk_hangs);
     suite.once(a_claim_is_refused_while_the_disk_hangs);
+    suite.once(the_first_tree_blocks_nobody_while_the_disk_hangs);
     suite.once(a_reader_of_the_log_blocks_nobody_while_the_disk_hangs);
     suite.once(an_ending_that_a_crash_kept_from_the_disk_is_reported_once_after_it);
 }
@@ -154,4 +155,18 @@ fn an_ending_that_a_crash_kept_from_the_disk_is_reported_once_after_it(mut world
     assert_eq!(endings.len(), 1, "{endings:?}");
     assert!(endings[0]["seq"].as_u64().unwrap() > seq_shown);
     assert_seq_only_rises(&world);
+}
+
+fn the_first_tree_blocks_nobody_while_the_disk_hangs(mut world: World) {
+    let (disk, _) = mount_state_directory(&mut world);
+    let monitor = world.start(REG);
+    let owner = world.announce("a");
+    world.expect_alive("a", &owner);
+
+    let _hang = Hang::begin(&disk);
+    let body = json!({ "pid": owner.pid, "tree": true }).to_string();
+    assert_eq!(monitor.call("PUT", "/v1/sessions/local/job", &body).1["error"], "storage-failed");
+    world.write_config(&format!("{REG}tree = true"));
+    monitor.process.signal(rustix::process::Signal::HUP);
+    wait_until("the tree", || monitor.get("/v1/processes")["processes"][0]["pid"] == owner.pid);
 }

@@ -157,7 +157,7 @@ const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         safeguard: "the doubt about a tree whose owner is older than the fork probe",
-        file: "monitor-core/src/tree/forest.rs",
+        file: "monitor-core/src/tree/forest/completeness.rs",
         from: "process.start <= recorded_after",
         to: "process.start == 0",
         test: "--test simulation trees_are_true",

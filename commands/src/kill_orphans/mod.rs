@@ -62,7 +62,7 @@ pub async fn run(client: &Client, args: Args) -> Completion {
         let key = SessionKey { generation: args.generation, ..name.clone() };
         refuse_unless_ended(&client, &key, &query).await?;
     }
-    let mut plan = KillPlan::new(args.force, args.timeout.0, target::own_line()?);
+    let mut plan = KillPlan::new(args.force, args.timeout.0, target::self_and_ancestors()?);
     let mut listing = list(&client, &query).await?;
     let mut signalled = BTreeMap::new();
     let mut survivors = Vec::new();
@@ -148,7 +148,12 @@ fn orphan(process: &TreeProcess) -> ListedOrphan {
     // A reason that a later release has added must spare the process too.
     let spared =
         process.spared.as_ref().map(|reason| reason.parse().unwrap_or(Spared::Unverifiable));
-    ListedOrphan { pid: process.pid, start: process.start_ticks, spared }
+    ListedOrphan {
+        generation: process.generation,
+        pid: process.pid,
+        start: process.start_ticks,
+        spared,
+    }
 }
 
 fn send(

@@ -79,24 +79,24 @@ pub fn check_namespace(monitors: u64) -> Result<()> {
 }
 
 /// Returns this process and its ancestors.
-pub fn own_line() -> Result<BTreeSet<Process>> {
+pub fn self_and_ancestors() -> Result<BTreeSet<Process>> {
     // An ancestor that exits during the walk hides those above it. Its children then get another parent.
     for _attempt in 0..100 {
-        if let Some(line) = walk_to_init(ProcEntry::current().context("cannot read /proc/self")?) {
-            return Ok(line);
+        if let Some(found) = walk_to_init(ProcEntry::current().context("cannot read /proc/self")?) {
+            return Ok(found);
         }
     }
     anyhow::bail!("nothing is killed: this command's own ancestors cannot be read in /proc")
 }
 
 fn walk_to_init(mut entry: ProcEntry) -> Option<BTreeSet<Process>> {
-    let mut line = BTreeSet::new();
+    let mut found = BTreeSet::new();
     loop {
-        line.insert(Process { pid: entry.pid, start: entry.start });
+        found.insert(Process { pid: entry.pid, start: entry.start });
         match ProcEntry::read(entry.parent) {
             Ok(parent) if parent.start <= entry.start => entry = parent,
             // It has no parent that /proc shows us, and so none that we could signal.
-            _ if entry.refresh()?.parent == entry.parent => return Some(line),
+            _ if entry.refresh()?.parent == entry.parent => return Some(found),
             _ => return None,
         }
     }

@@ -306,6 +306,7 @@ impl Programs {
                 known.found.as_ref().is_some_and(|it| it.ancestors.contains(&owner));
             known.role != Role::Helper || !is_descendant
         });
+        // In a registry that has no files, this lists the processes.
         cx.scheduler.emit(Action::ListFilesAgain);
     }
 

@@ -7,7 +7,7 @@
 //!
 //! | File | Decides |
 //! |---|---|
-//! | `forest.rs` | which trees there are, whether each is complete, and when its orphans are reported |
+//! | `forest/` | which trees there are, whether each is complete, and when its orphans are reported |
 //! | `descent.rs` | which tree a process is in |
 //! | `spare.rs` | which orphans someone may still want |
 //! | `kill.rs` | what `kill-orphans` sends to the others, and when it is done |

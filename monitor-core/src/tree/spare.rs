@@ -34,7 +34,7 @@ pub enum Spared {
     /// It has a client from outside the orphans, or its connections cannot be read. Only this reason
     /// can be overruled.
     InUse,
-    /// One of the two reasons below could not be ruled out.
+    /// One of the two reasons below could not be ruled out, for it or for a process that would die with it.
     Unverifiable,
     /// It matches the registry's `spare`.
     SharedServer,

@@ -10,7 +10,7 @@ use axum::{
     extract::{Query, State},
 };
 use futures_util::future::join_all;
-use presenced_api::{ListedProcess, View, request::ProcessQuery, text::json_line};
+use presenced_api::{ListedProcess, request::ProcessQuery, text::json_line};
 use presenced_server::listing;
 
 use super::{Account, Caller, Error, Reply, WithMonitor, find_registry};
@@ -18,7 +18,8 @@ use crate::{
     evidence::{HOST, process},
     monitor::Monitor,
     pool::Refusal,
-    trees::{SessionFilter, Survey},
+    sys::identity,
+    trees::{SessionFilter, SessionTree, Survey},
 };
 
 /// The listing waits this long for one user's new files to be judged, and then spares their orphans.
@@ -34,9 +35,11 @@ pub async fn list(
     query.id.take_if(|id| id.is_empty());
     let permit = account.listing().await;
     let named = find_named_session(&monitor, &query, caller).await?;
-    let filter = filter_for(query.clone(), caller);
+    let ProcessQuery { registry, id, generation, .. } = query.clone();
+    let filter = SessionFilter { uid: caller.scope, registry, id, generation };
+    let session = named.or(generation);
     let trees = &monitor.services.trees;
-    let mut survey = trees.survey(filter.clone(), named).await?;
+    let mut survey = trees.survey(filter.clone(), session).await?;
     if query.id.is_some() && named.is_none() && survey.trees.is_empty() {
         return Err(Refusal::NotFound.into());
     }
@@ -46,7 +49,7 @@ pub async fn list(
     let users = users_of_orphans(&survey);
     if !users.is_empty() {
         caught_up = catch_up(&monitor, users).await;
-        survey = trees.survey(filter, named).await?;
+        survey = trees.survey(filter, session).await?;
     }
     let unsure_users = &users_of_orphans(&survey) - &caught_up;
 
@@ -85,20 +88,17 @@ async fn find_named_session(
     Ok(newest)
 }
 
-fn filter_for(query: ProcessQuery, caller: Caller) -> SessionFilter {
-    Arc::new(move |session: &View| {
-        caller.sees(session.uid)
-            && query.registry.as_deref().is_none_or(|name| *name == *session.registry)
-            && query.id.as_deref().is_none_or(|id| *id == *session.id)
-            && query.generation.is_none_or(|generation| generation == session.generation)
-    })
-}
-
-/// Returns the users that the orphans run as.
+/// Returns the users who may have a session that one of the orphans owns: the orphan's own user, that of
+/// its tree, and the monitor's, since root's sessions can be owned by any process.
 fn users_of_orphans(survey: &Survey) -> BTreeSet<u32> {
-    let members = survey.trees.iter().flat_map(|it| &it.tree.members);
-    let orphans = members.filter(|member| member.is_orphan);
-    orphans.filter_map(|orphan| process::uid_of(orphan.lineage.process.pid)).collect()
+    let mut users = BTreeSet::new();
+    for SessionTree { session, tree, .. } in &survey.trees {
+        for orphan in tree.members.iter().filter(|member| member.is_orphan) {
+            users.extend(process::uid_of(orphan.lineage.process.pid));
+            users.extend([session.uid, identity::own_uid()]);
+        }
+    }
+    users
 }
 
 /// Returns those of the users whose files and processes have all been judged, in every registry.

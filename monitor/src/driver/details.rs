@@ -195,10 +195,12 @@ impl Details {
     }
 
     /// Reads the working directory of an owner that has just been seen running.
-    pub fn read_owner(&mut self) {
+    pub fn read_owner(&mut self, uid: u32) {
         let profile = self.profile();
         let Some(owner) = profile.visible_owner().map(|owner| owner.process) else { return };
-        let cwd = process::cwd(owner.pid).or(profile.cwd.clone());
+        // The owner may have run a setuid program since it was found.
+        let is_own = || process::is_visible_to(owner.pid, profile.proxy_for.unwrap_or(uid));
+        let cwd = process::cwd(owner.pid).filter(|_| is_own()).or(profile.cwd.clone());
         if cwd != profile.cwd || profile.started.is_none() {
             let profile = self.profile_mut();
             profile.cwd = cwd;

@@ -59,7 +59,7 @@ impl ExitStatus {
     pub fn cause(&self, trees: &Trees) -> Option<ExitCause> {
         match &self.report {
             Some(report) => {
-                Some(exit::cause_in_report(report, &|line| trees.innermost_session(line)))
+                Some(exit::cause_in_report(report, &|ancestors| trees.innermost_session(ancestors)))
             }
             None => self.wait_status.map(exit::cause_in_status),
         }

@@ -187,7 +187,7 @@ impl Reporter {
         self.found_cgroups.remove(&key);
         self.details_mut(key).note_announcement(doubt.is_none());
         if session.evidence().is_some_and(|evidence| evidence.owner == Some(Liveness::Runs)) {
-            self.details_mut(key).read_owner();
+            self.details_mut(key).read_owner(session.uid());
         }
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
         let row = self.make_row(key, session, state, doubt.map(|doubt| shared(doubt.name())));

@@ -100,9 +100,9 @@ fn describe(
         return None;
     }
     let mut ancestors = Vec::new();
-    let mut line = Vec::new();
+    let mut possible_owners = Vec::new();
     if let Some(origin) = origin {
-        line.extend(process_with(origin.process));
+        possible_owners.extend(process_with(origin.process));
         for ancestor in &origin.ancestors {
             let Some(process) = process_with(ancestor.process) else { break };
             ancestors.push(Ancestor {
@@ -110,11 +110,11 @@ fn describe(
                 uid: ancestor.uid,
                 comm: comm(&ancestor.comm),
             });
-            line.push(process);
+            possible_owners.push(process);
         }
-        line.extend(process_with(origin.root));
+        possible_owners.extend(process_with(origin.root));
     }
-    let (session, session_uid) = find_session(&line).unzip();
+    let (session, session_uid) = find_session(&possible_owners).unzip();
     Some(Sender {
         pid: Some(sender.pid),
         uid: sender.uid,

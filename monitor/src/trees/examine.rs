@@ -13,7 +13,7 @@ use presenced_api::{ListedProcess, TreeProcess, label};
 use presenced_core::{Examined, Liveness, Member, Process, Spared, who_is_spared};
 use rustix::io::Result;
 
-use super::SessionTree;
+use super::{SessionTree, living_owners::LivingOwners};
 use crate::{
     evidence::process::{self, Pids},
     pool::Progress,
@@ -26,25 +26,6 @@ const SHORTEST_COMMAND_LIMIT: usize = 256;
 const LONGEST_COMMAND_LIMIT: usize = 32 << 10;
 /// At most this many of a process's addresses are listed.
 const ADDRESS_LIMIT: usize = 16;
-
-/// The processes that own sessions which have not ended.
-#[derive(Default)]
-pub struct LivingOwners {
-    /// Each pid, with the user whose session it is.
-    pub pids: HashSet<(u32, u32)>,
-    /// These users may have sessions that have not been found yet.
-    pub unsure_users: HashSet<u32>,
-}
-
-impl LivingOwners {
-    /// Root's sessions can be owned by any user's process.
-    fn includes(&self, pid: u32, uid: u32) -> Option<bool> {
-        if [uid, 0].iter().any(|user| self.pids.contains(&(pid, *user))) {
-            return Some(true);
-        }
-        if self.unsure_users.contains(&uid) { None } else { Some(false) }
-    }
-}
 
 /// Returns the members of each tree that still run.
 pub fn examine(
@@ -126,6 +107,7 @@ impl Reader<'_> {
         let namespace_members =
             if member.is_orphan { self.namespace_members(process) } else { None };
         let uid = process::uid_of(process.pid);
+        let owns_living_session = self.owners.includes(process, tree.session.uid);
         // This comes last, so that none of the above can be about a later process with the same pid.
         let (liveness, stat) = process::check(process);
         if matches!(liveness, Liveness::Gone | Liveness::SeemsExiting) {
@@ -141,7 +123,7 @@ impl Reader<'_> {
                 .as_ref()
                 .zip(known_arguments)
                 .map(|(stat, it)| spare.matches(&stat.comm, it)),
-            owns_living_session: uid.and_then(|uid| self.owners.includes(process.pid, uid)),
+            owns_living_session,
             sockets,
             namespace_members,
         };

@@ -4,18 +4,19 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use presenced_api::{ListedProcess, State};
+use presenced_api::ListedProcess;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{
-    SessionTree,
-    examine::{self, LivingOwners},
-};
+use super::{SessionTree, examine, living_owners::LivingOwners};
 use crate::{catch_up::unless_stalled, events::EventStore, pool::Progress};
+
+/// A user can make each of many processes slow to read, and root's listing waits for every user.
+const TIME_FOR_EACH_USER: Duration = Duration::from_secs(15);
 
 /// No other lock is taken while this one is held.
 #[derive(Default)]
@@ -38,9 +39,8 @@ impl Examiner {
     ) -> Vec<(SessionTree, Vec<ListedProcess>)> {
         let mut owners = LivingOwners::default();
         if trees.iter().flat_map(|it| &it.tree.members).any(|member| member.is_orphan) {
-            owners = living_owners(event_store);
+            owners = LivingOwners::read(event_store, unsure_users);
         }
-        owners.unsure_users.extend(unsure_users);
         let owners = Arc::new(owners);
 
         let mut by_user = BTreeMap::<u32, Vec<SessionTree>>::new();
@@ -58,7 +58,7 @@ impl Examiner {
         join_all(examinations).await.into_iter().flatten().collect()
     }
 
-    /// Returns `None` if the user's thread is stuck, or if none can be started.
+    /// Returns `None` if the user's thread is stuck or too slow, or if none can be started.
     async fn on_thread(
         &self,
         uid: u32,
@@ -80,7 +80,8 @@ impl Examiner {
             std::thread::Builder::new().name("examiner".into()).spawn(examine).ok()?;
             receiver.await.ok()
         };
-        unless_stalled(|| slot.progress.is_stalled(), work).await.ok()?
+        let work = unless_stalled(|| slot.progress.is_stalled(), work);
+        tokio::time::timeout(TIME_FOR_EACH_USER, work).await.ok()?.ok()?
     }
 
     fn slot_of(&self, uid: u32) -> Arc<UserSlot> {
@@ -89,17 +90,4 @@ impl Examiner {
         let new = || UserSlot { turn: Semaphore::new(1).into(), progress: Progress::default() };
         slots.entry(uid).or_insert_with(|| new().into()).clone()
     }
-}
-
-fn living_owners(event_store: &EventStore) -> LivingOwners {
-    let mut pids = Vec::new();
-    for row in event_store.lock().table.rows(None) {
-        if row.session.state != State::Dead
-            && let Some(pid) = row.session.pid
-        {
-            let proxy_for = row.memory.terms.as_ref().and_then(|terms| terms.proxy_for);
-            pids.push((pid, proxy_for.unwrap_or(row.session.uid)));
-        }
-    }
-    LivingOwners { pids: pids.into_iter().collect(), ..LivingOwners::default() }
 }

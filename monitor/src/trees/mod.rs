@@ -2,7 +2,7 @@
 //!
 //! A session's *tree* is its owner, which is the tree's *root*, with all of its descendants. An *orphan*
 //! is a member that still runs after the owner has exited. `presenced_core::Forest` makes every decision
-//! about them. Nothing here starts until some session or registry asks for a tree.
+//! about them. Nothing here starts until some session or registry needs it.
 //!
 //! | File | Job |
 //! |---|---|
@@ -10,12 +10,14 @@
 //! | `thread.rs` | the thread that has the `Forest`, and decides when to update it |
 //! | `observer.rs` | shows the `Forest` the host, through the fork probe or /proc |
 //! | `store.rs` | `trees.json`, from which the next run of the monitor goes on |
+//! | `living_owners.rs` | finds the processes that own a session, and so must not be killed |
 //! | `examine.rs` | reads a member's name, memory and sockets, which can hang |
 //! | `examiner.rs` | runs that on a thread for each user |
 //! | `report.rs` | logs the `orphans` event |
 
 mod examine;
 mod examiner;
+mod living_owners;
 mod observer;
 mod report;
 mod store;
@@ -35,7 +37,7 @@ use rustix::io::Errno;
 use tokio::sync::oneshot;
 
 pub use self::examiner::Examiner;
-use self::store::TreeStore;
+use self::store::{StoredTrees, TreeStore};
 use crate::{
     catch_up::unless_stalled,
     config::{Registry, Settings},
@@ -55,12 +57,27 @@ pub struct SessionTree {
 /// The answer to [`Trees::survey`].
 pub struct Survey {
     pub trees: Vec<SessionTree>,
-    /// No fork can have been missed in any of them, or in the session that was asked about.
+    /// No fork can have been missed in any of them, or in a tree that has lately seemed to be empty.
     pub is_complete: bool,
 }
 
-/// Chooses the sessions that a survey is about.
-pub type SessionFilter = Arc<dyn Fn(&View) -> bool + Send + Sync>;
+/// Chooses the sessions that a survey is about. `None` accepts any.
+#[derive(Clone, Default)]
+pub struct SessionFilter {
+    pub uid: Option<u32>,
+    pub registry: Option<String>,
+    pub id: Option<String>,
+    pub generation: Option<Generation>,
+}
+
+impl SessionFilter {
+    fn accepts(&self, generation: Generation, name: &SessionName) -> bool {
+        self.uid.is_none_or(|uid| uid == name.uid)
+            && self.registry.as_deref().is_none_or(|registry| *registry == *name.registry)
+            && self.id.as_deref().is_none_or(|id| *id == *name.id)
+            && self.generation.is_none_or(|wanted| wanted == generation)
+    }
+}
 
 /// What other threads tell the thread in `thread.rs`.
 enum Task {
@@ -87,6 +104,12 @@ struct SessionName {
     uid: u32,
 }
 
+impl SessionName {
+    fn of(session: &View) -> Self {
+        Self { registry: session.registry.clone(), id: session.id.clone(), uid: session.uid }
+    }
+}
+
 /// What the last update has found.
 #[derive(Default)]
 struct Published {
@@ -95,14 +118,15 @@ struct Published {
     orphans: BTreeMap<(u32, Arc<str>), u64>,
 }
 
-/// No other lock is taken while any of these is held, except that `start` takes the probes' locks.
+/// Only `to_restore` is held while other locks are taken.
 pub struct Trees {
     event_store: Arc<EventStore>,
     sources: Arc<Sources>,
     runtime: tokio::runtime::Handle,
     store: TreeStore,
     pub examiner: Examiner,
-    is_started: Mutex<bool>,
+    /// What the last run has stored. It is `None` once the thread has started.
+    to_restore: Mutex<Option<StoredTrees>>,
     tasks: Mutex<Vec<Task>>,
     has_tasks: Condvar,
     progress: Progress,
@@ -122,13 +146,14 @@ impl Trees {
         sources: Arc<Sources>,
         state_dir: Option<&Path>,
     ) -> Arc<Self> {
+        let store = TreeStore::new(state_dir, event_store.log_id.clone());
         Arc::new(Self {
-            store: TreeStore::new(state_dir, event_store.log_id.clone()),
+            to_restore: Mutex::new(Some(store.load())),
+            store,
             event_store,
             sources,
             runtime: tokio::runtime::Handle::current(),
             examiner: Examiner::default(),
-            is_started: Mutex::new(false),
             tasks: Mutex::default(),
             has_tasks: Condvar::new(),
             progress: Progress::default(),
@@ -141,7 +166,9 @@ impl Trees {
 
     /// Gives it the registries, with that of the claims. It stops following the sessions of any others.
     pub fn configure(self: &Arc<Self>, registries: Vec<Arc<Registry>>, settings: Settings) {
-        let is_needed = registries.iter().any(|registry| registry.tree) || self.store.exists();
+        // Only recorded forks show that a detached helper belongs to a program that `processes` names.
+        let is_needed = registries.iter().any(|it| it.tree || it.processes.is_some())
+            || self.to_restore.lock().as_ref().is_some_and(|stored| !stored.sessions.is_empty());
         let mut tasks = self.tasks.lock();
         tasks.retain(|task| !matches!(task, Task::Configure(..)));
         tasks.insert(0, Task::Configure(registries, settings));
@@ -155,10 +182,10 @@ impl Trees {
     /// Starts to record forks and to follow trees, unless that has been done. The first call takes some
     /// milliseconds. If it fails, the next call tries again.
     pub fn start(self: &Arc<Self>) {
-        let mut is_started = self.is_started.lock();
-        if !*is_started {
-            match thread::spawn(self) {
-                Ok(()) => *is_started = true,
+        let mut to_restore = self.to_restore.lock();
+        if let Some(stored) = &*to_restore {
+            match thread::spawn(self, stored.clone()) {
+                Ok(()) => *to_restore = None,
                 Err(error) => log::error!("cannot follow trees: {error:#}"),
             }
         }
@@ -177,8 +204,7 @@ impl Trees {
     }
 
     fn add_name(&self, root: Process, session: &View) {
-        let View { registry, id, uid, generation, .. } = session.clone();
-        self.names.lock().insert((root, generation), SessionName { registry, id, uid });
+        self.names.lock().insert((root, session.generation), SessionName::of(session));
     }
 
     /// Says that a session whose tree is followed has ended, or that its owner has exited since.
@@ -187,22 +213,22 @@ impl Trees {
     }
 
     /// Returns the name and the user of the innermost session that any of these processes owns. They
-    /// must be in one line of descent, with the youngest first if they started in the same clock tick.
-    pub fn innermost_session(&self, line: &[Process]) -> Option<(String, u32)> {
-        let name = self.innermost_name(line)?;
+    /// must be ancestors of one process, with the youngest first if they started in the same clock tick.
+    pub fn innermost_session(&self, ancestors: &[Process]) -> Option<(String, u32)> {
+        let name = self.innermost_name(ancestors)?;
         Some((format!("{}/{}", name.registry, name.id), name.uid))
     }
 
     /// Whether that session is in this registry.
-    pub fn is_innermost_in(&self, line: &[Process], registry: &str) -> bool {
-        self.innermost_name(line).is_some_and(|name| *name.registry == *registry)
+    pub fn is_innermost_in(&self, ancestors: &[Process], registry: &str) -> bool {
+        self.innermost_name(ancestors).is_some_and(|name| *name.registry == *registry)
     }
 
-    fn innermost_name(&self, line: &[Process]) -> Option<SessionName> {
+    fn innermost_name(&self, ancestors: &[Process]) -> Option<SessionName> {
         let names = self.names.lock();
         let newest_of =
             |root: &Process| names.range((*root, 0)..=(*root, Generation::MAX)).next_back();
-        let sessions = line.iter().rev().filter_map(newest_of);
+        let sessions = ancestors.iter().rev().filter_map(newest_of);
         sessions.max_by_key(|((root, _), _)| root.start).map(|(_, name)| name.clone())
     }
 
@@ -229,8 +255,8 @@ impl Trees {
         filter: SessionFilter,
         session: Option<Generation>,
     ) -> Result<Survey, Refusal> {
-        if !*self.is_started.lock() {
-            return Ok(Survey { trees: Vec::new(), is_complete: session.is_none() });
+        if self.to_restore.lock().is_some() {
+            return Ok(Survey { trees: Vec::new(), is_complete: false });
         }
         let (reply, survey) = oneshot::channel();
         self.post(Task::Survey(SurveyRequest { filter, session, reply }));
@@ -243,7 +269,8 @@ impl Trees {
 
     /// Brings the trees up to date and stores them, but waits for a few seconds at most.
     pub async fn update(&self) {
-        let nothing: SessionFilter = Arc::new(|_| false);
+        // No session has the generation 0.
+        let nothing = SessionFilter { generation: Some(0), ..SessionFilter::default() };
         let _ = tokio::time::timeout(Duration::from_secs(5), self.survey(nothing, None)).await;
     }
 }

@@ -71,13 +71,13 @@ impl Recorder {
 pub struct HostObserver<'a> {
     recorder: Option<&'a mut Recorder>,
     progress: &'a Progress,
-    /// What the scan of /proc has found, if there has been one.
-    parents_of_zombies: Option<HashSet<u32>>,
+    /// The pids of which the scan of /proc, if there has been one, cannot give all the children.
+    doubtful_parents: Option<HashSet<u32>>,
 }
 
 impl<'a> HostObserver<'a> {
     pub fn new(recorder: Option<&'a mut Recorder>, progress: &'a Progress) -> Self {
-        Self { recorder, progress, parents_of_zombies: None }
+        Self { recorder, progress, doubtful_parents: None }
     }
 }
 
@@ -100,8 +100,14 @@ impl TreeObserver for HostObserver<'_> {
     }
 
     fn scan(&mut self) -> Result<Vec<Lineage>, OsError> {
-        let scan = parents::scan(&|| self.progress.begin_step()).map_err(fault)?;
-        self.parents_of_zombies = Some(scan.parents_of_zombies);
+        let mut scan = parents::scan(&|| self.progress.begin_step()).map_err(fault)?;
+        let mut doubtful_parents = scan.parents_of_zombies;
+        for lineage in &mut scan.running {
+            if scan.maybe_strangers.contains(&lineage.process) {
+                doubtful_parents.extend(lineage.ancestors.pop().map(|parent| parent.pid));
+            }
+        }
+        self.doubtful_parents = Some(doubtful_parents);
         Ok(scan.running)
     }
 
@@ -113,10 +119,10 @@ impl TreeObserver for HostObserver<'_> {
     fn has_lost_no_child(&mut self, process: Process) -> bool {
         self.progress.begin_step();
         // A child that has exited is a zombie first, and counts in its parent's totals after that.
-        let has_zombie =
-            self.parents_of_zombies.as_ref().is_none_or(|it| it.contains(&{ process.pid }));
+        let is_doubtful =
+            self.doubtful_parents.as_ref().is_none_or(|it| it.contains(&{ process.pid }));
         let Ok(stat) = Stat::read(process.pid) else { return false };
-        stat.process == process && !has_zombie && !stat.may_have_reaped && !stat.exiting
+        stat.process == process && !is_doubtful && !stat.may_have_reaped && !stat.exiting
     }
 
     fn missed_forks(&mut self) -> MissedForks {

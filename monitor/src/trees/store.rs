@@ -2,7 +2,7 @@
 //!
 //! The kernel forgets every fork when the monitor ends. With this file, the next run still knows the
 //! processes that /proc no longer connects with their session. A thread of its own writes it, so a disk
-//! that hangs holds up no listing. It is not synced, because no tree survives a reboot.
+//! that hangs only delays a listing. It is not synced, because no tree survives a reboot.
 
 use std::{
     collections::BTreeMap,
@@ -83,28 +83,26 @@ impl TreeStore {
         }))
     }
 
-    /// The file exists only while there are trees.
-    pub fn exists(&self) -> bool {
-        self.0.path.as_ref().is_some_and(|path| path.exists())
+    /// Returns what the last run has stored. This waits for the disk, so it is called only at start-up.
+    pub fn load(&self) -> StoredTrees {
+        let Some(path) = &self.0.path else { return StoredTrees::default() };
+        read(path, &self.0.heading).unwrap_or_else(|error| {
+            let copy = path.with_extension("damaged");
+            match fs::rename(path, &copy) {
+                Ok(()) => log::warn!("{error:#}; the file is moved to {}", copy.display()),
+                Err(refusal) => log::warn!("{error:#}, and cannot be moved: {refusal}"),
+            }
+            StoredTrees::default()
+        })
     }
 
-    /// Returns what the last run has stored, and starts the thread that writes.
-    pub fn open(&self) -> io::Result<StoredTrees> {
-        let Some(path) = self.0.path.clone() else { return Ok(StoredTrees::default()) };
-        let stored = match read(&path, &self.0.heading) {
-            Ok(stored) => stored,
-            Err(error) => {
-                let copy = path.with_extension("damaged");
-                log::warn!("{error:#}; the file is moved to {}", copy.display());
-                fs::rename(&path, copy)?;
-                StoredTrees::default()
-            }
-        };
-        // The first write replaces or removes a file that has no meaning any more.
-        *self.0.latest.lock() = Latest { trees: Arc::new(stored.clone()), version: 1 };
+    /// Starts the thread that writes. `stored` is what the file has now.
+    pub fn start(&self, stored: &StoredTrees) -> io::Result<()> {
+        let Some(path) = self.0.path.clone() else { return Ok(()) };
+        self.0.latest.lock().trees = Arc::new(stored.clone());
         let shared = self.0.clone();
         std::thread::Builder::new().name("tree-writer".into()).spawn(move || shared.run(&path))?;
-        Ok(stored)
+        Ok(())
     }
 
     /// Returns which of these reports are in the event log. A crash may have come between logging one and
@@ -179,11 +177,14 @@ fn read(path: &Path, own: &Heading) -> Result<StoredTrees> {
     let heading = parse_own_json(lines.next().unwrap_or_default()).with_context(damaged)?;
     ensure!(heading["v"] == FORMAT, "{} has another format version than {FORMAT}", path.display());
     if Heading::deserialize(heading).with_context(damaged)? != *own {
+        // The file has no meaning any more. If it cannot be removed, the next write replaces it.
+        let _ = fs::remove_file(path);
         return Ok(StoredTrees::default());
     }
     serde_json::from_slice(lines.next().unwrap_or_default()).with_context(damaged)
 }
 
+/// The file exists only while there are trees.
 fn write(path: &Path, heading: &Heading, trees: &StoredTrees) -> io::Result<()> {
     if trees.sessions.is_empty() {
         return match fs::remove_file(path) {

@@ -16,7 +16,7 @@ use presenced_core::{Forest, Generation, Moment, Process, Tree};
 use rustix::{io::Errno, time::ClockId};
 
 use super::{
-    Published, SessionTree, Survey, SurveyRequest, Task, Trees,
+    Published, SessionName, SessionTree, Survey, SurveyRequest, Task, Trees,
     observer::{HostObserver, Recorder},
     report,
     store::StoredTrees,
@@ -52,8 +52,8 @@ struct TreeThread {
     reports: BTreeMap<Generation, u64>,
     /// The sessions whose trees have emptied, oldest first, with the roots that they have had.
     finished_order: VecDeque<(Moment, Generation, Vec<Process>)>,
-    /// Whether each of those was complete.
-    finished: HashMap<Generation, bool>,
+    /// The name of each of those, and whether its tree was complete.
+    finished: HashMap<Generation, (SessionName, bool)>,
     limit: usize,
     /// The key `sweep_interval`.
     check_interval: Option<Duration>,
@@ -63,12 +63,14 @@ struct TreeThread {
     activity: u64,
     last_update: Moment,
     last_cost: Duration,
+    /// A failed update is unlikely to work at once, so the next waits until this time.
+    retry_at: Moment,
     next_tick: Moment,
 }
 
 /// Attaches the fork probe, takes up the stored trees, and starts the thread.
-pub fn spawn(shared: &Arc<Trees>) -> Result<()> {
-    let stored = shared.store.open()?;
+pub fn spawn(shared: &Arc<Trees>, stored: StoredTrees) -> Result<()> {
+    shared.store.start(&stored)?;
     let mut thread = TreeThread {
         shared: shared.clone(),
         recorder: attach_probe(shared),
@@ -83,6 +85,7 @@ pub fn spawn(shared: &Arc<Trees>) -> Result<()> {
         activity: 0,
         last_update: sys::now(),
         last_cost: Duration::ZERO,
+        retry_at: Moment::ZERO,
         next_tick: sys::now(),
     };
     thread.restore(stored);
@@ -165,6 +168,7 @@ impl TreeThread {
             Task::Configure(registries, settings) => self.configure(&registries, settings),
             Task::Follow(view, terms, registry) => {
                 self.forest.follow(view.generation, terms);
+                self.finished.remove(&view.generation);
                 let earlier = self.sessions.remove(&view.generation);
                 let mut roots = earlier.map(|session| session.roots).unwrap_or_default();
                 roots.push(terms.owner);
@@ -207,7 +211,7 @@ impl TreeThread {
     /// Returns when a session next needs an update, allowing for the thread's rest.
     fn next_needed_update(&self) -> Option<Moment> {
         let due = if self.has_news { Moment::ZERO } else { self.forest.next_deadline()? };
-        Some(due.max(self.last_update + self.last_cost * SHORT_REST))
+        Some(due.max(self.last_update + self.last_cost * SHORT_REST).max(self.retry_at))
     }
 
     fn is_update_due(&mut self) -> bool {
@@ -248,8 +252,7 @@ impl TreeThread {
         self.last_update = sys::now();
         self.last_cost = clock(ClockId::ThreadCPUTime) - began;
         updated.map_err(|error| {
-            // What has failed is unlikely to work at once.
-            self.last_update = sys::now() + TICK;
+            self.retry_at = sys::now() + TICK;
             Errno::from_raw_os_error(error.0.into())
         })
     }
@@ -273,7 +276,7 @@ impl TreeThread {
     fn finish(&mut self, generation: Generation, is_complete: bool) {
         let Some(session) = self.sessions.remove(&generation) else { return };
         self.reports.remove(&generation);
-        self.finished.insert(generation, is_complete);
+        self.finished.insert(generation, (SessionName::of(&session.view), is_complete));
         self.finished_order.push_back((sys::now(), generation, session.roots));
     }
 
@@ -326,13 +329,23 @@ impl TreeThread {
     }
 
     fn survey(&self, request: &SurveyRequest) -> Survey {
-        let trees =
-            self.forest.trees(|generation| (request.filter)(&self.sessions[&generation].view));
-        let is_known = request.session.is_none_or(|generation| {
-            self.sessions.contains_key(&generation) || self.finished.get(&generation) == Some(&true)
+        let filter = &request.filter;
+        let trees = self.forest.trees(|generation| {
+            filter.accepts(generation, &SessionName::of(&self.sessions[&generation].view))
         });
+        let is_known = request.session.is_none_or(|generation| {
+            self.sessions.contains_key(&generation) || self.finished.contains_key(&generation)
+        });
+        // A tree that was not complete can have members although it seemed to be empty.
+        let may_have_dropped_members =
+            self.finished.iter().any(|(generation, (name, is_complete))| {
+                !is_complete && filter.accepts(*generation, name)
+            });
         Survey {
-            is_complete: is_known && trees.iter().all(|tree| tree.is_complete),
+            is_complete: self.recorder.is_some()
+                && is_known
+                && !may_have_dropped_members
+                && trees.iter().all(|tree| tree.is_complete),
             trees: trees.into_iter().map(|tree| self.with_session(tree)).collect(),
         }
     }

@@ -116,6 +116,8 @@ pub enum Op {
     ShiftClock(u32),
     /// Changes to this uid, and to the group with the same number.
     User(u32),
+    /// Changes only the effective uid, so that root can take it back, as a setuid program would.
+    EffectiveUser(u32),
     /// Sets the process's name, which /proc shows as `comm`.
     Name(Vec<u8>),
     /// Calls `setsid`.
@@ -362,6 +364,9 @@ impl State {
                 fs::write("/proc/self/timens_offsets", format!("boottime {seconds} 0"))?
             }
             Op::User(uid) => become_user(uid)?,
+            Op::EffectiveUser(uid) => {
+                thread::set_thread_res_uid(Uid::ROOT, Uid::from_raw(uid), Uid::ROOT)?;
+            }
             Op::Name(name) => thread::set_name(&std::ffi::CString::new(name)?)?,
             Op::NewSession => {
                 rustix::process::setsid()?;

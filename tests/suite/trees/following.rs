@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_reused_pid_is_a_stranger);
     suite.once(a_tree_that_is_older_than_the_monitor_is_seeded_from_proc);
     suite.once(what_was_known_survives_a_crash);
+    suite.once(a_tree_that_only_seems_empty_is_not_complete);
     suite.once(a_damaged_file_of_trees_is_set_aside);
     suite.only(Mode::Pidfd, without_ebpf_parents_are_polled);
     suite.once(a_claim_can_ask_for_a_tree);
@@ -337,4 +338,21 @@ fn ps_prints_text_as_text(world: World) {
         .says(0, &["SESSION", r"tool \u{1b}[2J\nx", &format!("tcp:127.0.0.1:{port}")]);
     assert_eq!(ran.out.lines().count(), 3, "{ran:?}");
     assert_eq!(world.cli(&["ps", "reg/a", "--orphans"]).says(0, &[]).out.lines().count(), 1);
+}
+
+/// The daemon is started while the monitor is down, so nothing connects it with the session.
+fn a_tree_that_only_seems_empty_is_not_complete(world: World) {
+    let monitor = world.start(TREES);
+    let mut owner = agent(&world, "a");
+    listing(&monitor, "a");
+    drop(monitor);
+    let _daemon = owner.daemonize();
+    let monitor = world.start(TREES);
+    let generation = kill(&world, &owner, "a")["generation"].take();
+    wait_until("the tree to be dropped", || !world.state().join("trees.json").exists());
+    for query in ["", "registry=reg", &format!("generation={generation}"), "generation=999"] {
+        let listing = monitor.get(&format!("/v1/processes?{query}"));
+        assert_fits(&listing, json!({ "complete": false, "processes": [] }));
+    }
+    world.cli(&["kill-orphans", "--all"]).says(0, &["may be missing"]);
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 
-use presenced_testkit::{Op, wait_until};
+use presenced_testkit::{Op, as_user, wait_until};
 
 use super::*;
 
@@ -14,6 +14,9 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_server_is_spared_while_it_has_a_client);
     suite.once(a_client_that_is_an_orphan_too_does_not_count);
     suite.once(the_owner_of_another_session_is_spared);
+    suite.once(an_owner_that_has_changed_its_user_is_spared);
+    suite.once(a_process_that_may_be_an_owner_is_spared);
+    suite.only(Mode::Pidfd, a_job_that_a_sandboxs_init_has_adopted_is_no_orphan);
     suite.once(the_init_of_a_living_sessions_namespace_is_spared);
     suite.once(its_own_ancestors_are_spared);
     suite.once(it_refuses_to_run_in_another_pid_namespace);
@@ -291,4 +294,56 @@ fn it_all_works_without_root(world: World) {
     world.expect(json!({ "type": "orphans", "count": 1, "complete": false }));
     run(&["kill-orphans", "reg/a"]).says(0, &[&format!("sent SIGTERM to server[{}]", server.pid)]);
     assert!(server.has_ended());
+}
+
+fn an_owner_that_has_changed_its_user_is_spared(world: World) {
+    need_root();
+    let monitor = world.start(TREES);
+    let mut owner = agent(&world, "a");
+    let mut holder = owner.fork();
+    holder.run(Op::EffectiveUser(ALICE));
+    let claim = json!({ "pid": holder.pid }).to_string();
+    assert_eq!(as_user(ALICE, || monitor.call("PUT", "/v1/sessions/local/job", &claim).0), 201);
+    holder.run(Op::EffectiveUser(0));
+    orphan_all(&world, &monitor, &owner, "a");
+
+    world.cli(&["kill-orphans", "--all", "--force"]).says(0, &[": living-session"]);
+    assert_running(&mut [&mut holder]);
+}
+
+fn a_process_that_may_be_an_owner_is_spared(world: World) {
+    need_root();
+    let treeless = "[[registry]]\nname = 'plain'\nrecords = ['@/home/*.json']";
+    let monitor = world.start(&format!("{TREES}{treeless}"));
+    let mut owner = agent(&world, "a");
+    let mut launcher = owner.fork();
+    let mut contained = launcher.contain(libc::CLONE_NEWPID);
+    contained.publish(&world.path("home/one.json"), json!({ "pid": 1 }));
+    world.expect(json!({ "type": "indeterminate", "id": "one", "reason": "pid-ambiguous" }));
+    orphan_all(&world, &monitor, &owner, "a");
+
+    let arguments = ["kill-orphans", "--all", "--force", "--timeout", "100ms"];
+    world.cli(&arguments).says(0, &[": unverifiable"]);
+    assert!(launcher.has_ended());
+    assert_running(&mut [&mut contained]);
+}
+
+fn a_job_that_a_sandboxs_init_has_adopted_is_no_orphan(world: World) {
+    need_root();
+    let nsenter = need_program("nsenter");
+    let monitor = world.start(TREES);
+    let mut owner = agent(&world, "a");
+    let mut launcher = owner.fork();
+    launcher.run(Op::NewSession);
+    let mut init = launcher.contain(libc::CLONE_NEWPID);
+    let own_child = init.fork();
+    // The job ends with the init, when the test is over.
+    let job = ["--pid", "--target", &init.pid.to_string(), "sh", "-c", "sleep 300 >&- 2>&- &"];
+    Ran::of(world.program(nsenter).args(job)).says(0, &[]);
+    assert_tree(&monitor, "a", &[&owner, &launcher, &init, &own_child]);
+    kill(&world, &owner, "a");
+
+    world.cli(&["kill-orphans", "reg/a", "--timeout", "100ms"]).says(0, &[": unverifiable"]);
+    assert!(own_child.has_ended());
+    assert_running(&mut [&mut init]);
 }

@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(why_tells_of_a_withdrawal);
     suite.only(Mode::Pidfd, why_says_what_it_can_without_ebpf);
     suite.once(a_session_has_its_owners_directory_and_start);
+    suite.once(the_directory_of_an_owner_that_has_changed_its_user_is_not_shown);
 }
 
 fn named(mut actor: Actor, name: &str) -> Actor {
@@ -209,4 +210,19 @@ fn a_session_has_its_owners_directory_and_start(world: World) {
     owner.run(Op::AllowCore(world.path("run")));
     let expected = json!({ "cwd": world.path("run"), "started": session["started"] });
     assert_fits(&monitor.get("/v1/sessions/reg/a"), expected);
+}
+
+fn the_directory_of_an_owner_that_has_changed_its_user_is_not_shown(world: World) {
+    need_root();
+    let monitor = world.start(REG);
+    let mut owner = world.actor();
+    owner.run(Op::AllowCore(world.path("home")));
+    owner.run(Op::EffectiveUser(ALICE));
+    let mut owner = announce(&world, owner, "a");
+    owner.run(Op::EffectiveUser(0));
+    owner.run(Op::AllowCore(world.path("run")));
+    assert_fits(
+        &monitor.get("/v1/sessions/reg/a"),
+        json!({ "uid": ALICE, "cwd": world.path("home") }),
+    );
 }

@@ -7,7 +7,7 @@ use presenced_core::{LINEAGE_DEPTH, Lineage, MissedForks, OsError, Process, Tree
 
 /// There are few pids, so that they are often reused.
 const PIDS: u32 = 48;
-const USERS: [u32; 2] = [1000, 1001];
+pub const USERS: [u32; 2] = [1000, 1001];
 pub const INIT: Process = Process { pid: 1, start: 0 };
 
 #[derive(Clone, Debug)]

@@ -18,8 +18,10 @@ impl Run {
     pub(super) fn kill_orphans(&mut self, generation: Generation) {
         let is_forced = self.host.rng.u8(..4) == 0;
         let caller = self.host.pick();
-        let own_line: BTreeSet<_> = caller.iter().flat_map(|it| self.host.line_of(*it)).collect();
-        let mut plan = KillPlan::new(is_forced, Duration::from_millis(300), own_line.clone());
+        let self_and_ancestors: BTreeSet<_> =
+            caller.iter().flat_map(|it| self.host.line_of(*it)).collect();
+        let mut plan =
+            KillPlan::new(is_forced, Duration::from_millis(300), self_and_ancestors.clone());
         loop {
             self.update(false);
             let Some(tree) = self.forest.trees(|it| it == generation).pop() else { return };
@@ -36,7 +38,10 @@ impl Run {
             let targets: BTreeSet<_> =
                 orphans.iter().filter(|it| plan.is_target(it)).map(|it| it.pid).collect();
             for (process, _) in &signals {
-                assert!(!own_line.contains(process), "the command's own ancestor is signalled");
+                assert!(
+                    !self_and_ancestors.contains(process),
+                    "the command's own ancestor is signalled"
+                );
                 self.judge_signal(*process, &tree, &targets, is_forced);
             }
             for (process, signal) in signals {
@@ -68,7 +73,12 @@ impl Run {
         for (member, spared) in tree.members.iter().zip(who_is_spared(&examined)) {
             let Process { pid, start } = member.lineage.process;
             if member.is_orphan {
-                orphans.push(ListedOrphan { pid, start: Some(start), spared });
+                orphans.push(ListedOrphan {
+                    generation: tree.generation,
+                    pid,
+                    start: Some(start),
+                    spared,
+                });
             }
         }
         orphans

@@ -15,7 +15,7 @@ use std::{
 
 use presenced_core::{Forest, Generation, Moment, Process, StoredForest, TreeTerms};
 
-use self::host::Host;
+use self::host::{Host, USERS};
 
 const STEPS_IN_A_RUN: usize = 400;
 
@@ -123,6 +123,7 @@ impl Run {
         }
         self.judge_dropped_trees();
         self.judge_members();
+        self.judge_kept_sessions();
         if !is_racing {
             self.judge_completeness();
         }
@@ -192,6 +193,16 @@ impl Run {
             assert!(missed.is_empty(), "the tree of {owner:?} is complete, and lacks {missed:?}");
             let has_exited = !self.host.all[&owner].runs;
             assert!(tree.members.iter().all(|member| member.is_orphan == has_exited));
+        }
+    }
+
+    /// Past a user's limit, each root keeps only one of its ended sessions.
+    fn judge_kept_sessions(&self) {
+        for uid in USERS {
+            let kept = self.forest.sessions().into_iter().map(|(it, _)| &self.sessions[&it]);
+            let ended = kept.filter(|it| it.has_ended && self.host.all[&it.owner].uid == uid);
+            let owners = Vec::from_iter(ended.map(|session| session.owner));
+            assert!(owners.len() <= self.host.limit + BTreeSet::from_iter(&owners).len());
         }
     }
 

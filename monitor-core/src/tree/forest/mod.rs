@@ -3,6 +3,8 @@
 //! Its caller tells it of sessions, and calls [`Forest::update`] whenever processes may have come or
 //! gone. A tree outlasts its session, for as long as any of its members runs.
 
+mod completeness;
+
 use alloc::{
     collections::{BTreeMap, BTreeSet},
     vec::Vec,
@@ -12,7 +14,7 @@ use core::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Generation, LINEAGE_DEPTH, Lineage, MissedForks, TreeObserver,
+    Generation, Lineage, TreeObserver,
     descent::{self, Lineages, Roots},
 };
 use crate::{Moment, OsError, Process};
@@ -43,7 +45,7 @@ struct Followed {
     /// When its owner was first known to have exited.
     #[serde(skip)]
     owner_exited_at: Option<Moment>,
-    /// A tree of its that has been dropped was not complete.
+    /// An earlier owner's tree has been dropped, and was not complete.
     #[serde(skip)]
     has_missed_forks: bool,
 }
@@ -218,6 +220,7 @@ impl Forest {
         self.mark_members(&recorded, observer);
         self.note_owner_exits(now);
         self.drop_superseded_sessions();
+        self.drop_excess_sessions(limit);
         self.drop_empty_trees(now);
         Ok(())
     }
@@ -283,94 +286,6 @@ impl Forest {
         &self.roots[&member.root.expect("a member has a root")]
     }
 
-    fn judge_completeness(
-        &mut self,
-        running: &Lineages,
-        recorded: &Lineages,
-        observer: &mut impl TreeObserver,
-    ) {
-        // This is read after the processes, so that it covers every fork that they lack.
-        let missed = observer.missed_forks();
-        let roots = self.all_roots();
-        let mut incomplete = Vec::new();
-        for (process, root) in &self.roots {
-            if root.is_complete
-                && self.may_lack_members(*process, &roots, running, recorded, &missed, observer)
-            {
-                incomplete.push(*process);
-            }
-        }
-        for process in incomplete {
-            self.roots.entry(process).and_modify(|root| root.is_complete = false);
-        }
-    }
-
-    fn may_lack_members(
-        &self,
-        process: Process,
-        roots: &Roots,
-        running: &Lineages,
-        recorded: &Lineages,
-        missed: &MissedForks,
-        observer: &mut impl TreeObserver,
-    ) -> bool {
-        let root = &self.roots[&process];
-        let Some(recorded_after) = observer.recorded_after() else { return true };
-        let is_in_lifetime = |tick: Option<u64>| tick.is_some_and(|tick| tick >= process.start);
-        if is_in_lifetime(missed.of_anyone)
-            || is_in_lifetime(missed.in_trees.get(&root.uid).copied())
-        {
-            return true;
-        }
-        if root.seeding == Seeding::Done {
-            return false;
-        }
-
-        // Until now, the root's descendants have counted against the tree around it, or against none.
-        // Only the users that they are likely to run as are considered, so that no other user's flood of
-        // forks can make this tree incomplete.
-        let own = running.get(&process);
-        let uids = [root.uid, own.map_or(0, |lineage| lineage.uid), 0];
-        let enclosing =
-            own.and_then(|own| descent::enclosing_root(own, |it| self.members.get(it), roots));
-        if uids.iter().any(|uid| is_in_lifetime(observer.missed_outside_trees(*uid)))
-            || enclosing.is_some_and(|it| {
-                is_in_lifetime(missed.in_trees.get(&self.roots[&it].uid).copied())
-            })
-        {
-            return true;
-        }
-        let mut strangers = recorded.values().filter(|lineage| uids.contains(&lineage.uid));
-        if strangers.any(|lineage| self.may_descend_unseen(lineage, process, running)) {
-            return true;
-        }
-
-        // The root is older than the fork probe, so /proc must have shown all of its descendants.
-        if root.seeding == Seeding::Due && process.start <= recorded_after {
-            let mut members = self.members.values().filter(|it| it.root == Some(process));
-            return root.has_exited || !members.all(|it| observer.has_lost_no_child(it.process));
-        }
-        false
-    }
-
-    /// Whether a process that was not found in the tree of `root` may be in it all the same, because its
-    /// list of ancestors has had no room for that root.
-    fn may_descend_unseen(&self, lineage: &Lineage, root: Process, running: &Lineages) -> bool {
-        let is_young = |process: &Process| process.start >= root.start;
-        if !lineage.ancestors.first().is_some_and(is_young) {
-            return false;
-        }
-        // A tree that is younger than the root is the innermost either way.
-        let found_root = self.members.get(&lineage.process).and_then(|member| member.root);
-        if found_root.is_some_and(|found| found == root || found.start > root.start) {
-            return false;
-        }
-        if lineage.ancestors.len() == LINEAGE_DEPTH && !running.contains_key(&root) {
-            return true;
-        }
-        is_young(&descent::oldest_known_ancestor(lineage, |process| running.get(process)))
-    }
-
     /// Corrects the fork probe's entries, so that new children inherit the right root.
     fn mark_members(&mut self, recorded: &Lineages, observer: &mut impl TreeObserver) {
         let mut marked_in = BTreeSet::new();
@@ -416,14 +331,7 @@ impl Forest {
     fn drop_superseded_sessions(&mut self) {
         let mut superseded = Vec::new();
         for (generation, session) in &self.sessions {
-            if !session.has_ended || session.owner_exited_at.is_some() {
-                continue;
-            }
-            let has_successor = |root: &Process| {
-                let mut later = self.roots[root].sessions.range(generation + 1..);
-                later.any(|later| self.sessions[later].terms.uid == session.terms.uid)
-            };
-            if session.roots.iter().all(has_successor) {
+            if session.owner_exited_at.is_none() && self.is_succeeded(*generation) {
                 superseded.push(*generation);
             }
         }
@@ -431,6 +339,35 @@ impl Forest {
             self.unfollow(generation);
             self.finished.push((generation, true));
         }
+    }
+
+    /// One orphan keeps all the sessions that its root has owned. So a user who has more than `limit`
+    /// ended ones loses the oldest of those whose members a later session lists.
+    fn drop_excess_sessions(&mut self, limit: usize) {
+        let mut kept_by_user = BTreeMap::<u32, usize>::new();
+        let mut excess = Vec::new();
+        for (generation, session) in self.sessions.iter().rev().filter(|(_, it)| it.has_ended) {
+            let kept = kept_by_user.entry(session.terms.uid).or_default();
+            if *kept >= limit && self.is_succeeded(*generation) {
+                excess.push(*generation);
+            } else {
+                *kept += 1;
+            }
+        }
+        for generation in excess {
+            self.unfollow(generation);
+            self.finished.push((generation, false));
+        }
+    }
+
+    /// Whether a session has ended, and each of its trees is also a later session's of the same user.
+    fn is_succeeded(&self, generation: Generation) -> bool {
+        let session = &self.sessions[&generation];
+        let has_successor = |root: &Process| {
+            let mut later = self.roots[root].sessions.range(generation + 1..);
+            later.any(|later| self.sessions[later].terms.uid == session.terms.uid)
+        };
+        session.has_ended && session.roots.iter().all(has_successor)
     }
 
     fn drop_empty_trees(&mut self, now: Moment) {
@@ -481,19 +418,27 @@ impl Forest {
                 trees.insert(*generation, Tree { generation: *generation, is_complete, members });
             }
         }
+        let mut by_root = BTreeMap::<Process, Vec<&Lineage>>::new();
         for lineage in self.members.values() {
+            by_root.entry(lineage.root.expect("a member has a root")).or_default().push(lineage);
+        }
+        for (process, lineages) in by_root {
             // Between two updates, a member's root may have been unfollowed.
-            let Some(root) = lineage.root.and_then(|root| self.roots.get(&root)) else { continue };
-            let Some(newest) = root.sessions.iter().rfind(|it| trees.contains_key(*it)) else {
+            let Some(root) = self.roots.get(&process) else { continue };
+            let newest = root.sessions.iter().rfind(|generation| trees.contains_key(*generation));
+            let Some(tree) = newest.and_then(|generation| trees.get_mut(generation)) else {
                 continue;
             };
             let sessions = || root.sessions.iter().map(|generation| &self.sessions[generation]);
-            let member = Member {
-                lineage: lineage.clone(),
-                is_orphan: root.has_exited && sessions().all(|it| it.owner_exited_at.is_some()),
-                has_session_ended: sessions().all(|session| session.has_ended),
-            };
-            trees.entry(*newest).and_modify(|tree| tree.members.push(member));
+            let is_orphan = root.has_exited && sessions().all(|it| it.owner_exited_at.is_some());
+            let has_session_ended = sessions().all(|session| session.has_ended);
+            for lineage in lineages {
+                tree.members.push(Member {
+                    lineage: lineage.clone(),
+                    is_orphan,
+                    has_session_ended,
+                });
+            }
         }
         trees.into_values().collect()
     }
