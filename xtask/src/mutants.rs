@@ -156,6 +156,13 @@ const MUTANTS: &[Mutant] = &[
         test: "--test simulation trees_are_true",
     },
     Mutant {
+        safeguard: "the doubt about an orphan that may be a living nested session's",
+        file: "monitor-core/src/tree/spare.rs",
+        from: "if *may_be_nested",
+        to: "if *may_be_nested && false",
+        test: "--test simulation trees_are_true",
+    },
+    Mutant {
         safeguard: "the doubt about a tree whose owner is older than the fork probe",
         file: "monitor-core/src/tree/forest/completeness.rs",
         from: "process.start <= recorded_after",

@@ -84,7 +84,7 @@ pub fn who_is_spared(processes: &[Examined]) -> Vec<Option<Spared>> {
 }
 
 fn own_reason(process: &Examined) -> Option<Spared> {
-    let Member { lineage, is_orphan, has_session_ended } = &process.member;
+    let Member { lineage, is_orphan, has_session_ended, may_be_nested } = &process.member;
     if !is_orphan {
         // An agent that is itself on the list does not make all of its tree a shared server.
         let is_root = lineage.root == Some(lineage.process);
@@ -95,7 +95,10 @@ fn own_reason(process: &Examined) -> Option<Spared> {
         Some(Spared::LivingSession)
     } else if process.matches_spare == Some(true) {
         Some(Spared::SharedServer)
-    } else if process.matches_spare.is_none() || process.owns_living_session.is_none() {
+    } else if *may_be_nested
+        || process.matches_spare.is_none()
+        || process.owns_living_session.is_none()
+    {
         Some(Spared::Unverifiable)
     } else if process.sockets.is_none() {
         Some(Spared::InUse)

@@ -4,6 +4,7 @@
 //! gone. A tree outlasts its session, for as long as any of its members runs.
 
 mod completeness;
+mod nesting;
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
@@ -67,6 +68,10 @@ struct Root {
     sessions: BTreeSet<Generation>,
     /// Start times cannot tell whether such an ancestor's tree is around this one or inside it.
     same_tick_ancestors: Vec<Process>,
+    /// The roots of the trees that this one has been seen to be inside of.
+    enclosing: BTreeSet<Process>,
+    /// The members that started at this time or later may be those of a living session inside the tree.
+    doubtful_from: Option<u64>,
     seeding: Seeding,
     is_complete: bool,
     has_exited: bool,
@@ -89,6 +94,8 @@ pub struct Member {
     /// Every session that has this process in its tree has ended. One can go on after its owner's exit,
     /// as when a child keeps its socket open.
     pub has_session_ended: bool,
+    /// Forks have been missed, and it may descend from the owner of a living session inside this tree.
+    pub may_be_nested: bool,
 }
 
 /// What a forest stores for the next run of the monitor.
@@ -96,6 +103,17 @@ pub struct Member {
 pub struct StoredForest {
     sessions: BTreeMap<Generation, Followed>,
     members: Vec<Lineage>,
+    /// Each pair has a root, and the root of a tree around it.
+    nesting: Vec<(Process, Process)>,
+}
+
+/// What one update has read of the host.
+struct HostView {
+    running: Lineages,
+    /// Those of the running processes that the fork probe has recorded.
+    recorded: Lineages,
+    /// Each process's present parent, if /proc was read.
+    parents: BTreeMap<Process, Process>,
 }
 
 #[derive(Debug, Default)]
@@ -117,6 +135,11 @@ impl Forest {
                 forest.add_root(*process, session.terms.uid, *generation).is_complete = false;
             }
         }
+        for (inner, outer) in stored.nesting {
+            if let Some(root) = forest.roots.get_mut(&inner) {
+                root.enclosing.insert(outer);
+            }
+        }
         forest.sessions = stored.sessions;
         forest.members = stored.members.into_iter().map(|it| (it.process, it)).collect();
         forest
@@ -124,7 +147,11 @@ impl Forest {
 
     pub fn stored(&self) -> StoredForest {
         let members = self.members.values().cloned().collect();
-        StoredForest { sessions: self.sessions.clone(), members }
+        let mut nesting = Vec::new();
+        for (inner, root) in &self.roots {
+            nesting.extend(root.enclosing.iter().map(|outer| (*inner, *outer)));
+        }
+        StoredForest { sessions: self.sessions.clone(), members, nesting }
     }
 
     /// Follows a session's tree. If the session had another owner, that one's tree stays its own too.
@@ -151,6 +178,8 @@ impl Forest {
             uid,
             sessions: BTreeSet::new(),
             same_tick_ancestors: Vec::new(),
+            enclosing: BTreeSet::new(),
+            doubtful_from: None,
             seeding: Seeding::Due,
             is_complete: true,
             has_exited: false,
@@ -169,7 +198,8 @@ impl Forest {
             if !root.sessions.is_empty() {
                 continue;
             }
-            self.roots.remove(&process);
+            let dropped = BTreeMap::from_iter(self.roots.remove_entry(&process));
+            self.pass_on_enclosing_trees(&dropped);
             // Its members now belong to the tree around it, if their ancestors still show which that is.
             for (other, root) in &mut self.roots {
                 if other.start <= process.start {
@@ -201,9 +231,9 @@ impl Forest {
         limit: usize,
         now: Moment,
     ) -> Result<(), OsError> {
-        let (mut running, recorded) = self.read_host(observer)?;
+        let mut host = self.read_host(observer)?;
         for (process, root) in &mut self.roots {
-            if let Some(own) = running.get(process) {
+            if let Some(own) = host.running.get(process) {
                 let is_same_tick = |ancestor: &&Process| ancestor.start == process.start;
                 root.same_tick_ancestors =
                     own.ancestors.iter().filter(is_same_tick).copied().collect();
@@ -211,17 +241,19 @@ impl Forest {
                 root.has_exited = observer.has_exited(*process);
             }
             if root.has_exited {
-                running.remove(process);
+                host.running.remove(process);
             }
         }
-        self.members = descent::find_members(&running, &self.members, &self.all_roots());
+        self.members = descent::find_members(&host.running, &self.members, &self.all_roots());
+        self.note_enclosing_trees(&host);
         self.enforce_limit(limit);
-        self.judge_completeness(&running, &recorded, observer);
-        self.mark_members(&recorded, observer);
+        self.judge_completeness(&host.running, &host.recorded, observer);
+        self.mark_members(&host.recorded, observer);
         self.note_owner_exits(now);
         self.drop_superseded_sessions();
         self.drop_excess_sessions(limit);
         self.drop_empty_trees(now);
+        self.judge_nesting();
         Ok(())
     }
 
@@ -229,8 +261,7 @@ impl Forest {
         self.roots.iter().map(|(process, root)| (*process, &root.same_tick_ancestors[..])).collect()
     }
 
-    /// Returns the running processes, and those of them that the fork probe has recorded.
-    fn read_host(&self, observer: &mut impl TreeObserver) -> Result<(Lineages, Lineages), OsError> {
+    fn read_host(&self, observer: &mut impl TreeObserver) -> Result<HostView, OsError> {
         let by_process = |lineages: Vec<Lineage>| -> Lineages {
             lineages.into_iter().map(|lineage| (lineage.process, lineage)).collect()
         };
@@ -242,11 +273,13 @@ impl Forest {
             root.seeding == Seeding::Due && !is_recorded
         };
         let mut running = Lineages::new();
+        let mut parents = BTreeMap::new();
         let must_poll = recorded_after.is_none() && !self.roots.is_empty();
         if must_poll || self.roots.iter().any(needs_scan) {
             running = by_process(observer.scan()?);
-            // What is remembered of a member is more than /proc still shows.
             for (process, lineage) in &mut running {
+                parents.extend(lineage.ancestors.first().map(|parent| (*process, *parent)));
+                // What is remembered of a member is more than /proc still shows.
                 if let Some(remembered) = self.members.get(process) {
                     lineage.clone_from(remembered);
                 }
@@ -254,7 +287,7 @@ impl Forest {
             recorded = by_process(observer.recorded()?);
         }
         running.extend(recorded.clone());
-        Ok((running, recorded))
+        Ok(HostView { running, recorded, parents })
     }
 
     /// Drops the youngest members of a user who has too many. A root always stays.
@@ -379,6 +412,8 @@ impl Forest {
             }
             now >= *root.empty_since.get_or_insert(now) + EMPTY_FOR
         });
+        let emptied = BTreeMap::from_iter(emptied);
+        self.pass_on_enclosing_trees(&emptied);
         for (process, root) in emptied {
             for generation in root.sessions {
                 let Some(session) = self.sessions.get_mut(&generation) else { continue };
@@ -433,11 +468,10 @@ impl Forest {
             let is_orphan = root.has_exited && sessions().all(|it| it.owner_exited_at.is_some());
             let has_session_ended = sessions().all(|session| session.has_ended);
             for lineage in lineages {
-                tree.members.push(Member {
-                    lineage: lineage.clone(),
-                    is_orphan,
-                    has_session_ended,
-                });
+                let may_be_nested =
+                    root.doubtful_from.is_some_and(|it| lineage.process.start >= it);
+                let lineage = lineage.clone();
+                tree.members.push(Member { lineage, is_orphan, has_session_ended, may_be_nested });
             }
         }
         trees.into_values().collect()

@@ -140,6 +140,12 @@ impl Host {
             client: None,
         };
         self.all.insert(process, model);
+        // This is `CLONE_PARENT`. /proc has no trace of it, which is a known limit of `complete`.
+        if forker != INIT && self.rng.u8(..12) == 0 {
+            let grandparent = self.all[&forker].parent;
+            self.all.entry(process).and_modify(|model| model.parent = grandparent);
+            self.all.entry(forker).and_modify(|model| model.has_reaped = true);
+        }
         self.record_fork(forker, process, uid);
     }
 

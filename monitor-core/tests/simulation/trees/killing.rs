@@ -88,6 +88,10 @@ impl Run {
         self.sessions.values().any(|session| session.owner == process && !session.has_ended)
     }
 
+    fn owns_living_tree(&self, process: Process) -> bool {
+        self.sessions.values().any(|it| it.owner == process && it.has_tree && !it.has_ended)
+    }
+
     /// `targets` has the pids of all that are being killed together with this process.
     fn judge_signal(
         &self,
@@ -101,6 +105,12 @@ impl Run {
         let line = self.host.line_of(process);
         let below_owner = line.iter().position(|ancestor| *ancestor == session.owner);
         let below_owner = &line[..below_owner.expect("a stranger is signalled")];
+        let roots = self.all_roots();
+        let innermost = below_owner.iter().find(|ancestor| roots.contains(ancestor));
+        assert!(
+            innermost.is_none_or(|root| !self.owns_living_tree(*root)),
+            "a living tree is signalled"
+        );
         // Where forks were missed, so may be the ancestors for whose sake it should be spared.
         let are_all_complete = self.forest.trees(|_| true).iter().all(|tree| tree.is_complete);
         let known = if are_all_complete { below_owner } else { &below_owner[..1] };

@@ -133,9 +133,14 @@ impl Run {
         }
     }
 
-    /// After `kill-orphans`, nothing may be left of a complete tree whose owner has exited.
+    /// After `kill-orphans`, nothing may be left of a complete tree in which no owner runs.
     pub(super) fn judge_survivors(&mut self, session: usize) {
-        if !self.owner_runs(session) {
+        // That includes nested sessions' owners, who can make the tree's orphans unverifiable.
+        let is_nested_owner = |id: &Id| {
+            self.processes.all[*id].session.is_some()
+                && self.processes.sessions_around(*id).contains(&session)
+        };
+        if !self.processes.running.keys().any(is_nested_owner) {
             for id in self.true_members(session) {
                 self.findings.survived.push(self.describe(id));
             }
