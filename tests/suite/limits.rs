@@ -40,8 +40,11 @@ fn a_flood_of_records_is_refused_and_others_go_on(world: World) {
     world.expect_alive("a", &server);
     server.kill();
     world.expect_reclaimed("a", "process-exit");
-    assert_eq!(world.count(json!({ "type": "kept", "reason": "limit", "uid": BOB })), 1);
-    assert_eq!(monitor.sessions().len(), 5);
+    // The other user's session has not had to wait for the flood, which may still be under way.
+    let refusal = json!({ "type": "kept", "reason": "limit", "uid": BOB });
+    world.expect(refusal.clone());
+    wait_until("the sessions that fit", || monitor.sessions().len() >= 5);
+    assert_eq!((world.count(refusal), monitor.sessions().len()), (1, 5));
     world.cli(&["status"]).says(0, &["past limits.sessions_per_user"]);
 }
 
