@@ -8,6 +8,10 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use super::{LINEAGE_DEPTH, Lineage};
 use crate::Process;
 
+/// A walk up the ancestors stops after this many steps, because a damaged state directory could make
+/// a circle of them.
+const STEP_LIMIT: usize = 4096;
+
 pub(super) type Lineages = BTreeMap<Process, Lineage>;
 
 /// The roots of all trees, each with those of its ancestors that started in the same clock tick as it did.
@@ -91,8 +95,7 @@ pub(super) fn oldest_known_ancestor<'a>(
     find: impl Fn(&Process) -> Option<&'a Lineage>,
 ) -> Process {
     let mut oldest = lineage.process;
-    // A damaged state directory could make a circle of ancestors.
-    for _ in 0..4096 {
+    for _ in 0..STEP_LIMIT {
         if let Some(last) = lineage.ancestors.last()
             && last.start <= oldest.start
         {

@@ -211,6 +211,11 @@ pub struct Pids {
 }
 
 impl Pids {
+    /// Whether the process is the init of its own pid namespace.
+    pub fn is_init(&self) -> bool {
+        self.pids.last() == Some(&1)
+    }
+
     pub fn read(who: impl Display) -> Result<Self> {
         Self::parse(&read(who, "status")?, "NStgid:")
     }

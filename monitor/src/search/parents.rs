@@ -28,7 +28,7 @@ struct Parent {
 impl Parent {
     fn of(stat: Stat) -> Self {
         let pids = Pids::read(stat.process.pid).ok();
-        let is_init = pids.is_none_or(|pids| pids.pids.last() == Some(&1));
+        let is_init = pids.is_none_or(|pids| pids.is_init());
         Self { process: stat.process, session: stat.session, is_init }
     }
 }
@@ -58,7 +58,7 @@ pub fn scan(progress: &dyn Fn()) -> Result<Scan> {
         };
         parents.insert(parent_pid, parent);
         let parent = parent.filter(|parent| parent.process.start <= process.start);
-        // A process session, as of `setsid`, is only inherited, so a child in init's own came from init.
+        // No process can join another's `setsid` session, so a child that is in init's has inherited it.
         if parent.is_some_and(|parent| parent.is_init && parent.session != session) {
             maybe_strangers.insert(process);
         }

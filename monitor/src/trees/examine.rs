@@ -144,7 +144,7 @@ impl Reader<'_> {
 
     /// If the process is the init of a pid namespace, returns the processes that would die with it.
     fn namespace_members(&mut self, init: Process) -> Option<Vec<Process>> {
-        if Pids::read(init.pid).ok()?.pids.last() != Some(&1) {
+        if !Pids::read(init.pid).ok()?.is_init() {
             return Some(Vec::new());
         }
         let progress = self.progress;

@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct LivingOwners {
-    /// The owners that were their session's user's when they were found. They may have changed uid since.
+    /// The owners that ran as their session's user when they were found. They may have changed uid since.
     known: HashSet<Process>,
     /// The pid that each session shows, with that session's user.
     pids: HashSet<(u32, u32)>,

@@ -4,26 +4,20 @@
 
 use alloc::vec::Vec;
 
-use super::{Forest, Seeding};
+use super::{Forest, HostView, Seeding};
 use crate::{
     LINEAGE_DEPTH, Lineage, MissedForks, Process, TreeObserver,
     tree::descent::{self, Lineages, Roots},
 };
 
 impl Forest {
-    pub(super) fn judge_completeness(
-        &mut self,
-        running: &Lineages,
-        recorded: &Lineages,
-        observer: &mut impl TreeObserver,
-    ) {
+    pub(super) fn judge_completeness(&mut self, host: &HostView, observer: &mut impl TreeObserver) {
         // This is read after the processes, so that it covers every fork that they lack.
         let missed = observer.missed_forks();
         let roots = self.all_roots();
         let mut incomplete = Vec::new();
         for (process, root) in &self.roots {
-            if root.is_complete
-                && self.may_lack_members(*process, &roots, running, recorded, &missed, observer)
+            if root.is_complete && self.may_lack_members(*process, &roots, host, &missed, observer)
             {
                 incomplete.push(*process);
             }
@@ -37,8 +31,7 @@ impl Forest {
         &self,
         process: Process,
         roots: &Roots,
-        running: &Lineages,
-        recorded: &Lineages,
+        host: &HostView,
         missed: &MissedForks,
         observer: &mut impl TreeObserver,
     ) -> bool {
@@ -57,7 +50,7 @@ impl Forest {
         // Until now, the root's descendants have counted against the tree around it, or against none.
         // Only the users that they are likely to run as are considered, so that no other user's flood of
         // forks can make this tree incomplete.
-        let own = running.get(&process);
+        let own = host.running.get(&process);
         let uids = [root.uid, own.map_or(0, |lineage| lineage.uid), 0];
         let enclosing =
             own.and_then(|own| descent::enclosing_root(own, |it| self.members.get(it), roots));
@@ -68,8 +61,8 @@ impl Forest {
         {
             return true;
         }
-        let mut strangers = recorded.values().filter(|lineage| uids.contains(&lineage.uid));
-        if strangers.any(|lineage| self.may_descend_unseen(lineage, process, running)) {
+        let mut candidates = host.recorded.values().filter(|lineage| uids.contains(&lineage.uid));
+        if candidates.any(|lineage| self.may_descend_unseen(lineage, process, &host.running)) {
             return true;
         }
 

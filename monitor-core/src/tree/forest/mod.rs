@@ -66,7 +66,8 @@ struct Root {
     uid: u32,
     /// One process can own several sessions, which then share its tree.
     sessions: BTreeSet<Generation>,
-    /// Start times cannot tell whether such an ancestor's tree is around this one or inside it.
+    /// The root's ancestors that started in the same clock tick as it did. Their start times cannot show
+    /// that their trees are around this one.
     same_tick_ancestors: Vec<Process>,
     /// The roots of the trees that this one has been seen to be inside of.
     enclosing: BTreeSet<Process>,
@@ -189,7 +190,7 @@ impl Forest {
         root
     }
 
-    /// Stops following a session, because the configuration no longer asks for that.
+    /// Stops following a session. Its trees go too, unless another session shares them.
     pub fn unfollow(&mut self, generation: Generation) {
         let Some(session) = self.sessions.remove(&generation) else { return };
         for process in session.roots {
@@ -247,7 +248,7 @@ impl Forest {
         self.members = descent::find_members(&host.running, &self.members, &self.all_roots());
         self.note_enclosing_trees(&host);
         self.enforce_limit(limit);
-        self.judge_completeness(&host.running, &host.recorded, observer);
+        self.judge_completeness(&host, observer);
         self.mark_members(&host.recorded, observer);
         self.note_owner_exits(now);
         self.drop_superseded_sessions();
@@ -364,7 +365,7 @@ impl Forest {
     fn drop_superseded_sessions(&mut self) {
         let mut superseded = Vec::new();
         for (generation, session) in &self.sessions {
-            if session.owner_exited_at.is_none() && self.is_succeeded(*generation) {
+            if session.owner_exited_at.is_none() && self.has_handed_over_its_trees(*generation) {
                 superseded.push(*generation);
             }
         }
@@ -381,7 +382,7 @@ impl Forest {
         let mut excess = Vec::new();
         for (generation, session) in self.sessions.iter().rev().filter(|(_, it)| it.has_ended) {
             let kept = kept_by_user.entry(session.terms.uid).or_default();
-            if *kept >= limit && self.is_succeeded(*generation) {
+            if *kept >= limit && self.has_handed_over_its_trees(*generation) {
                 excess.push(*generation);
             } else {
                 *kept += 1;
@@ -394,7 +395,7 @@ impl Forest {
     }
 
     /// Whether a session has ended, and each of its trees is also a later session's of the same user.
-    fn is_succeeded(&self, generation: Generation) -> bool {
+    fn has_handed_over_its_trees(&self, generation: Generation) -> bool {
         let session = &self.sessions[&generation];
         let has_successor = |root: &Process| {
             let mut later = self.roots[root].sessions.range(generation + 1..);
