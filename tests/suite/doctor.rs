@@ -43,13 +43,10 @@ fn each_finding_has_a_remedy(world: World) {
         ],
     );
     let findings = world.cli(&[&arguments[..], &["--json"]].concat()).lines().remove(0);
-    assert!(
-        findings
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|finding| (finding["level"] == "ok") != finding["remedy"].is_string())
-    );
+    for finding in findings.as_array().unwrap() {
+        assert!(finding["subject"].is_string() && finding["finding"].is_string(), "{finding}");
+        assert_eq!(finding["remedy"].is_string(), finding["level"] != "ok", "{finding}");
+    }
     world.expect_only("reg", &["a.json", "a.sock"]);
     world.configure("nonsense = 1");
     world.cli(&arguments).says(2, &["fail  configuration", "nonsense"]);

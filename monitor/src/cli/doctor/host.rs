@@ -99,7 +99,7 @@ pub fn check_limits(findings: &mut Findings) {
     let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
         .ok()
         .and_then(|n| n.trim().parse().ok());
-    for (context, limit, remedy) in [
+    for (subject, limit, remedy) in [
         (
             "open files",
             getrlimit(Resource::Nofile).maximum,
@@ -113,9 +113,9 @@ pub fn check_limits(findings: &mut Findings) {
     ] {
         match limit {
             Some(limit) if limit < AMPLE_LIMIT => {
-                findings.warn(context, format!("only {limit}"), remedy)
+                findings.warn(subject, format!("only {limit}"), remedy)
             }
-            Some(limit) => findings.ok(context, limit),
+            Some(limit) => findings.ok(subject, limit),
             None => {}
         }
     }

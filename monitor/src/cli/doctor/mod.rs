@@ -37,7 +37,7 @@ enum Level {
 struct Finding {
     level: Level,
     /// What was checked, such as `kernel` or `registry workers`.
-    context: String,
+    subject: String,
     finding: String,
     /// What the user can do about it. Every finding has one, unless it is `Ok`.
     remedy: Option<&'static str>,
@@ -47,27 +47,27 @@ struct Finding {
 struct Findings(Vec<Finding>);
 
 impl Findings {
-    fn ok(&mut self, context: impl ToString, finding: impl ToString) {
-        self.add(Level::Ok, context.to_string(), finding.to_string(), None);
+    fn ok(&mut self, subject: impl ToString, finding: impl ToString) {
+        self.add(Level::Ok, subject.to_string(), finding.to_string(), None);
     }
 
-    fn warn(&mut self, context: impl ToString, finding: impl ToString, remedy: &'static str) {
-        self.add(Level::Warn, context.to_string(), finding.to_string(), Some(remedy));
+    fn warn(&mut self, subject: impl ToString, finding: impl ToString, remedy: &'static str) {
+        self.add(Level::Warn, subject.to_string(), finding.to_string(), Some(remedy));
     }
 
     /// Adds a finding that makes the command exit with a failure.
-    fn fail(&mut self, context: impl ToString, finding: impl ToString, remedy: &'static str) {
-        self.add(Level::Fail, context.to_string(), finding.to_string(), Some(remedy));
+    fn fail(&mut self, subject: impl ToString, finding: impl ToString, remedy: &'static str) {
+        self.add(Level::Fail, subject.to_string(), finding.to_string(), Some(remedy));
     }
 
     fn add(
         &mut self,
         level: Level,
-        context: String,
+        subject: String,
         finding: String,
         remedy: Option<&'static str>,
     ) {
-        self.0.push(Finding { level, context, finding, remedy });
+        self.0.push(Finding { level, subject, finding, remedy });
     }
 
     fn append(&mut self, other: Self) {
@@ -80,9 +80,9 @@ impl Findings {
 
     /// A finding can quote a user's file names, so its text is escaped for the terminal.
     fn print(&self, out: &mut impl Write) -> std::io::Result<()> {
-        for Finding { level, context, finding, remedy } in &self.0 {
+        for Finding { level, subject, finding, remedy } in &self.0 {
             let lines: Vec<_> = finding.lines().map(|line| Inert(line).to_string()).collect();
-            writeln!(out, "{level:<4}  {}: {}", Inert(context), lines.join("\n      "))?;
+            writeln!(out, "{level:<4}  {}: {}", Inert(subject), lines.join("\n      "))?;
             if let Some(remedy) = remedy {
                 writeln!(out, "      remedy: {remedy}")?;
             }
@@ -145,24 +145,24 @@ async fn check_monitor(client: &Client, findings: &mut Findings) {
         );
     }
     for (name, registry) in &status.registries {
-        let context = format!("registry {name}");
+        let subject = format!("registry {name}");
         if registry.stalled {
             findings.fail(
-                &context,
+                &subject,
                 "the monitor is stalled in it",
                 "repair or unmount its filesystem",
             );
         }
         if registry.counts.indeterminate != 0 {
             findings.warn(
-                &context,
+                &subject,
                 format!("{} indeterminate", registry.counts.indeterminate),
                 "see presenced list --state indeterminate, then explain or reap",
             );
         }
         for error in &registry.errors {
             findings.warn(
-                &context,
+                &subject,
                 error,
                 "correct the permissions, or raise the limit that it names",
             );

@@ -29,12 +29,12 @@ const EXAMPLES: usize = 5;
 pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
     let mut may_watch_something = false;
     for registry in registries {
-        let context = format!("registry {}", registry.name);
-        check_unused_keys(registry, &context, findings);
+        let subject = format!("registry {}", registry.name);
+        check_unused_keys(registry, &subject, findings);
         if let Some(names) = &registry.processes {
             may_watch_something = true;
             let names = Inert(&names.written.join(", ")).to_string();
-            findings.ok(&context, format!("its sessions are the processes named {names}"));
+            findings.ok(&subject, format!("its sessions are the processes named {names}"));
             continue;
         }
         let registry = registry.clone();
@@ -46,12 +46,12 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
             Some(Err(error)) => {
                 may_watch_something = true;
                 let remedy = "raise the sysctl fs.inotify.max_user_instances";
-                findings.fail(context, format!("inotify: {error}"), remedy);
+                findings.fail(subject, format!("inotify: {error}"), remedy);
             }
             None => {
                 may_watch_something = true;
                 let remedy = "repair or unmount that filesystem";
-                findings.fail(context, "its filesystem is not answering", remedy);
+                findings.fail(subject, "its filesystem is not answering", remedy);
             }
         }
     }
@@ -62,13 +62,13 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
     }
 }
 
-fn check_unused_keys(registry: &Registry, context: &str, findings: &mut Findings) {
+fn check_unused_keys(registry: &Registry, subject: &str, findings: &mut Findings) {
     for (key, reason) in registry.unused_keys() {
-        findings.warn(context, format!("`{key}` has no effect: {reason}"), "remove the key");
+        findings.warn(subject, format!("`{key}` has no effect: {reason}"), "remove the key");
     }
     for group in registry.unused_groups() {
         let remedy = "name it `pid`, `start_time`, `endpoint`, `host` or `id` if it is that, or use it in `fields`";
-        findings.warn(context, format!("the group `{group}` of `pattern` has no effect"), remedy);
+        findings.warn(subject, format!("the group `{group}` of `pattern` has no effect"), remedy);
     }
 }
 
@@ -91,7 +91,7 @@ fn check_files(registry: Arc<Registry>, progress: &dyn Fn()) -> rustix::io::Resu
     }
     let mut checks = Checks {
         registry: &registry,
-        context: format!("registry {}", registry.name),
+        subject: format!("registry {}", registry.name),
         inventory: &inventory,
         files: &files,
         findings: Findings::default(),
@@ -133,7 +133,7 @@ struct File<'a> {
 /// The checks of one registry's files. Each method adds to `findings`.
 struct Checks<'a> {
     registry: &'a Registry,
-    context: String,
+    subject: String,
     inventory: &'a Inventory,
     files: &'a [File<'a>],
     findings: Findings,
@@ -141,11 +141,11 @@ struct Checks<'a> {
 
 impl<'a> Checks<'a> {
     fn ok(&mut self, finding: impl ToString) {
-        self.findings.ok(&self.context, finding);
+        self.findings.ok(&self.subject, finding);
     }
 
     fn warn(&mut self, finding: impl ToString, remedy: &'static str) {
-        self.findings.warn(&self.context, finding, remedy);
+        self.findings.warn(&self.subject, finding, remedy);
     }
 
     /// Returns the files that could be read as records.
@@ -252,7 +252,7 @@ impl<'a> Checks<'a> {
         if !wrong.is_empty() {
             let examples = list_examples(&wrong);
             let finding = format!("`start_time` makes {} unreadable:{examples}", wrong.len());
-            self.findings.fail(&self.context, finding, remedy);
+            self.findings.fail(&self.subject, finding, remedy);
         }
         if !suspect.is_empty() {
             let examples = list_examples(&suspect);
