@@ -22,6 +22,7 @@ pub use exit::{Actor, AfterSignal, Ancestor, ExitCause, Outcome, Sender};
 pub use filter::{Filter, Header};
 pub use meta::{META_LIMIT, Meta};
 pub use period::Period;
+pub use presenced_core::Symptom;
 pub use process::{ListedProcess, ORPHANS_IN_EVENT, Orphans, Processes, TreeProcess};
 pub use session::{About, Context, Counts, Outline, State, Time, View};
 

@@ -133,6 +133,8 @@ pub struct RegistryStatus {
     pub reap: bool,
     pub last_scan: Option<Time>,
     pub errors: Vec<String>,
+    /// Signs that the registry's configuration does not fit its program.
+    pub warnings: Vec<String>,
 }
 
 /// One host in the fleet's status.

@@ -114,6 +114,9 @@ fn print_problems(status: &Status) -> Result<()> {
         for error in &registry.errors {
             writeln!(stdout(), "error in {name}: {}", Inert(error))?;
         }
+        for warning in &registry.warnings {
+            writeln!(stdout(), "warning in {name}: {}", Inert(warning))?;
+        }
     }
     if let Some(obstacle) = &status.obstacle {
         writeln!(stdout(), "this host is not publishing: {}", Inert(obstacle))?;

@@ -40,6 +40,7 @@ mod mirror;
 pub mod monitor;
 mod monitor_link;
 mod namesake;
+mod new_symptoms;
 mod pending;
 mod problem;
 mod publisher;

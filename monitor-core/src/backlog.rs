@@ -21,7 +21,7 @@ const CLOSED_CLIENT: u32 = 0;
 pub struct Queue {
     /// These are the inode numbers of the waiting clients' sockets, oldest first.
     pub clients: Vec<u32>,
-    /// This is the backlog that the server gave to `listen`.
+    /// This many connections can wait. Any further one is refused, or blocks.
     pub capacity: usize,
     /// These are the inode numbers of the connections that the server has accepted and still has open,
     /// in ascending order. They need to be read only if [`Queue::has_known_head`] is false.
@@ -37,6 +37,15 @@ pub struct Wait {
     pub lasted: Duration,
     /// Since this time, no reading could be explained by a server that is only overloaded.
     pub proven_from: Moment,
+    /// The queue has been full at every reading since this time, whether or not it has moved.
+    pub full_since: Option<Moment>,
+}
+
+impl Wait {
+    /// Returns the time of the latest reading.
+    pub fn read_at(self) -> Moment {
+        self.began + self.lasted
+    }
 }
 
 /// A `Backlog` follows one listener's queue from one reading to the next.
@@ -51,20 +60,24 @@ pub struct Backlog {
 impl Backlog {
     /// Takes the first reading of a listener's queue.
     pub fn begin(queue: Queue, now: Moment) -> Self {
-        let wait = Wait { began: now, lasted: Duration::ZERO, proven_from: now };
+        let full_since = if queue.is_full() { Some(now) } else { None };
+        let wait = Wait { began: now, lasted: Duration::ZERO, proven_from: now, full_since };
         Self { is_head_known: queue.has_known_head(), last_reading: queue, wait }
     }
 
     /// Takes the next reading of the same listener's queue. If the queue has moved, a new wait begins.
     pub fn then(mut self, queue: Queue, now: Moment) -> Self {
+        let full_since = if queue.is_full() { self.wait.full_since.or(Some(now)) } else { None };
         if queue.has_moved_since(&self.last_reading) {
-            return Self::begin(queue, now);
+            self = Self::begin(queue, now);
+        } else {
+            if self.may_be_overloaded(&queue) {
+                self.wait.proven_from = now;
+            }
+            self.wait.lasted = now.since(self.wait.began);
+            self.last_reading = queue;
         }
-        if self.may_be_overloaded(&queue) {
-            self.wait.proven_from = now;
-        }
-        self.wait.lasted = now.since(self.wait.began);
-        self.last_reading = queue;
+        self.wait.full_since = full_since;
         self
     }
 
@@ -89,6 +102,10 @@ impl Queue {
     /// Whether the first client still has its socket open, so that it can be told from the others.
     pub fn has_known_head(&self) -> bool {
         self.clients.first().is_some_and(|client| *client != CLOSED_CLIENT)
+    }
+
+    fn is_full(&self) -> bool {
+        self.clients.len() >= self.capacity
     }
 
     /// Whether the server has certainly accepted a connection since the `earlier` reading.

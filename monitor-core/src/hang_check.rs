@@ -1,23 +1,25 @@
 //! Decides whether one session's *owner*, the process that it belongs to, lives but does not respond.
 //!
 //! The monitor calls [`HangCheck::check`] at regular times. It never connects to the owner, and goes by
-//! three signs:
+//! four signs:
 //!
 //! - The process is stopped or frozen (`hang_check/halt.rs`).
 //! - A connection stays at the front of its listener's accept queue (`hang_check/accept.rs`).
-//! - Its heartbeat is late. A heartbeat is any write to the session's record, or a touch of that file.
+//! - That queue stays full (`hang_check/full.rs`).
+//! - Its heartbeat is late. A heartbeat is any write or touch of the session's record or heartbeat file.
 //!
 //! The result is only advice. No [`Session`](crate::Session) ever hears of it, so it can end no session
 //! and remove no file.
 
 mod accept;
+mod full;
 mod halt;
 
 use core::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::{accept::AcceptCheck, halt::HaltCheck};
+use self::{accept::AcceptCheck, full::FullCheck, halt::HaltCheck};
 use crate::{Moment, Wait};
 
 /// Why a session is unresponsive. If several hold, the first in this list is reported.
@@ -33,6 +35,8 @@ pub enum Symptom {
     Frozen,
     /// One connection has waited too long for the owner to accept it.
     NotAccepting,
+    /// The listener's queue has stayed full, whether the server is stuck or only overloaded.
+    BacklogFull,
     /// The owner's heartbeat is late.
     Silent,
 }
@@ -40,7 +44,7 @@ pub enum Symptom {
 /// How long each kind of trouble must last before it is reported. Zero turns that check off.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Thresholds {
-    /// This applies to an owner that is stopped, frozen or not accepting.
+    /// This applies to an owner that is stopped, frozen or not accepting, or whose queue is full.
     pub unresponsive_after: Duration,
     /// This is how long the owner may go without a heartbeat.
     pub heartbeat: Duration,
@@ -95,6 +99,10 @@ pub trait HangObserver {
     /// Returns what the latest reading of the listener's accept queue showed.
     fn waiting(&mut self) -> Waiting;
 
+    /// Whether the owner is known to be the only process that has the listener open. Finding that out
+    /// takes a search of /proc, so the first calls may return false.
+    fn has_listener_to_itself(&mut self) -> bool;
+
     /// Whether there has been a heartbeat that [`HangCheck::beat`] was not told of.
     fn has_beaten(&mut self) -> bool;
 }
@@ -108,6 +116,7 @@ pub struct HangCheck {
     symptom: Option<Symptom>,
     halt: HaltCheck,
     accept: AcceptCheck,
+    full: FullCheck,
     last_heartbeat: Moment,
 }
 
@@ -119,6 +128,7 @@ impl HangCheck {
             symptom,
             halt: HaltCheck::new(now),
             accept: AcceptCheck::default(),
+            full: FullCheck::default(),
             last_heartbeat: now,
         };
         let long_ago = now - Duration::MAX;
@@ -127,7 +137,7 @@ impl HangCheck {
             Some(Symptom::Frozen) => check.halt.restore(Halt::Frozen, long_ago),
             Some(Symptom::NotAccepting) => check.accept.restore(long_ago, now),
             Some(Symptom::Silent) => check.last_heartbeat = long_ago,
-            None => {}
+            Some(Symptom::BacklogFull) | None => {}
         }
         check
     }
@@ -160,7 +170,7 @@ impl HangCheck {
         symptom
     }
 
-    /// Returns a symptom if the owner has been stopped, frozen or not accepting for `threshold`.
+    /// Returns a symptom if the owner, or its listener, has been in trouble for `threshold`.
     fn check_owner(
         &mut self,
         observer: &mut impl HangObserver,
@@ -172,6 +182,7 @@ impl HangCheck {
             // If a reload turns these checks on again, they start afresh.
             self.halt = HaltCheck::new(now);
             self.accept = AcceptCheck::default();
+            self.full = FullCheck::default();
             return None;
         }
 
@@ -180,19 +191,46 @@ impl HangCheck {
         if was_halted && !self.halt.is_halted() {
             // An owner that runs again gets the whole threshold to work off its queue.
             self.accept.restart_count(now);
+            self.full = FullCheck::default();
         }
 
         // The queue is followed even while the owner is halted, so that no move of it is missed.
-        let is_not_accepting = self.check_queue(observer.waiting(), threshold, now);
+        let waiting = observer.waiting();
+        let is_not_accepting = self.check_queue(observer, waiting, threshold, now);
+        let is_full = self.check_fullness(waiting, threshold, now);
         match self.halt.symptom(threshold, now) {
             Some(symptom) => Some(symptom),
             None if is_not_accepting => Some(Symptom::NotAccepting),
+            None if is_full => Some(Symptom::BacklogFull),
             None => None,
         }
     }
 
+    /// Returns whether the listener's queue has been full for `threshold`.
+    fn check_fullness(&mut self, waiting: Waiting, threshold: Duration, now: Moment) -> bool {
+        // The readings start from zero when the monitor restarts, which must not withdraw a report.
+        let was_reported = self.symptom == Some(Symptom::BacklogFull);
+        match waiting {
+            Waiting::NotRead => was_reported,
+            Waiting::Nobody => {
+                self.full = FullCheck::default();
+                false
+            }
+            Waiting::Somebody(wait) => {
+                let has_lasted = self.full.take_reading(wait, threshold, now);
+                has_lasted || (was_reported && wait.full_since.is_some())
+            }
+        }
+    }
+
     /// Returns whether the owner has not been accepting connections for `threshold`.
-    fn check_queue(&mut self, waiting: Waiting, threshold: Duration, now: Moment) -> bool {
+    fn check_queue(
+        &mut self,
+        observer: &mut impl HangObserver,
+        waiting: Waiting,
+        threshold: Duration,
+        now: Moment,
+    ) -> bool {
         let was_reported = self.symptom == Some(Symptom::NotAccepting);
         let wait = match waiting {
             Waiting::NotRead => return was_reported,
@@ -208,10 +246,15 @@ impl HangCheck {
         // zero when the monitor restarts, which must not withdraw what it had reported.
         let is_long_enough =
             counted.waited_for(now) >= threshold && (was_reported || wait.lasted >= threshold);
-        // If the readings leave room for a server that is only overloaded, its CPU time decides. A
-        // server cannot accept without using some.
-        let is_stuck = counted.is_proven_stuck() || self.halt.idle_for(now) >= threshold;
-        is_long_enough && is_stuck
+        if !is_long_enough {
+            return false;
+        }
+        if counted.is_proven_stuck() {
+            return true;
+        }
+        // The readings leave room for a server that is only overloaded. It cannot accept without using CPU
+        // time, but that may be a worker's, while the owner sleeps.
+        self.halt.idle_for(now) >= threshold && observer.has_listener_to_itself()
     }
 
     /// Returns whether the owner has had no heartbeat for `threshold`.

@@ -49,12 +49,14 @@ extern crate alloc;
 mod backlog;
 mod caught_signal;
 mod config;
+mod early_exits;
 mod ending;
 mod endpoint_index;
 mod engine;
 mod exit_wait;
 mod files;
 mod hang_check;
+mod host;
 mod lock_directory;
 mod model;
 mod observation;
@@ -74,12 +76,13 @@ mod verdict;
 pub use backlog::{Backlog, Queue, Wait};
 pub use caught_signal::{ReceivedSignal, SignalSource, signal_that_began_exit};
 pub use config::{Config, Role, Rules, queue_limit};
+pub use early_exits::{EarlyExits, EndedRecord};
 pub use ending::{CarryOver, Ending, ReapRefusal};
 pub use endpoint_index::{EndpointIndex, UserSession};
 pub use engine::{
-    Action, Added, Answer, ClaimRequest, Claimant, Engine, FoundProcess, HOLD, Identity, Input,
-    Inspect, Inspection, LoggedFile, NewFile, Notice, Outcome, OwnerCheck, ProcessListing, Query,
-    QueryId, QuickCheck, Reply, Request, RequestId, SessionKey,
+    Action, Added, Answer, ClaimRequest, Claimant, Engine, FoundProcess, GlobMatch, GlobMatches,
+    GlobQuery, HOLD, Identity, Input, Inspect, Inspection, LoggedFile, NewFile, Notice, Outcome,
+    OwnerCheck, ProcessListing, Query, QueryId, QuickCheck, Reply, Request, RequestId, SessionKey,
 };
 pub use exit_wait::EXIT_WAIT;
 pub use files::{
@@ -87,8 +90,9 @@ pub use files::{
     Unreadable,
 };
 pub use hang_check::{Halt, HangCheck, HangObserver, Symptom, Thresholds, Waiting};
+pub use host::{NamedHost, ThisHost, Uuid, Writer, find_uuid, is_any_hosts_name};
 pub use model::{
-    FileKind, FileVersion, Inheritance, InheritedSocket, Kind, NamedHost, Origin, Policy, Process,
+    FileKind, FileVersion, Inheritance, InheritedSocket, Kind, Origin, Policy, Process,
     SessionFile, SessionInfo, SocketId,
 };
 pub use observation::{

@@ -6,11 +6,11 @@
 //! files. Several of these types are stored in the state directory, so their serde names must not change.
 
 use alloc::sync::Arc;
-use core::time::Duration;
+use core::{num::NonZeroU32, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::KeepReason;
+use crate::{KeepReason, NamedHost};
 
 /// One process. Pids are reused, so it takes the start time too to tell it from all others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -96,18 +96,6 @@ impl Kind {
     }
 }
 
-/// The host that a record says its owner is on.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum NamedHost {
-    /// The record names no host.
-    #[default]
-    Unnamed,
-    /// The record names the host on which the monitor runs.
-    This,
-    /// The record names another host, where the monitor cannot check its owner.
-    Other,
-}
-
 /// What a record, a socket or a claim says about its session.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SessionInfo {
@@ -115,6 +103,8 @@ pub struct SessionInfo {
     pub id: Arc<str>,
     /// This is the owner's pid as the writer saw it, which may be in a container's pid namespace.
     pub pid: Option<u32>,
+    /// This is the inode number of that namespace.
+    pub pid_namespace: Option<NonZeroU32>,
     /// This is the owner's start time, which tells it from a later process with the same pid.
     pub start_time: Option<u64>,
     /// This is the path of the session's socket file.
@@ -154,6 +144,8 @@ pub struct Policy {
     pub lock_directory: bool,
     /// The configuration promises that every writer is on this host, and visible to the monitor.
     pub assume_local: bool,
+    /// The configuration promises that every writer runs in a container.
+    pub containers: bool,
     /// The registry's records may be symbolic links, and so may their companions.
     pub record_may_be_link: bool,
     /// Events are written to a state directory, from which a later run of the monitor goes on.

@@ -45,6 +45,10 @@ pub struct Candidate {
     pub name_matches: bool,
     /// The process is pid 1 of the host itself.
     pub is_host_init: bool,
+    /// This is false only in a registry with `containers`, if none of its mounts leads to the record.
+    pub can_reach_record: bool,
+    /// The registry's `processes` match it, so it has a session without this record.
+    pub is_found_by_name: bool,
 }
 
 impl Candidate {
@@ -97,10 +101,19 @@ impl OwnerSearch {
         holder: Option<Process>,
         contested: bool,
     ) -> Finding {
+        if context.is_from_earlier_boot {
+            return Finding::Nobody;
+        }
         match self {
             Self::Pid(search) => choose_by_pid(search, context, holder, contested),
             Self::Environment(search) => choose_by_environment(search, context),
         }
+    }
+
+    /// Whether the search has found this process to match the registry's `processes`.
+    pub(crate) fn is_found_by_name(&self, process: Process) -> bool {
+        let Self::Pid(search) = self else { return false };
+        search.found.iter().any(|found| found.process == process && found.is_found_by_name)
     }
 }
 
@@ -110,6 +123,11 @@ fn choose_by_pid(
     holder: Option<Process>,
     contested: bool,
 ) -> Finding {
+    if let Some(doubt) = context.doubt_unless_found
+        && !search.found.iter().any(|candidate| candidate.start_matches == Some(true))
+    {
+        return Finding::Unsure(doubt);
+    }
     // A process that has both the record's pid and its socket is the owner, whoever else has that pid.
     for candidate in &search.found {
         if Some(candidate.process) == holder && candidate.start_matches != Some(false) {

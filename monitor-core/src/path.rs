@@ -41,6 +41,12 @@ pub(crate) fn under<'a, V>(
     map.get_key_value(root).into_iter().chain(below)
 }
 
+/// Returns the hashes of `path` cut off at each place in its file name, from none of that to all of it.
+pub(crate) fn hashes_of_prefixes(path: &[u8]) -> impl Iterator<Item = u64> {
+    let name_start = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
+    (name_start..=path.len()).map(|end| hash(&path[..end]))
+}
+
 /// Hashes a path or an id, so that an index needs 8 bytes for it and no copy.
 pub(crate) fn hash(bytes: &[u8]) -> u64 {
     let mut hasher = fnv::FnvHasher::default();

@@ -6,6 +6,7 @@
 //! [`SearchRequest`], and gets a [`SearchResult`] later, when its files may already have changed.
 
 use alloc::{sync::Arc, vec::Vec};
+use core::num::NonZeroU32;
 
 use crate::{Doubt, FileVersion, InheritedSocket, OwnerSearch, Process, SocketId};
 
@@ -26,6 +27,10 @@ pub struct SearchContext {
     /// Only a process that started after this clock tick can be that later run. An older one may be a
     /// child of the dead owner.
     pub(crate) after: Option<u64>,
+    /// The record was written before the host last booted, so no process can be its owner.
+    pub(crate) is_from_earlier_boot: bool,
+    /// This doubt stands unless some process has the record's pid and its start time.
+    pub(crate) doubt_unless_found: Option<Doubt>,
 }
 
 /// How a record names its owner.
@@ -35,6 +40,10 @@ pub enum Naming {
     Pid {
         pid: u32,
         start_time: Option<u64>,
+        /// The pid is the process's own in the pid namespace that has this inode number.
+        namespace: Option<NonZeroU32>,
+        /// The record names this host, so a namespace that is not here has ended, and is not another's.
+        names_this_host: bool,
         /// This process is known to have the record's socket open, so it is worth trying first.
         holder: Option<Process>,
         /// The search must leave this process out. It is the old owner, which may still be exiting.

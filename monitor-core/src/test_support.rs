@@ -57,6 +57,7 @@ pub fn unexamined_record() -> Observation {
         inheritor_let_go: false,
         lock_directory: None,
         elsewhere: None,
+        elsewhere_unless_found: None,
         guarded: false,
         tick: 0,
     }

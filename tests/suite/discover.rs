@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(what_it_prints_removes_the_files_of_the_killed_and_no_others);
     suite.once(it_finds_a_presets_records_in_any_project);
     suite.once(other_dead_sockets_are_only_observed);
+    suite.once(other_records_whose_owners_are_gone_are_only_observed);
     suite.once(a_user_is_shown_only_their_own);
     suite.once(the_walk_is_bounded_and_follows_no_link);
     suite.once(a_hung_filesystem_is_not_entered);
@@ -73,8 +74,12 @@ fn what_it_prints_removes_the_files_of_the_killed_and_no_others(world: World) {
         sockets.filter(|it| std::os::unix::net::UnixStream::connect(it).is_ok()).count() == 2
     });
 
+    // In a pid namespace of its own, it cannot see this machine's agent tools.
+    let mut unshare = world.program(need_program("unshare"));
+    unshare.args(["--pid", "--fork", "--mount-proc"]).arg(world.public_binary()).arg("discover");
     let found =
-        discover(&world, &[]).says(0, &["2 sockets (1 dead)", "profiles/work/SingletonLock"]);
+        Ran::of(&mut unshare).says(0, &["2 sockets (1 dead)", "profiles/work/SingletonLock"]);
+    fs::write(world.path("config.toml"), &found.out).unwrap();
     let presets: Vec<_> = found.out.lines().filter_map(|it| it.strip_prefix("preset = ")).collect();
     assert_eq!(presets, ["\"chromium\"", "\"neovim\"", "\"x11\""], "{}", found.out);
     assert_eq!((found.out.matches("[[registry]]").count(), files().len()), (3, 16));
@@ -130,6 +135,28 @@ fn other_dead_sockets_are_only_observed(world: World) {
     assert_eq!(changed(), before);
     fs::write(world.path("config.toml"), found.out.replace("\nreap = false", "")).unwrap();
     sweep(&world).says(0, &["removed: 4 files"]);
+}
+
+fn other_records_whose_owners_are_gone_are_only_observed(world: World) {
+    let live = world.actor();
+    let write = |name: &str, content: String| {
+        let (dir, name) = name.rsplit_once('/').unwrap();
+        fs::write(world.shared_dir(&format!("data/{dir}")).join(name), content).unwrap();
+    };
+    write("workers/a.json", json!({ "pid": world.dead_pid(), "token": "SECRET" }).to_string());
+    write("workers/b.json", json!({ "pid": live.pid }).to_string());
+    write("workers/settings.json", "{}".into());
+    for service in ["x", "y", "z"] {
+        write(&format!("services/{service}/app.pid"), format!("\"{}\"\r\n", world.dead_pid()));
+    }
+    write("well/a.pid", live.pid.to_string());
+    write("docs/count.json", world.dead_pid().to_string());
+    let expected =
+        ["1 JSON record whose", "workers/*.json", "3 pidfiles whose", "services/*/app.pid"];
+    let found = discover(&world, &["data"]).says(0, &expected);
+    assert!(found.out.matches("[[registry]]").count() == 2 && !found.out.contains("SECRET"));
+    sweep(&world)
+        .says(0, &["(1 alive, 4 dead)", "kept: 4 files (4 observe-only)", "unreadable: 0"]);
 }
 
 fn a_user_is_shown_only_their_own(world: World) {
@@ -199,7 +226,7 @@ fn with_nothing_to_watch_run_and_doctor_point_to_it(world: World) {
 fn a_printed_preset_is_a_configuration(world: World) {
     let world = private_host(world);
     world.cli(&["presets"]).says(0, &["PRESET", "neovim", "postgres", "(observe only)"]);
-    world.cli(&["presets", "vim"]).says(2, &["unknown preset `vim`: there are chromium"]);
+    world.cli(&["presets", "vim"]).says(2, &["unknown preset `vim`: there are agents, chromium"]);
     world.cli(&["sweep", "--preset", "instar"]).says(2, &["--preset instar", "needs `records`"]);
     let make_dead_files = || {
         dead_socket("/run/user/0/nvim.1.0".as_ref());

@@ -29,15 +29,20 @@ const EMPTIED: [&str; 4] = ["/tmp", "/run", "/var", "/dev/shm"];
 
 /// Moves this thread to a private host. That has no network but loopback, and its homes are in the
 /// test's temporary directory: `home` for root, and `alice`.
-pub fn private_host(mut world: World) -> World {
+pub fn private_host(world: World) -> World {
+    private_host_with_user(world, "alice", ALICE)
+}
+
+/// Does the same with another user in place of `alice`, whose home has that user's name.
+pub fn private_host_with_user(mut world: World, name: &str, uid: u32) -> World {
     let ip = need_program("ip");
     world.unshare_mounts();
     mounts::leave_network().unwrap_or_else(|error| skip("namespaces", error));
     Ran::of(world.program(ip).args(["link", "set", "lo", "up"])).says(0, &[]);
     let passwd = format!(
-        "root:*:0:0::{}:/bin/sh\nalice:*:{ALICE}:{ALICE}::{}:/bin/sh\nsshd:*:99:99::/nonexistent:\n",
+        "root:*:0:0::{}:/bin/sh\n{name}:*:{uid}:{uid}::{}:/bin/sh\nsshd:*:99:99::/nonexistent:\n",
         world.path("home").display(),
-        world.shared_dir("alice").display()
+        world.shared_dir(name).display()
     );
     for (file, text) in [("passwd", &*passwd), ("shadow", ""), ("nsswitch.conf", "passwd: files")] {
         overwrite(&mut world, &Path::new("/etc").join(file), text);
@@ -64,7 +69,7 @@ pub fn private_host(mut world: World) -> World {
 }
 
 /// Gives a file other content, in this thread's mount namespace.
-fn overwrite(world: &mut World, file: &Path, text: &str) {
+pub fn overwrite(world: &mut World, file: &Path, text: &str) {
     if file.exists() {
         let copy = world.shared_dir("overwritten").join(file.file_name().unwrap());
         fs::write(&copy, text).unwrap();

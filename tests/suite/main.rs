@@ -10,6 +10,7 @@
 //! A test that cannot run here is ignored, with the reason. PRESENCED_REQUIRE lists the features
 //! whose absence is a failure instead, separated by commas.
 
+mod agents;
 mod api;
 mod causes;
 mod claims;
@@ -17,6 +18,7 @@ mod client_errors;
 mod clock;
 mod closing;
 mod commands;
+mod companion_globs;
 mod containers;
 mod counting;
 mod discover;
@@ -40,6 +42,7 @@ mod isolation;
 mod jobs;
 mod journald;
 mod limits;
+mod list;
 mod lock_directories;
 mod locks;
 mod moves;
@@ -65,6 +68,7 @@ mod upgrade;
 mod upkeep;
 mod users;
 mod world;
+mod writers;
 
 use std::panic::resume_unwind;
 
@@ -159,6 +163,8 @@ fn main() {
         shapes::register,
         lock_directories::register,
         in_use::register,
+        companion_globs::register,
+        writers::register,
         early::register,
         causes::register,
         outcomes::register,
@@ -192,12 +198,14 @@ fn main() {
         policy::register,
         refusals::register,
         commands::register,
+        list::register,
         client_errors::register,
         doctor::register,
         discover::register,
         homes::register,
         tools::register,
         presets::register,
+        agents::register,
         fleet::register,
     ] {
         register(&mut suite);

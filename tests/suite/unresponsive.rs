@@ -16,12 +16,13 @@
 use std::{
     fs,
     os::{fd::OwnedFd, unix::net::UnixStream},
+    path::Path,
     process::Stdio,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant, SystemTime},
 };
 
-use presenced_testkit::{Actor, Monitor, Op, actor::Process, as_user, wait_until};
+use presenced_testkit::{Actor, Monitor, Op, actor::Process, as_user, mounts, wait_until};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::{Value, json};
 
@@ -37,7 +38,11 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_node_server_in_an_endless_loop_is_reported);
     suite.once(a_busy_server_and_an_idle_one_are_responsive);
     suite.once(an_overloaded_server_whose_clients_leave_is_responsive);
+    suite.once(a_spinning_server_whose_queue_is_full_is_reported);
+    suite.once(a_sleeping_parent_is_not_blamed_while_its_worker_accepts);
+    suite.only(Mode::EbpfExit, one_very_long_queue_hides_no_other);
     suite.once(a_record_that_is_not_touched_is_silent);
+    suite.once(another_file_can_have_the_heartbeat);
     suite.once(a_claim_beats_by_repeating_its_request);
     suite.once(the_time_for_which_the_monitor_was_paused_does_not_count);
     suite.once(a_step_of_the_wall_clock_silences_no_one);
@@ -245,6 +250,76 @@ fn an_overloaded_server_whose_clients_leave_is_responsive(world: World) {
     };
     repeating(fall_behind, || wait_for_checks(&world, &monitor, ROUNDS));
     assert_eq!(reports_in_reg(&world), 0);
+}
+
+/// Connects and leaves at once. It does nothing if the queue is full.
+fn knock(path: &Path) {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let client = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).unwrap();
+    let _ = net::connect(&client, &SocketAddrUnix::new(path).unwrap());
+}
+
+fn a_spinning_server_whose_queue_is_full_is_reported(world: World) {
+    let mut server = world.serve("a");
+    for _ in 0..2 {
+        knock(&world.socket("a"));
+    }
+    let monitor = world.start(&format!("{REG}unresponsive_after = '{SLACK}'"));
+    repeating(|| _ = server.run(Op::Pid), || _ = expect_symptom(&world, "a", "backlog-full"));
+    assert_eq!(world.expect_unharmed(&monitor, "a", None)["unresponsive"], "backlog-full");
+    server.run(Op::Accept);
+    world.expect(json!({ "type": "responsive", "id": "a" }));
+}
+
+fn a_sleeping_parent_is_not_blamed_while_its_worker_accepts(world: World) {
+    let mut parent = world.serve_with_pid("a");
+    let _worker = parent.fork();
+    let monitor = start(&world);
+    // This is all that can be seen of an overloaded worker whose clients leave: a full queue of zeros.
+    for _ in 0..2 {
+        knock(&world.socket("a"));
+    }
+    expect_symptom(&world, "a", "backlog-full");
+    wait_for_checks(&world, &monitor, ROUNDS);
+    assert_eq!(reports_in_reg(&world), 1);
+}
+
+fn one_very_long_queue_hides_no_other(world: World) {
+    need_guest("it raises the kernel's limit on the length of a queue");
+    mounts::leave_network().unwrap_or_else(|error| skip("namespaces", error));
+    fs::write("/proc/sys/net/core/somaxconn", "20000").unwrap();
+    // The kernel lists sockets in the order of a hash, so some of these come after a long queue.
+    let ids = Vec::from_iter((0..16).map(|number| format!("s{number}")));
+    let _servers = Vec::from_iter(ids.iter().map(|id| listener(&world.socket(id))));
+    let _clients = Vec::from_iter(ids[2..].iter().map(|id| UnixStream::connect(world.socket(id))));
+    for id in &ids[..2] {
+        for _ in 0..9000 {
+            knock(&world.socket(id));
+        }
+    }
+    let _monitor = world.start(&format!("{SOCKETS}{QUICK}"));
+    for id in &ids {
+        expect_symptom(&world, id, "not-accepting");
+    }
+}
+
+fn another_file_can_have_the_heartbeat(world: World) {
+    let _owners = ["healthy", "hung", "beatless"].map(|id| world.announce(id));
+    fs::write(world.path("reg/hung.beat"), "").unwrap();
+    let keys = format!("heartbeat = '{SLACK}'\nheartbeat_file = '{{stem}}.beat'");
+    let monitor = world.start(&format!("{QUICK}{REG}{keys}"));
+    let beat = || {
+        fs::write(world.path("reg/healthy.beat"), "").unwrap();
+        touch(&world, "hung");
+    };
+    repeating(beat, || {
+        expect_symptom(&world, "hung", "silent");
+        expect_symptom(&world, "beatless", "silent");
+        wait_for_checks(&world, &monitor, ROUNDS);
+    });
+    assert_eq!(world.events("unresponsive", "healthy"), Vec::<Value>::new());
+    fs::write(world.path("reg/hung.beat"), "1").unwrap();
+    world.expect(json!({ "type": "responsive", "id": "hung" }));
 }
 
 fn touch(world: &World, id: &str) {

@@ -191,7 +191,7 @@ fn create_transaction(claim: &Claim, writer: &Writer, revisions: &Revisions, cx:
     Txn {
         when: vec![writer.is_still_member(cx), has_not_gone_back, keys.is_at(claim.key(), 0)],
         then: vec![
-            keys.put(claim.key(), claim),
+            keys.put_text(claim.key(), claim.encode().trim_end().to_owned()),
             // The cursor is written too. Otherwise a restart would also publish the backing claim's
             // first event.
             keys.put(Key::Host(&claim.host), &writer.host_keys.host),

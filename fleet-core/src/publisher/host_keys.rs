@@ -27,6 +27,7 @@ use crate::{
     etcd::{Condition, Op, Txn},
     event::{self, withdrawn},
     keys::{Claim, Host, Key, Keys, TXN_BYTES, TXN_WRITES},
+    new_symptoms,
     replica::Replica,
 };
 
@@ -156,6 +157,7 @@ impl HostKeys {
                 }
             }
         }
+        new_symptoms::encode_event(&mut json);
         self.events += &json_line(&json);
         Ok(envelope.event)
     }
@@ -180,7 +182,7 @@ impl HostKeys {
         let generation = session.generation;
         let key = self.keys.name(Key::Session(&self.config.host, generation));
         if session.state != State::Dead {
-            self.writes.insert(key, Some(json_line(&session)));
+            self.writes.insert(key, Some(new_symptoms::encode(&session, |session| session)));
             self.sessions.insert(generation, session);
         } else if self.sessions.remove(&generation).is_some() {
             self.writes.insert(key, None);
@@ -192,7 +194,7 @@ impl HostKeys {
         let name = self.keys.name(claim.key());
         self.written_claims.insert(name.clone(), claim.session.generation);
         if claim.session.state != State::Dead {
-            self.writes.insert(name, Some(json_line(&claim)));
+            self.writes.insert(name, Some(claim.encode()));
             self.claims.insert(claim.backing, claim);
         } else {
             self.writes.insert(name, None);

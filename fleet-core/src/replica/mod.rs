@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use presenced_api::{
-    Envelope, State, Time, View,
+    Envelope, Event, State, Time, View,
     text::{json_line, parse_own_json},
 };
 
@@ -30,6 +30,7 @@ use crate::{
     etcd::KeyValue,
     event::{self, HOST_UNREACHABLE},
     keys::{Claim, Host, Key, Keys},
+    new_symptoms,
 };
 
 #[derive(Default)]
@@ -137,6 +138,12 @@ impl Replica {
     /// be left out.
     fn apply_event(&mut self, line: &str, revision: i64, now: Time) -> String {
         let Ok(mut event) = Envelope::parse(line.as_bytes()) else { return String::new() };
+        if matches!(event.event, Event::Unresponsive { .. })
+            && let Ok(mut value) = parse_own_json(line.as_bytes())
+            && new_symptoms::decode_event(&mut value)
+        {
+            return self.apply_event(&json_line(&value), revision, now);
+        }
         let mut line = line.to_owned();
         // A claim's first event is stored with generation 0, which stands for its own revision.
         if let Some(about) = &mut event.about
@@ -175,8 +182,9 @@ impl Replica {
             }
             Key::Lease(host) => _ = self.leases.insert(host.into()),
             Key::Session(host, _) => {
-                let session =
+                let mut session =
                     serde_json::from_slice(&stored.value).context("it is not a session")?;
+                new_symptoms::decode(&mut session, &stored.value);
                 let known = self.hosts.get_key_value(host).map(|(name, _)| name.clone());
                 self.table.put(Row { host: known.unwrap_or_else(|| host.into()), session }, now);
             }

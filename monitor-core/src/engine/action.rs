@@ -3,8 +3,9 @@
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 use crate::{
-    CarryOver, Doubt, Ending, FileKind, FilePath, HiddenFile, Holder, KeepReason, Origin, Process,
-    Proof, QueryId, ReapRefusal, RequestId, Role, SearchRequest, SessionKey, SocketId,
+    CarryOver, Doubt, Ending, FileKind, FilePath, GlobQuery, HiddenFile, Holder, KeepReason,
+    Origin, Process, Proof, QueryId, ReapRefusal, RequestId, Role, SearchRequest, SessionKey,
+    SocketId,
 };
 
 /// The driver carries out each action before it takes the next. Where a comment names an
@@ -99,9 +100,12 @@ pub enum Action {
     /// The session has left its socket behind, and no glob matches the path that its record gave.
     /// If a glob matches another path to the same file, hand the file over under that one.
     HandOverSocket(SessionKey, CarryOver),
-    /// Have all of this user's files, or processes, reported again.
+    /// Have all of this user's files reported again.
     ListFilesAgain,
-    /// Some of this user's files are unread because of a limit, or none are any more.
+    /// Have the processes that the registry finds by name listed again.
+    ListProcessesAgain,
+    /// Some of this user's files are unread because of a limit, or none are any more. The same is said
+    /// separately of their processes, so each `true` is undone by one `false`.
     SetOverLimit(bool),
     Reply(RequestId, Reply),
 }
@@ -189,6 +193,8 @@ pub enum Query {
     LockedRecords(Vec<SessionKey>),
     /// Is any process using any of these files, which have just been observed or inspected?
     Usage(Vec<FilePath>),
+    /// Find the files that a dead record's or socket's globs of companions match.
+    CompanionGlobs(GlobQuery),
     /// Answer once this engine and root's have been told of every record that exists now.
     RecordsDelivered,
     /// Answer once everything that has been announced so far is in the state directory.

@@ -3,9 +3,10 @@
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 use crate::{
-    CarryOver, Config, DirectoryState, Ending, FilePath, FileState, FoundProcess, HiddenFile, Hint,
-    InheritedSocket, Liveness, LockReport, Observation, Process, ProcessListing, PutBack, Removal,
-    Role, SearchResult, SessionInfo, SessionKey, StoredSession, Unreadable, Usage,
+    CarryOver, Config, DirectoryState, Doubt, Ending, FilePath, FileState, FoundProcess,
+    GlobMatches, HiddenFile, Hint, InheritedSocket, Liveness, LockReport, Observation, Process,
+    ProcessListing, PutBack, Removal, Role, SearchResult, SessionInfo, SessionKey, StoredSession,
+    Unreadable, Usage,
 };
 
 /// The engine numbers its queries, so that their answers can come back in any order.
@@ -152,6 +153,7 @@ pub enum Answer {
     /// It lists only the records that are locked.
     LockedRecords(Vec<(SessionKey, LockReport)>),
     Usage(Usage),
+    CompanionGlobs(Result<GlobMatches, Doubt>),
     /// It is false if a thread that had to catch up is stalled.
     RecordsDelivered(bool),
     /// It is false if something could not be written, or if the disk has not answered in time.

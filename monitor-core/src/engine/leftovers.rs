@@ -78,26 +78,44 @@ impl Leftover {
         policy: &Policy,
         rules: &dyn Rules,
     ) -> Vec<Step> {
-        let mut steps = Vec::new();
-        for path in rules.companions_of(role, main_file) {
-            let companion = Companion {
-                main_file: main_file.clone(),
-                role,
-                may_be_link: role == Role::Socket || policy.record_may_be_link,
-                blocks_directory: role == Role::Socket && policy.remove_empty_dir,
-            };
-            steps.push(Self::step(path, cause, Some(companion)));
-        }
-        steps
+        let paths = rules.companions_of(role, main_file).into_iter();
+        paths
+            .map(|path| Self::companion(path, main_file, role, cause, policy).into_step())
+            .collect()
+    }
+
+    pub fn companion(
+        path: FilePath,
+        main_file: &FilePath,
+        role: Role,
+        cause: Cause,
+        policy: &Policy,
+    ) -> Self {
+        let companion = Companion {
+            main_file: main_file.clone(),
+            role,
+            may_be_link: role == Role::Socket || policy.record_may_be_link,
+            blocks_directory: role == Role::Socket && policy.remove_empty_dir,
+        };
+        Self::new(path, cause, Some(companion))
+    }
+
+    /// Lets only this version of the file go.
+    pub fn at_version(self, version: FileVersion) -> Self {
+        Self { version: Some(version), ..self }
+    }
+
+    pub fn into_step(self) -> Step {
+        Step::AddLeftover(Box::new(self))
     }
 
     /// Returns a leftover for a directory that may have become empty.
     pub fn directory(path: &[u8], cause: Cause) -> Step {
-        Self::step(path.into(), cause, None)
+        Self::new(path.into(), cause, None).into_step()
     }
 
-    fn step(path: FilePath, cause: Cause, companion: Option<Companion>) -> Step {
-        Step::AddLeftover(Box::new(Self {
+    fn new(path: FilePath, cause: Cause, companion: Option<Companion>) -> Self {
+        Self {
             path,
             cause,
             companion,
@@ -107,7 +125,7 @@ impl Leftover {
             has_checked_others: false,
             is_owner_exiting: false,
             since: Moment::ZERO,
-        }))
+        }
     }
 
     fn what_to_inspect(&self, rules: &dyn Rules) -> Inspect {

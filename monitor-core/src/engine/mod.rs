@@ -15,6 +15,7 @@
 mod action;
 mod catch_up;
 mod claims;
+mod companion_globs;
 mod companion_index;
 mod deadlines;
 mod discovery;
@@ -44,6 +45,7 @@ use alloc::vec::Vec;
 
 pub use self::{
     action::{Action, Added, Inspect, LoggedFile, NewFile, OwnerCheck, Query, QuickCheck, Reply},
+    companion_globs::{GlobMatch, GlobMatches, GlobQuery},
     hold::HOLD,
     input::{
         Answer, ClaimRequest, Claimant, Identity, Input, Inspection, Notice, Outcome, QueryId,
@@ -53,9 +55,9 @@ pub use self::{
     table::SessionKey,
 };
 use self::{
-    companion_index::CompanionIndex, discovery::Discovery, exit_waits::ExitWaits, holds::Holds,
-    leftovers::Leftovers, periodic::PeriodicCheck, programs::Programs, requests::Requests,
-    scheduler::Scheduler, table::SessionTable,
+    companion_globs::CompanionGlobs, companion_index::CompanionIndex, discovery::Discovery,
+    exit_waits::ExitWaits, holds::Holds, leftovers::Leftovers, periodic::PeriodicCheck,
+    programs::Programs, requests::Requests, scheduler::Scheduler, table::SessionTable,
 };
 use crate::{
     Config, HiddenFile, Moment, Observation, Observer, PidView, Process, Role, Session, Unreadable,
@@ -78,6 +80,7 @@ pub struct Engine {
     scheduler: Scheduler,
     table: SessionTable,
     companions: CompanionIndex,
+    companion_globs: CompanionGlobs,
     discovery: Discovery,
     holds: Holds,
     leftovers: Leftovers,
@@ -108,6 +111,7 @@ impl Engine {
             scheduler,
             table: SessionTable::default(),
             companions: CompanionIndex::default(),
+            companion_globs: CompanionGlobs::default(),
             discovery: Discovery::default(),
             holds: Holds::new(uid),
             leftovers: Leftovers::new(uid),
@@ -151,7 +155,10 @@ impl Engine {
 
     /// Whether it has been told to stop, and has left none of its hidden files behind.
     pub fn has_stopped(&self) -> bool {
-        self.phase == Phase::Stopping && !self.holds.delays_stop() && self.leftovers.is_empty()
+        self.phase == Phase::Stopping
+            && !self.holds.delays_stop()
+            && self.leftovers.is_empty()
+            && self.companion_globs.is_empty()
     }
 
     /// Whether it knows of no file and has nothing to do, so that the driver may drop it.

@@ -49,8 +49,8 @@ pub struct FoundProcess {
     pub has_parents_name: bool,
     /// The device number of its controlling terminal.
     pub terminal: Option<u64>,
-    /// A digest of what its standard input is, if that can be read.
-    pub input: Option<u64>,
+    /// A digest of what its standard input and output are, as far as that can be read.
+    pub input_and_output: u64,
     pub is_input_terminal: bool,
     /// A digest of the last word of its command line, without any directories.
     pub last_argument: u64,
@@ -58,11 +58,11 @@ pub struct FoundProcess {
 
 impl FoundProcess {
     /// Whether this looks like the program that `wrapper` runs in its own place. That gets the wrapper's
-    /// input, and the user's arguments or at least the user's terminal. A helper is usually given a pipe,
-    /// and arguments of its own.
+    /// input and output, and the user's arguments or at least the user's terminal. A helper has arguments
+    /// of its own, and its parent usually feeds it or reads what it prints.
     fn relaunches(&self, wrapper: &Self) -> bool {
         self.has_execed
-            && self.input == wrapper.input
+            && self.input_and_output == wrapper.input_and_output
             && (self.last_argument == wrapper.last_argument || self.is_input_terminal)
     }
 }
@@ -133,6 +133,12 @@ impl Programs {
         Self { uid, known, must_match_again: false, has_skipped: false, is_over_limit: false }
     }
 
+    /// The registry no longer finds processes by name.
+    pub fn forget_all(&mut self, mut cx: Context) {
+        self.set_over_limit(false, &mut cx);
+        *self = Self::new(self.uid);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.known.is_empty()
     }
@@ -149,6 +155,12 @@ impl Programs {
     pub fn is_settled(&self, process: Process) -> bool {
         let found = self.known.get(&process).and_then(|known| known.found.as_ref());
         found.is_some_and(|found| found.has_execed)
+    }
+
+    /// Whether a session's owner has this pid, or had it until a moment ago.
+    pub fn has_owner_with(&self, pid: u32) -> bool {
+        let with_pid = Process { pid, start: 0 }..=Process { pid, start: u64::MAX };
+        self.known.range(with_pid).any(|(_, known)| matches!(known.role, Role::Owner(_)))
     }
 
     pub fn owners(&self) -> Vec<Process> {
@@ -306,8 +318,7 @@ impl Programs {
                 known.found.as_ref().is_some_and(|it| it.ancestors.contains(&owner));
             known.role != Role::Helper || !is_descendant
         });
-        // In a registry that has no files, this lists the processes.
-        cx.scheduler.emit(Action::ListFilesAgain);
+        cx.scheduler.emit(Action::ListProcessesAgain);
     }
 
     /// Forgets the processes that have gone, and ends the sessions that the registry no longer covers. A

@@ -2,7 +2,7 @@
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
-use super::{holds::HoldId, leftovers::LeftoverId};
+use super::{companion_globs::GlobSearchId, holds::HoldId, leftovers::LeftoverId};
 use crate::{QueryId, RequestId, SessionKey};
 
 #[derive(Debug, PartialEq)]
@@ -15,6 +15,7 @@ pub(super) enum Waiter {
     Listing,
     Hold(HoldId),
     Leftover(LeftoverId),
+    CompanionGlobs(GlobSearchId),
     Request(RequestId),
 }
 

@@ -7,7 +7,6 @@ use super::{
     companion_index::OtherSessions,
     holds::Belonging,
     periodic::{PeriodicCheck, kernel_list_of},
-    programs::Programs,
     queue::Job,
     step::{Caller, Step, WhenToCheck},
 };
@@ -84,7 +83,7 @@ impl Engine {
     }
 
     pub(super) fn protect_companions_of_unread(&mut self, path: &[u8], role: Role) {
-        self.companions.add_unread(&self.config.rules.companions_of(role, path));
+        self.companions.add_unread(&*self.config.rules, role, path);
     }
 
     fn take_outcome(&mut self, outcome: Outcome) {
@@ -159,7 +158,7 @@ impl Engine {
     pub(super) fn other_sessions_with(&self, companion: &[u8]) -> OtherSessions {
         if !self.sessions_using(companion).is_empty()
             || self.companions.belongs_to_unread_file(companion)
-            || self.discovery.unreadable().with_companion(companion).next().is_some()
+            || !self.unreadable_files_with(companion).is_empty()
             || self.table.at_path(companion).is_some()
             || self.config.rules.is_in_other_registry(companion)
         {
@@ -180,9 +179,13 @@ impl Engine {
     /// Queues a check of each session and each unreadable file that has this companion.
     pub(super) fn check_users_of(&mut self, companion: &[u8]) {
         self.queue_checks(self.sessions_using(companion));
-        for (path, role) in self.discovery.unreadable().with_companion(companion) {
-            self.scheduler.queue_job(Job::File(path.clone(), role));
+        for (path, role) in self.unreadable_files_with(companion) {
+            self.scheduler.queue_job(Job::File(path, role));
         }
+    }
+
+    fn unreadable_files_with(&self, companion: &[u8]) -> Vec<(FilePath, Role)> {
+        self.discovery.unreadable().with_companion(companion, &*self.config.rules)
     }
 
     pub(super) fn may_never_read_some_records(&self) -> bool {
@@ -278,8 +281,13 @@ impl Engine {
         // The old copy lies among short-lived ones, and would keep their memory pages resident.
         let path = FilePath::from(&*path);
         let now = self.scheduler.now();
-        let key =
-            self.table.add(Session::new(self.uid, path, new.kind, new.info, new.carry_over, now));
+        // A program that has just died would otherwise be found dead a second time, by its record.
+        let is_programs = new.info.pid.is_some_and(|pid| self.programs.has_owner_with(pid));
+        let mut session = Session::new(self.uid, path, new.kind, new.info, new.carry_over, now);
+        if is_programs {
+            session.make_part_of_program();
+        }
+        let key = self.table.add(session);
         self.scheduler.emit(Action::Add(key, Added::File));
         self.configure(key, WhenToCheck::Never);
         match new.socket_inode {
@@ -315,7 +323,8 @@ impl Engine {
 
     fn reconfigure(&mut self, config: Config) {
         if config.rules.process_patterns().is_none() {
-            self.programs = Programs::new(self.uid);
+            let (programs, cx) = self.programs();
+            programs.forget_all(cx);
         } else if config.rules.process_patterns() != self.config.rules.process_patterns() {
             self.programs.note_new_patterns();
         }

@@ -64,6 +64,9 @@ impl Engine {
             Job::Answer(Waiter::Leftover(id), answer) => {
                 self.leftovers.take_answer(id, &answer, &mut self.scheduler);
             }
+            Job::Answer(Waiter::CompanionGlobs(id), Answer::CompanionGlobs(found)) => {
+                self.companion_globs.take_answer(id, found, &mut self.scheduler);
+            }
             Job::Answer(Waiter::Group(group), answer) => self.answer_group(group, answer),
             Job::File(path, role) if self.phase == Phase::Stopping => {
                 self.protect_companions_of_unread(&path, role);
@@ -107,7 +110,7 @@ impl Engine {
                     Answer::RecordsDelivered(_) => SessionInput::RecordsRead,
                     // A full disk must not keep dead files in place, so a failed write counts too.
                     Answer::Stored(_) => SessionInput::Stored,
-                    Answer::LockedRecords(_) => return,
+                    Answer::LockedRecords(_) | Answer::CompanionGlobs(_) => return,
                 };
                 self.tell(key, input, WhenToCheck::InThisJob);
             }
@@ -231,6 +234,7 @@ impl Engine {
             Step::EndHold(id) => self.holds.end(id, scheduler),
             Step::AddLeftover(leftover) => self.leftovers.add(*leftover, scheduler),
             Step::InspectLeftover(id) => self.leftovers.inspect(id, &*self.config.rules, scheduler),
+            Step::Release(key) => scheduler.release(key),
             Step::CheckUsersOf(companion) => self.check_users_of(&companion),
             Step::CheckExit(key) => self.exit_waits.check(key, scheduler),
             Step::Request(id) => {

@@ -7,6 +7,7 @@ use alloc::{boxed::Box, vec::Vec};
 
 use super::{
     Engine,
+    companion_index::has_companion,
     deadlines::Timer,
     leftovers::{Cause, Leftover},
     queries::{SharedQuery, Waiter},
@@ -14,8 +15,8 @@ use super::{
     step::{Caller, Step, WhenToCheck},
 };
 use crate::{
-    Action, Added, CarryOver, Ending, FilePath, FileVersion, Kind, LoggedFile, Observation, Origin,
-    Query, Role, Rules, Session, SessionFile, SessionInfo, SessionKey, StoredSession, StoredState,
+    Action, Added, CarryOver, Ending, FilePath, FileVersion, Kind, LoggedFile, Moment, Observation,
+    Origin, Query, Role, Session, SessionFile, SessionInfo, SessionKey, StoredSession, StoredState,
     Withdrawal, path,
     session::{SessionAction, SessionInput},
 };
@@ -67,6 +68,7 @@ impl Engine {
         match action {
             SessionAction::Observe => scheduler.check_again(key),
             SessionAction::WakeAt(due) => scheduler.set_timer(Timer::Session(key), due),
+            SessionAction::Reconfigure => self.configure(key, WhenToCheck::InThisJob),
             SessionAction::Search(request) => scheduler.ask(waiter, Query::Search(key, request)),
             SessionAction::ReadLocks => {
                 scheduler.ask(waiter, Query::LocksOnRecord(key));
@@ -107,8 +109,8 @@ impl Engine {
             SessionAction::Remove(proof, attempt) => {
                 scheduler.call(Caller::Session(key, attempt), Action::Remove(proof));
             }
-            SessionAction::RemoveCompanions(role, origin) => {
-                self.remove_companions(key, role, origin)
+            SessionAction::RemoveCompanions { role, origin, ended_at } => {
+                self.remove_companions(key, role, origin, ended_at)
             }
             SessionAction::RemoveDirectory(origin) => {
                 let cause = Cause { session: Some(key), owner: session.owner(), origin };
@@ -136,21 +138,32 @@ impl Engine {
         self.scheduler.emit(Action::End { key, ending, wait_for });
     }
 
-    fn remove_companions(&mut self, key: SessionKey, role: Role, origin: Origin) {
+    fn remove_companions(&mut self, key: SessionKey, role: Role, origin: Origin, ended_at: Moment) {
         let Some(session) = self.table.get(key) else { return };
         let Some(main_file) = main_file(session, role) else { return };
         let cause = Cause { session: Some(key), owner: session.owner(), origin };
         let rules = &*self.config.rules;
         let steps = Leftover::companions(main_file, role, cause, session.policy(), rules);
         self.scheduler.do_all_first(steps);
+        if !rules.companion_glob_prefixes(role, main_file).is_empty() {
+            self.companion_globs.search(
+                main_file,
+                role,
+                cause,
+                session,
+                ended_at,
+                &mut self.scheduler,
+            );
+        }
     }
 
     /// Returns the sessions that need this companion.
     pub(super) fn sessions_using(&self, companion: &[u8]) -> Vec<SessionKey> {
-        let mut keys = self.companions.sessions_with(companion);
+        let rules = &*self.config.rules;
+        let mut keys = Vec::from_iter(self.companions.sessions_with(companion));
         keys.retain(|key| {
-            let Some(session) = self.table.get(*key) else { return false };
-            companions_in_use(session, &*self.config.rules).iter().any(|path| **path == *companion)
+            let mut files = self.table.get(*key).into_iter().flat_map(files_with_companions);
+            files.any(|(role, file)| has_companion(rules, role, file, companion))
         });
         keys
     }
@@ -221,7 +234,11 @@ impl Engine {
     pub(super) fn configure(&mut self, key: SessionKey, when: WhenToCheck) {
         let Some(session) = self.table.get(key) else { return };
         let rules = &self.config.rules;
-        let companions = companions_in_use(session, &**rules);
+        let mut companions = Vec::new();
+        for (role, file) in files_with_companions(session) {
+            companions.extend(rules.companions_of(role, file));
+            companions.extend(rules.companion_glob_prefixes(role, file));
+        }
         self.companions.set(key, &companions);
         self.holds.reconsider(&companions, &mut self.scheduler);
         let policy = rules.policy(session.info(), session.path());
@@ -296,21 +313,21 @@ impl Engine {
     }
 }
 
-/// Returns the companions that must stay for this session's sake.
-fn companions_in_use(session: &Session, rules: &dyn Rules) -> Vec<FilePath> {
-    let mut companions = Vec::new();
+/// Returns those of the session's record and socket whose companions must stay for its sake.
+fn files_with_companions(session: &Session) -> Vec<(Role, &FilePath)> {
+    let mut files = Vec::new();
     // Even if the session has ended, a successor may have rewritten the record since it was last read.
     if session.holds_path()
         && let Some(record) = main_file(session, Role::Record)
     {
-        companions.extend(rules.companions_of(Role::Record, record));
+        files.push((Role::Record, record));
     }
     if !session.has_ended()
         && let Some(socket) = main_file(session, Role::Socket)
     {
-        companions.extend(rules.companions_of(Role::Socket, socket));
+        files.push((Role::Socket, socket));
     }
-    companions
+    files
 }
 
 /// Returns the session's record or its socket. A detached record has lost both paths to a successor.

@@ -53,6 +53,8 @@ pub(super) enum Step {
     EndHold(HoldId),
     AddLeftover(Box<Leftover>),
     InspectLeftover(LeftoverId),
+    /// Nothing more will be logged about this session by the part that has retained it.
+    Release(SessionKey),
     /// Check again whoever else has this companion.
     CheckUsersOf(FilePath),
     /// Look at the owner of this ended session.

@@ -148,7 +148,7 @@ impl SessionTable {
         let mut keys = Vec::new();
         for (_, key) in self.by_id.range((hash, 0)..=(hash, SessionKey::MAX)) {
             let session = &self.entries[key].session;
-            if *session.info().id == *id && session.kind().is_shown() {
+            if *session.info().id == *id && session.is_shown() {
                 keys.push(*key);
             }
         }

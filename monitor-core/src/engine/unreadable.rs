@@ -7,9 +7,10 @@ use alloc::{
 };
 use core::{ops::Bound, time::Duration};
 
-use super::{deadlines::Timer, scheduler::Scheduler};
+use super::{companion_index::has_companion, deadlines::Timer, scheduler::Scheduler};
 use crate::{
-    Action, Config, FilePath, KeepReason, LoggedFile, Moment, Role, SessionKey, Unreadable, path,
+    Action, Config, FilePath, KeepReason, LoggedFile, Moment, Role, Rules, SessionKey, Unreadable,
+    path,
 };
 
 /// A file that is being written looks broken for a moment. It is logged if it stays so this long.
@@ -20,7 +21,7 @@ struct Entry {
     problem: Unreadable,
     since: Moment,
     is_logged: bool,
-    /// These are the hashes of its companions' paths.
+    /// These are the hashes of its companions' paths, and of the beginnings of its globs for them.
     companions: Vec<u64>,
 }
 
@@ -60,18 +61,7 @@ impl UnreadableFiles {
         for hash in entry.companions.drain(..) {
             self.by_companion.remove(&(hash, path.clone()));
         }
-        // A file under a hidden name has lost its companions to whatever took its name.
-        let is_hidden = config.rules.path_before_hiding(path).is_some();
-        let companions =
-            if is_hidden { Vec::new() } else { config.rules.companions_of(role, path) };
-        for companion in companions {
-            // A wide glob can match two companions of one record, and then each seems to have the
-            // other. They must not keep each other in place.
-            if config.rules.role_of(&companion) == Some(role)
-                && config.rules.companions_of(role, &companion).contains(path)
-            {
-                continue;
-            }
+        for companion in companions_to_protect(path, role, &*config.rules) {
             let hash = path::hash(&companion);
             entry.companions.push(hash);
             self.by_companion.insert((hash, path.clone()));
@@ -93,11 +83,18 @@ impl UnreadableFiles {
     }
 
     /// Returns the files that have this companion. Any of them may be a living program's.
-    pub fn with_companion(&self, companion: &[u8]) -> impl Iterator<Item = (&FilePath, Role)> {
-        let hash = path::hash(companion);
-        let from_hash = self.by_companion.range((hash, FilePath::default())..);
-        let with_hash = from_hash.take_while(move |(other, _)| *other == hash);
-        with_hash.map(|(_, path)| (path, self.files[path].role))
+    pub fn with_companion(&self, companion: &[u8], rules: &dyn Rules) -> Vec<(FilePath, Role)> {
+        let mut files = Vec::new();
+        for hash in path::hashes_of_prefixes(companion) {
+            let from_hash = self.by_companion.range((hash, FilePath::default())..);
+            for (_, path) in from_hash.take_while(|(other, _)| *other == hash) {
+                let role = self.files[path].role;
+                if has_companion(rules, role, path, companion) {
+                    files.push((path.clone(), role));
+                }
+            }
+        }
+        files
     }
 
     pub fn get(&self, path: &[u8]) -> Option<(Role, &Unreadable)> {
@@ -124,4 +121,21 @@ impl UnreadableFiles {
         let temporary = next.into_iter().filter(|(_, entry)| entry.problem.may_be_temporary);
         temporary.map(|(path, entry)| (path.clone(), entry.role)).collect()
     }
+}
+
+/// Returns the companions of an unreadable file, and the beginnings of its globs for them.
+fn companions_to_protect(path: &FilePath, role: Role, rules: &dyn Rules) -> Vec<FilePath> {
+    // A file under a hidden name has lost its companions to whatever took its name.
+    if rules.path_before_hiding(path).is_some() {
+        return Vec::new();
+    }
+    let mut companions = rules.companions_of(role, path);
+    // A wide glob can match two companions of one record, and then each seems to have the other. They
+    // must not keep each other in place.
+    companions.retain(|companion| {
+        rules.role_of(companion) != Some(role)
+            || !rules.companions_of(role, companion).contains(path)
+    });
+    companions.extend(rules.companion_glob_prefixes(role, path));
+    companions
 }

@@ -93,8 +93,7 @@ impl CountedWait {
         }
         // The threshold must have passed on both clocks. The readings' clock includes pauses of the
         // monitor, and ours includes the time since the last reading.
-        let last_reading = seen.began + seen.lasted;
-        if last_reading.since(self.proven_from) >= threshold
+        if seen.read_at().since(self.proven_from) >= threshold
             && now.since(self.proof_counted_from) >= threshold
         {
             self.is_proven_stuck = true;

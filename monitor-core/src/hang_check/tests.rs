@@ -18,6 +18,7 @@ struct FakeOwner {
     cpu_time: u64,
     halt: Option<Halt>,
     waiting: Waiting,
+    has_workers: bool,
     /// This counts the calls of `halt`, which is the costly question.
     examinations: u32,
 }
@@ -36,6 +37,10 @@ impl HangObserver for FakeOwner {
         self.waiting
     }
 
+    fn has_listener_to_itself(&mut self) -> bool {
+        !self.has_workers
+    }
+
     fn has_beaten(&mut self) -> bool {
         false
     }
@@ -50,8 +55,13 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let owner =
-            FakeOwner { cpu_time: 0, halt: None, waiting: Waiting::Nobody, examinations: 0 };
+        let owner = FakeOwner {
+            cpu_time: 0,
+            halt: None,
+            waiting: Waiting::Nobody,
+            has_workers: false,
+            examinations: 0,
+        };
         Self { hang_check: HangCheck::begin(None, at_second(0)), owner, second: 0 }
     }
 
@@ -94,13 +104,23 @@ fn change_nothing(_: &mut FakeOwner, _: u64) {}
 /// Returns a reading, taken at `second`, of a connection that has certainly waited since second 0.
 fn proven_wait(second: u64) -> Waiting {
     let began = at_second(0);
-    Waiting::Somebody(Wait { began, lasted: ms(1000 * second), proven_from: began })
+    Waiting::Somebody(Wait {
+        began,
+        lasted: ms(1000 * second),
+        proven_from: began,
+        full_since: None,
+    })
 }
 
 /// Returns the same reading for a queue that could also be an overloaded server's.
 fn unproven_wait(second: u64) -> Waiting {
     let began = at_second(0);
-    Waiting::Somebody(Wait { began, lasted: ms(1000 * second), proven_from: at_second(second) })
+    Waiting::Somebody(Wait {
+        began,
+        lasted: ms(1000 * second),
+        proven_from: at_second(second),
+        full_since: None,
+    })
 }
 
 #[test]
@@ -324,7 +344,12 @@ fn a_wait_counts_only_if_the_readings_span_the_threshold_too() {
 /// Returns a reading that makes the wait seem long, as after a pause of the monitor.
 fn long_wait(began: u64, proven_from: u64) -> Waiting {
     let proven_from = at_second(proven_from);
-    Waiting::Somebody(Wait { began: at_second(began), lasted: ms(100_000), proven_from })
+    Waiting::Somebody(Wait {
+        began: at_second(began),
+        lasted: ms(100_000),
+        proven_from,
+        full_since: None,
+    })
 }
 
 #[test]
@@ -342,4 +367,42 @@ fn a_working_owners_queue_must_stand_still_for_the_threshold_on_our_own_clock() 
         owner.waiting = if second < 8 { long_wait(0, 0) } else { long_wait(0, 8) };
     });
     assert_eq!(symptom, Some((18, Symptom::NotAccepting)));
+}
+
+#[test]
+fn an_idle_owner_is_not_blamed_for_a_queue_that_its_workers_may_be_serving() {
+    let mut fixture = Fixture::new();
+    fixture.owner.has_workers = true;
+    assert_eq!(fixture.first_symptom(|owner, second| owner.waiting = unproven_wait(second)), None);
+}
+
+/// Returns the readings of a busy server's queue, which moves each second and has these lengths.
+fn moving_queue(length_at: impl Fn(u64) -> usize) -> impl FnMut(&mut FakeOwner, u64) {
+    let mut backlog: Option<Backlog> = None;
+    move |owner, second| {
+        let queue = queue(&[second as u32 + 1; 4][..length_at(second)], &[]);
+        let next = match backlog.take() {
+            Some(earlier) => earlier.then(queue, at_second(second)),
+            None => Backlog::begin(queue, at_second(second)),
+        };
+        owner.cpu_time += 1;
+        owner.waiting = Waiting::Somebody(backlog.insert(next).wait());
+    }
+}
+
+#[test]
+fn a_queue_that_stays_full_is_reported_although_it_moves() {
+    let has_room_at_4 = moving_queue(|second| if second == 4 { 3 } else { 4 });
+    assert_eq!(Fixture::new().first_symptom(has_room_at_4), Some((15, Symptom::BacklogFull)));
+    assert_eq!(Fixture::new().first_symptom(moving_queue(|_| 3)), None);
+}
+
+#[test]
+fn a_full_queue_stays_reported_after_a_restart_until_it_has_room() {
+    let mut fixture = Fixture::after_restart(Symptom::BacklogFull);
+    fixture.owner.waiting = Waiting::NotRead;
+    assert_eq!(fixture.check(), Some(Symptom::BacklogFull));
+    assert_eq!(fixture.first_symptom(moving_queue(|_| 4)), Some((0, Symptom::BacklogFull)));
+    moving_queue(|_| 3)(&mut fixture.owner, 0);
+    assert_eq!(fixture.check(), None);
 }

@@ -46,6 +46,7 @@ impl Session {
         self.update_record(seen, step);
         // The record has only now been read to have an endpoint, so this check did not probe it.
         if seen.probe.is_none() && self.info.endpoint.is_some() {
+            step.push(SessionAction::Reconfigure);
             step.check_again();
             return;
         }
@@ -208,7 +209,7 @@ impl Session {
         self.end_if_announced(ending, seen.tick, step);
 
         let is_dead = self.ended().is_some_and(Ended::is_dead);
-        if is_dead && has_successor && self.kind.is_shown() {
+        if is_dead && has_successor && self.is_shown() {
             let file =
                 if self.kind.is_socket() { SessionFile::Socket } else { SessionFile::Record };
             step.push(SessionAction::LogKept(file, KeepReason::Successor));

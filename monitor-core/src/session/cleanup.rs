@@ -128,8 +128,13 @@ impl Session {
         // A lock directory was retracted with all its files, so any at those paths are a successor's.
         if self.kind == Kind::Record && self.policy.ban.is_none() && !self.policy.lock_directory {
             let (Retraction::JustNow(origin) | Retraction::BeforeRestart(origin)) = retraction;
-            step.push(SessionAction::RemoveCompanions(Role::Record, origin));
+            self.remove_companions(Role::Record, origin, step);
         }
+    }
+
+    fn remove_companions(&self, role: Role, origin: Origin, step: &mut Step) {
+        let ended_at = may_remove::ended_at(self, step.now());
+        step.push(SessionAction::RemoveCompanions { role, origin, ended_at });
     }
 
     fn clean_up_socket(&mut self, found: Findings, step: &mut Step) {
@@ -172,7 +177,7 @@ impl Session {
             return;
         }
         // The companions go first, since after a crash only the socket's name would lead to them.
-        step.push(SessionAction::RemoveCompanions(Role::Socket, origin));
+        self.remove_companions(Role::Socket, origin, step);
         let attempt = Attempt { file: SessionFile::Socket, origin, follows_lock_report: false };
         step.push(SessionAction::Remove(Box::new(proof), attempt));
     }

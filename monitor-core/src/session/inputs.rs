@@ -87,7 +87,8 @@ impl Session {
                     socket.note_close(*closed);
                 }
             }
-            Hint::Exit { .. } | Hint::MaybeExit => {}
+            // This may be one of the processes between which the last search could not choose.
+            Hint::Exit { .. } | Hint::MaybeExit => self.owner.mark_doubt_stale(),
         }
         // Something has just happened, so earlier answers are stale, and more may happen very soon.
         self.waits.forget_answers();
@@ -171,7 +172,7 @@ impl Session {
     fn take_search(&mut self, result: &SearchResult, step: &mut Step) {
         self.waits.note_search_finished(result);
         let owner_before = self.owner();
-        let holder_before = self.holder();
+        let watched_before = (self.process_to_watch(), self.holder());
 
         // If the socket file was replaced during the search, what was found about it no longer applies.
         let is_same_socket = self.socket() == result.context.socket;
@@ -196,7 +197,9 @@ impl Session {
             socket.forget_holder(step.now());
         }
 
-        if self.owner() != owner_before || self.holder() != holder_before {
+        if self.owner() != owner_before
+            || (self.process_to_watch(), self.holder()) != watched_before
+        {
             self.watch(step);
         }
         step.check_again();
@@ -223,7 +226,7 @@ impl Session {
             None => self.holder_process(),
         };
         let Some(record) = &mut self.record else { return };
-        let finding = record.take_search(search, context, holder);
+        let finding = record.take_search(search, context, holder, self.policy.containers);
 
         // A session never changes the owner that its record names. Another process is a successor.
         if owner.is_some() || context.owner_ended {
@@ -232,7 +235,12 @@ impl Session {
         }
         record.note_first_owner_found();
         match finding {
-            Finding::Owner(process) => self.adopt(Some(process), step),
+            Finding::Owner(process) => {
+                if search.is_found_by_name(process) {
+                    self.make_part_of_program();
+                }
+                self.adopt(Some(process), step);
+            }
             Finding::Nobody => self.owner = Owner::Nobody,
             Finding::Unsure(doubt) => self.owner = Owner::Unsure { doubt, is_stale: false },
         }

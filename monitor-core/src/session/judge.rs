@@ -101,10 +101,7 @@ impl Session {
             // session. So the record can go before the ending is even logged, which is faster.
             self.clean_up(found, step);
             step.remove_record_before_logging();
-        } else if self.kind.is_shown()
-            && self.policy.has_state_directory
-            && self.policy.ban.is_none()
-        {
+        } else if self.is_shown() && self.policy.has_state_directory && self.policy.ban.is_none() {
             // A session that was never announced is known only by its files. If they went first, a
             // crash of the monitor would lose the death, so they stay until the ending is written.
             self.waits.await_storage(step);
@@ -183,7 +180,7 @@ impl Session {
         let is_stuck = was_stuck || step.now() >= stuck_at;
         self.phase = Phase::Doubt { since, is_stuck };
         self.announce(Some(doubt), step);
-        if self.kind.is_shown() && !was_stuck {
+        if self.is_shown() && !was_stuck {
             if is_stuck {
                 step.push(SessionAction::Stuck);
             } else {
@@ -200,7 +197,7 @@ impl Session {
 
     /// Announces the session as alive, or as indeterminate if there is a `doubt`.
     pub(super) fn announce(&self, doubt: Option<Doubt>, step: &mut Step) {
-        if self.kind.is_shown() {
+        if self.is_shown() {
             step.push(SessionAction::Announce(doubt));
         }
     }
@@ -211,7 +208,7 @@ impl Session {
             return;
         }
         self.phase = Phase::Ended(Box::new(Ended::new(self.kind, ending, step.now(), tick)));
-        if self.kind.is_shown() {
+        if self.is_shown() {
             step.push(SessionAction::End(ending));
         }
     }
@@ -237,7 +234,7 @@ impl Session {
     /// Asks the kernel to report the owner's exit and the socket's close. Either may have happened just
     /// before the watch was set, so another check follows.
     pub(super) fn watch(&self, step: &mut Step) {
-        step.push(SessionAction::Watch(self.owner(), self.holder()));
+        step.push(SessionAction::Watch(self.process_to_watch(), self.holder()));
         step.check_again();
     }
 }

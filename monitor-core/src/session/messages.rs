@@ -49,6 +49,8 @@ pub(crate) enum SessionAction {
     Observe,
     /// Send `Recheck` at this time. It replaces any earlier deadline.
     WakeAt(Moment),
+    /// Send `Configure` again, because the policy and the companions depend on the session's endpoint.
+    Reconfigure,
     Search(Box<SearchRequest>),
     ReadLocks,
     /// Find out whether any process is using any of these files.
@@ -77,7 +79,11 @@ pub(crate) enum SessionAction {
 
     Remove(Box<Proof>, Attempt),
     /// The record has gone, or the socket is about to, so its companions may go if nobody uses them.
-    RemoveCompanions(Role, Origin),
+    RemoveCompanions {
+        role: Role,
+        origin: Origin,
+        ended_at: Moment,
+    },
     /// The socket has gone, so its directory may go if it is empty and nobody uses it.
     RemoveDirectory(Origin),
     /// Undo the retraction of the record.

@@ -18,6 +18,7 @@
 //! The remaining files have either one of the session's parts, such as `record.rs`, or functions that
 //! answer one question about a session and change nothing, such as `succession.rs`.
 
+mod candidates;
 mod check;
 mod cleanup;
 mod ended;
@@ -75,6 +76,8 @@ pub struct Session {
     waits: Waits,
     /// The owner was seen running, or the socket was seen bound, since the monitor started.
     was_seen_living: bool,
+    /// The record's owner has a session of its own, which the registry finds by its name.
+    is_part_of_program: bool,
     /// The evidence from the last check that did not have to wait for a search.
     evidence: Option<Evidence>,
 }
@@ -121,6 +124,7 @@ impl Session {
             inherited: None,
             waits: Waits::default(),
             was_seen_living: false,
+            is_part_of_program: false,
             evidence: None,
         };
         if kind.has_record() {
@@ -189,6 +193,18 @@ impl Session {
 
     pub fn kind(&self) -> Kind {
         self.kind
+    }
+
+    /// Whether users see this as a session. One that they do not see is still removed when it is dead.
+    pub fn is_shown(&self) -> bool {
+        self.kind.is_shown() && !self.is_part_of_program
+    }
+
+    /// Keeps a new record from being a second session of a program that was found by its name.
+    pub(crate) fn make_part_of_program(&mut self) {
+        if self.is_resolving() {
+            self.is_part_of_program = true;
+        }
     }
 
     pub fn policy(&self) -> &Policy {
@@ -300,6 +316,11 @@ impl Session {
 
     fn ended_mut(&mut self) -> Option<&mut Ended> {
         if let Phase::Ended(ended) = &mut self.phase { Some(ended) } else { None }
+    }
+
+    /// Returns the process whose exit is worth a check: the owner, or else one that may be the owner.
+    fn process_to_watch(&self) -> Option<Process> {
+        self.owner().or_else(|| self.record.as_ref()?.candidate_to_watch())
     }
 
     fn holder(&self) -> Option<Holder> {

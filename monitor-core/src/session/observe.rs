@@ -7,7 +7,7 @@
 use super::Session;
 use crate::{
     ConnectProbe, Content, Doubt, FilePath, KeepReason, Liveness, NamedHost, Observation, Observer,
-    Reading, Rules, SessionFile, lock_directory::LockDirectory, path,
+    Reading, Rules, SessionFile, SessionInfo, Usage, lock_directory::LockDirectory, path,
 };
 
 /// The record comes first, so that an owner that runs afterwards also ran when that version was
@@ -33,7 +33,16 @@ pub fn observe(session: &Session, observer: &mut impl Observer, rules: &dyn Rule
         lock_directory = Some(examine_lock_directory(session, observer, rules));
     }
 
-    let elsewhere = why_owner_may_be_elsewhere(session, record.as_ref(), observer);
+    let info = match &record {
+        Some(Reading::File { content: Content::Parsed(info), .. }) => info,
+        _ => &session.info,
+    };
+    let (elsewhere, elsewhere_unless_found) = match where_owner_may_be(info, observer) {
+        Whereabouts::Here => (None, None),
+        Whereabouts::HereIfFound(_) if session.owner.was_ever_found() => (None, None),
+        Whereabouts::HereIfFound(doubt) => (None, Some(doubt)),
+        Whereabouts::Unknown(doubt) => (Some(doubt), None),
+    };
     let inherited = session.inherited.as_ref();
     Observation {
         record,
@@ -44,6 +53,7 @@ pub fn observe(session: &Session, observer: &mut impl Observer, rules: &dyn Rule
         inheritor_let_go: inherited.is_some_and(|claim| claim.may_have_closed(observer)),
         lock_directory,
         elsewhere,
+        elsewhere_unless_found,
         guarded: observer.is_guarded(),
         tick: observer.tick(),
     }
@@ -72,7 +82,18 @@ fn check_owner(session: &Session, observer: &mut impl Observer) -> Option<Livene
     // The first check after a reported exit is the one that removes the record, so it must be fast.
     // Only the later ones, which poll for the exit to complete, need to read /proc.
     let awaits_end_of_exit = session.waits.is_polling() || session.is_handing_over();
-    session.owner.check(observer, session.names_owner(), awaits_end_of_exit)
+    let owner = session.owner.check(observer, session.names_owner(), awaits_end_of_exit)?;
+    if !owner.has_ended() || session.has_ended() {
+        return Some(owner);
+    }
+    // The record's real owner may be out of sight, with only its lock to show that it runs.
+    match observer.owner_lock() {
+        Usage::Unused => Some(owner),
+        // An exiting process keeps its locks until it has closed its descriptors.
+        _ if owner == Liveness::Exiting => Some(Liveness::SeemsExiting),
+        Usage::InUse => Some(Liveness::Unknown(Doubt::PidInvisible)),
+        Usage::Unknown(doubt) => Some(Liveness::Unknown(doubt)),
+    }
 }
 
 /// Returns `None` if the session has no endpoint.
@@ -115,25 +136,32 @@ fn examine_lock_directory(
     LockDirectory::examine(&path, &observer.directory(&path), &session.path, session.uid, rules)
 }
 
-/// Returns why the owner may run on another host, where none of our checks can see it.
-fn why_owner_may_be_elsewhere(
-    session: &Session,
-    record: Option<&Reading>,
-    observer: &impl Observer,
-) -> Option<Doubt> {
-    let host = match record {
-        Some(Reading::File { content: Content::Parsed(info), .. }) => info.host,
-        _ => session.info.host,
+/// Whether the owner may run on another host, where none of our checks can see it.
+enum Whereabouts {
+    Here,
+    /// Only a process with the record's pid and its start time can show that the owner is here.
+    HereIfFound(Doubt),
+    Unknown(Doubt),
+}
+
+fn where_owner_may_be(info: &SessionInfo, observer: &impl Observer) -> Whereabouts {
+    if info.host == NamedHost::Other {
+        return Whereabouts::Unknown(Doubt::OtherHost);
+    }
+    // A socket file names no host, and another host's live socket probes as unbound from here.
+    if observer.is_remote(SessionFile::Socket) {
+        return Whereabouts::Unknown(Doubt::NetworkFilesystem);
+    }
+    let is_remote = observer.is_remote(SessionFile::Record);
+    let doubt = match info.host {
+        NamedHost::Unnamed if is_remote => return Whereabouts::Unknown(Doubt::NetworkFilesystem),
+        NamedHost::SameMachineId if is_remote => Doubt::NetworkFilesystem,
+        NamedHost::NoMachineId => Doubt::OtherHost,
+        _ => return Whereabouts::Here,
     };
-    if host == NamedHost::Other {
-        return Some(Doubt::OtherHost);
+    if info.pid.is_some() && info.start_time.is_some() {
+        Whereabouts::HereIfFound(doubt)
+    } else {
+        Whereabouts::Unknown(doubt)
     }
-    // A record that names this host can be trusted even on a network filesystem. A socket file there
-    // never can: it names no host, and another host's live socket probes as unbound from here.
-    if observer.is_remote(SessionFile::Socket)
-        || (host != NamedHost::This && observer.is_remote(SessionFile::Record))
-    {
-        return Some(Doubt::NetworkFilesystem);
-    }
-    None
 }

@@ -7,7 +7,7 @@
 
 use alloc::boxed::Box;
 
-use super::record_lock::RecordLock;
+use super::{candidates::Candidates, record_lock::RecordLock};
 use crate::{
     Doubt, FileVersion, Moment, Observation, OwnerSearch, Process, SearchContext, StoredFacts,
     owner::Finding,
@@ -29,7 +29,9 @@ pub struct Record {
     /// A version whose pid several processes had, each in its own pid namespace. Any of them may have
     /// written it, so it does not become the survivor's when the others exit.
     contested_version: Option<Box<FileVersion>>,
-    /// What that search found out, if it was made after the owner's death and settled nothing.
+    /// This is set only in a registry with `containers`, and only while the owner is in doubt.
+    candidates: Option<Box<Candidates>>,
+    /// What the last search found out, if it was made after the owner's death and settled nothing.
     last_writer: Option<LastWriter>,
     /// A search has shown that the file belongs to a successor.
     is_successors: bool,
@@ -54,6 +56,7 @@ impl Record {
             owners_version: NO_VERSION,
             searched_version: NO_VERSION,
             contested_version: contested_version.map(Box::new),
+            candidates: None,
             last_writer: None,
             is_successors: false,
             lock,
@@ -140,6 +143,11 @@ impl Record {
         self.last_writer = None;
     }
 
+    /// Returns one of the processes that may have written the record, if it is not known which did.
+    pub fn candidate_to_watch(&self) -> Option<Process> {
+        self.candidates.as_ref()?.one_to_watch()
+    }
+
     /// Takes the result of a search for the process that the record names, and returns whom it shows.
     /// `holder` is the process that has the record's socket open. The caller must go on to call
     /// `note_first_owner_found` or `decide_who_rewrote`.
@@ -148,9 +156,18 @@ impl Record {
         search: &OwnerSearch,
         context: SearchContext,
         holder: Option<Process>,
+        is_from_container: bool,
     ) -> Finding {
         let version = context.version.unwrap_or(self.owners_version);
+        let mut search = search.clone();
+        let mut candidates = self.candidates.take().map(|candidates| *candidates);
+        if is_from_container && let OwnerSearch::Pid(search) = &mut search {
+            candidates = Candidates::narrow(candidates, search, version);
+        }
         let finding = search.conclude(context, holder, self.contested_version() == Some(version));
+        if matches!(finding, Finding::Unsure(_)) {
+            self.candidates = candidates.map(Box::new);
+        }
         if finding == Finding::Unsure(Doubt::PidAmbiguous) {
             self.contested_version = Some(Box::new(version));
         }

@@ -8,8 +8,8 @@ use core::time::Duration;
 
 use super::{Session, evidence, owner::Owner, socket::Socket};
 use crate::{
-    Endpoint, InheritedSocket, Liveness, Moment, Naming, Observation, Reading, SearchContext,
-    SearchRequest,
+    Endpoint, InheritedSocket, Liveness, Moment, NamedHost, Naming, Observation, Reading,
+    SearchContext, SearchRequest,
 };
 
 /// A launcher may write a record this long before it starts the process that the record is for.
@@ -110,6 +110,9 @@ fn naming(session: &Session, seen: &Observation) -> Naming {
     Naming::Pid {
         pid,
         start_time: session.info.start_time,
+        namespace: session.info.pid_namespace,
+        names_this_host: session.info.host.is_certainly_this()
+            || session.info.host == NamedHost::SameMachineId,
         holder: if seen.is_bound() { session.holder_process() } else { None },
         except: if seen.owner_has_ended() { session.owner() } else { None },
     }
@@ -132,6 +135,8 @@ fn context(session: &Session, seen: &Observation, now: Moment) -> SearchContext 
         early: session.info.starting || was_just_written(session, seen, now),
         owner_ended,
         after,
+        is_from_earlier_boot: session.info.host == NamedHost::ThisInEarlierBoot,
+        doubt_unless_found: seen.elsewhere_unless_found,
     }
 }
 

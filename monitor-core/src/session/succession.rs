@@ -77,12 +77,18 @@ fn describes_another_session(
     // learnt a new form of endpoint. A field that only appears in that way is no sign of a successor.
     let is_same_file = version == record.owners_version();
 
-    let is_endpoint_newly_read = is_same_file && old.endpoint.is_none();
-    if new.endpoint != old.endpoint && !is_endpoint_newly_read {
+    // A program may also write its record first, and add its endpoint once it has bound that.
+    let is_same_run = new.start_time.is_some() && new.start_time == old.start_time;
+    let has_gained_endpoint =
+        old.endpoint.is_none() && (is_same_file || (is_same_run && !session.has_ended()));
+    if new.endpoint != old.endpoint && !has_gained_endpoint {
         return true;
     }
     let has_changed_host = (new.host == NamedHost::Other) != (old.host == NamedHost::Other);
     if has_changed_host && !is_same_file {
+        return true;
+    }
+    if old.pid_namespace.is_some_and(|old| new.pid_namespace.is_some_and(|new| new != old)) {
         return true;
     }
     match (old.start_time, new.start_time) {

@@ -71,6 +71,8 @@ struct Server {
     waiting: Waiting,
     /// The first client had really waited this long at the last reading.
     first_clients_wait: Duration,
+    /// This is the time of the last reading that found room in the queue.
+    last_read_with_room: Duration,
 }
 
 impl HangObserver for Server {
@@ -84,6 +86,10 @@ impl HangObserver for Server {
 
     fn waiting(&mut self) -> Waiting {
         self.waiting
+    }
+
+    fn has_listener_to_itself(&mut self) -> bool {
+        true
     }
 
     fn has_beaten(&mut self) -> bool {
@@ -108,6 +114,7 @@ impl Server {
             backlog: None,
             waiting: Waiting::NotRead,
             first_clients_wait: Duration::ZERO,
+            last_read_with_room: Duration::ZERO,
         }
     }
 
@@ -163,6 +170,9 @@ impl Server {
     /// Reads the accept queue as `sock_diag` shows it, where a client that has closed its socket is
     /// 0.
     fn read_queue(&mut self, now: Moment) {
+        if self.queue.len() < self.capacity {
+            self.last_read_with_room = self.uptime;
+        }
         let Some(first_client) = self.queue.front() else {
             self.backlog = None;
             self.waiting = Waiting::Nobody;
@@ -196,6 +206,7 @@ impl Server {
                 self.time_in_state()
             }
             (Symptom::NotAccepting, _) => self.first_clients_wait,
+            (Symptom::BacklogFull, _) => self.uptime - self.last_read_with_room,
             (Symptom::Silent, _) => self.uptime - self.last_heartbeat,
             _ => Duration::ZERO,
         }
@@ -230,7 +241,15 @@ fn check_no_false_alarm(server: &Server, report: Report) {
         Some(halt @ (Symptom::Stopped | Symptom::Frozen)) => {
             assert!(server.duration_of(halt) >= UNRESPONSIVE_AFTER || report.watched_for.is_zero());
         }
+        Some(Symptom::BacklogFull) => {
+            assert!(server.duration_of(Symptom::BacklogFull) >= UNRESPONSIVE_AFTER);
+        }
         Some(Symptom::Silent) | None => {}
+    }
+    // A server that works can still be overloaded. The last reading must have shown that.
+    if report.symptom == Some(Symptom::BacklogFull) {
+        assert!(server.duration_of(Symptom::BacklogFull) > PERIOD || report.watched_for.is_zero());
+        return;
     }
     if report.symptom == Some(Symptom::Silent) {
         assert!(server.duration_of(Symptom::Silent) >= HEARTBEAT);
@@ -270,11 +289,16 @@ fn check_nothing_missed(server: &Server, report: Report) {
         assert!(report.symptom.is_some_and(|symptom| symptom != Symptom::Silent));
     }
 
+    let has_stayed_in_state = server.time_in_state() > UNRESPONSIVE_AFTER + SLACK;
+    if has_stayed_in_state && is_overdue(Symptom::BacklogFull, UNRESPONSIVE_AFTER) {
+        assert!(report.symptom.is_some_and(|symptom| symptom != Symptom::Silent));
+    }
+
     if is_overdue(Symptom::Silent, 2 * HEARTBEAT) {
         assert!(report.symptom.is_some());
     }
     if let Some(earlier) = report.earlier
-        && earlier != Symptom::NotAccepting
+        && !matches!(earlier, Symptom::NotAccepting | Symptom::BacklogFull)
         && is_overdue(earlier, HEARTBEAT)
     {
         assert!(report.symptom.is_some());
@@ -355,7 +379,13 @@ fn a_symptom_is_raised_only_once_it_has_lasted_and_is_always_raised_and_cleared(
             Err(_) => panic!("the run with the seed {seed} has failed"),
         }
     }
-    for symptom in [Symptom::Stopped, Symptom::Frozen, Symptom::NotAccepting, Symptom::Silent] {
+    for symptom in [
+        Symptom::Stopped,
+        Symptom::Frozen,
+        Symptom::NotAccepting,
+        Symptom::BacklogFull,
+        Symptom::Silent,
+    ] {
         assert!(raised.contains(&symptom), "the runs are too tame");
     }
 }

@@ -33,24 +33,23 @@ pub struct RegistryStatus {
     reap: bool,
     last_scan: Option<Time>,
     errors: Vec<String>,
+    warnings: Vec<String>,
 }
 
 /// Returns the status of each registry by its name, as far as the caller may see it.
 pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, RegistryStatus> {
+    let visible = |messages: Vec<(u32, String)>| {
+        messages.into_iter().filter(|(uid, _)| caller.sees(*uid)).map(|(_, text)| text).collect()
+    };
     let mut registries = BTreeMap::new();
     for handle in monitor.registries() {
-        let mut errors = Vec::new();
-        for (uid, error) in handle.health().errors {
-            if caller.sees(uid) {
-                errors.push(error);
-            }
-        }
         let status = RegistryStatus {
             counts: Counts::default(),
             stalled: handle.is_stalled(caller.scope),
             reap: handle.registry.reap,
             last_scan: handle.last_scan(),
-            errors,
+            errors: visible(handle.health().errors),
+            warnings: visible(handle.warnings()),
         };
         registries.insert(handle.registry.name.clone(), status);
     }

@@ -10,6 +10,7 @@ mod journald;
 mod presets;
 mod run;
 mod sweep;
+mod traces;
 mod watchdog;
 
 use std::{

@@ -5,7 +5,7 @@
 use std::io::{Write, stdout};
 
 use super::{Completion, Exit, narrate, usage};
-use crate::config::{PRESETS, Preset};
+use crate::config::{AGENTS, PRESETS, Preset};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,15 +14,21 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Completion {
-    match &args.name {
-        Some(name) => {
-            let preset = Preset::named(name).map_err(usage)?;
-            write!(stdout(), "[[registry]]\n{}", preset.keys())?;
+    match args.name.as_deref() {
+        Some(name) if name == AGENTS.name => {
+            let tables = Vec::from_iter(AGENTS.members().into_iter().map(table));
+            write!(stdout(), "{}", tables.join("\n"))?;
         }
+        Some(name) => write!(stdout(), "{}", table(Preset::named(name).map_err(usage)?))?,
         None => {
-            let rows = PRESETS.map(|preset| [preset.name.to_owned(), preset.about().summary]);
+            let mut rows = vec![[AGENTS.name.to_owned(), AGENTS.summary()]];
+            rows.extend(PRESETS.map(|preset| [preset.name.to_owned(), preset.about().summary]));
             narrate::table(["PRESET", "WATCHES"], rows)?;
         }
     }
     Ok(Exit::Yes)
+}
+
+fn table(preset: Preset) -> String {
+    format!("[[registry]]\n{}", preset.keys())
 }

@@ -22,16 +22,17 @@ use tokio::{
     sync::watch,
 };
 
-use super::{Completion, Exit, block_on, journald::JournaldForwarder, usage};
+use super::{Completion, Exit, block_on, journald::JournaldForwarder, traces, usage};
 use crate::{
     api,
     config::{Config, ConfigArgs, paths},
     driver::Services,
-    events::EventStore,
+    events::{EventStore, note_boot},
     evidence::{HOST, Host, is_at_least},
     monitor::{Handle, Monitor},
     pool::is_making_progress,
     process_finder::ProcessFinder,
+    registry::writer::EARLIER_BOOTS,
     sources::{Source, Sources},
     sys::{identity, priority, raw, waker::Waker},
     trees::Trees,
@@ -104,6 +105,7 @@ async fn serve_until_stopped(
     let audience = if identity::is_root() { Audience::Everyone } else { Audience::OwnUser };
     let socket = ApiSocket::bind(&socket_path, audience)?;
     let event_store = Arc::new(EventStore::open(state_dir, config.settings.limits)?);
+    EARLIER_BOOTS.get_or_init(|| note_boot(state_dir));
     let sources =
         Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
     // Before Linux 5.19, `unprivileged_bpf_disabled` also forbids the use of a map that is open.
@@ -138,6 +140,11 @@ async fn serve_until_stopped(
     tokio::spawn(check_for_drops(monitor.services.sources.clone(), Waker::new()?));
     let (request_reload, reload_requests) = watch::channel(());
     tokio::spawn(announce_when_ready(monitor.clone(), socket_path));
+    if args.watched.is_empty() {
+        let watched: Vec<String> = monitor.names().iter().map(|name| name.to_string()).collect();
+        let thread = std::thread::Builder::new().name("preset-hint".into());
+        thread.spawn(move || traces::mention_unwatched_agents(&watched))?;
+    }
     tokio::spawn(reload_on_request(monitor.clone(), args.watched, reload_requests));
     if let Some(limit) = sd_notify::watchdog_enabled() {
         tokio::spawn(feed_watchdog(monitor.clone(), limit / 3));

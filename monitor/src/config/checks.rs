@@ -28,7 +28,13 @@ const RECORD_KEYS: &[&str] = &[
     "endpoint",
     "start_time",
     "host",
+    "host_aliases",
+    "machine_id",
+    "boot_id",
+    "pid_namespace",
+    "containers",
     "comm",
+    "owner_lock",
     "require",
     "require_string",
     "match",
@@ -41,11 +47,16 @@ const RECORD_KEYS: &[&str] = &[
     "reap_missing",
     "fields",
     "heartbeat",
+    "heartbeat_file",
 ];
 /// These keys need a record that holds more than a pid.
 const CONTENT_KEYS: &[&str] = &[
     "start_time",
     "host",
+    "host_aliases",
+    "machine_id",
+    "boot_id",
+    "pid_namespace",
     "require",
     "require_string",
     "match",
@@ -76,8 +87,8 @@ impl Registry {
         ensure!(!self.name.contains('/'), "a name cannot contain `/`");
         ensure!(self.command.is_none() || self.processes.is_some(), "`command` needs `processes`");
         ensure!(
-            self.processes.is_none() || !self.has_files(),
-            "`processes` is for sessions with no files, so `records` and `sockets` need another registry"
+            self.exclude_command.is_none() || self.processes.is_some(),
+            "`exclude_command` needs `processes`"
         );
         self.check_pointers()?;
         self.check_templates()?;
@@ -97,6 +108,12 @@ impl Registry {
         }
         if self.format == Format::Text {
             self.check_text_format()?;
+        }
+        if self.format == Format::None {
+            ensure!(
+                self.has_pid_in_path() || self.endpoint_template.is_some(),
+                "`format = \"none\"` needs a `path_pattern` with a group named `pid`, or an `endpoint`"
+            );
         }
         if self.lock_directory
             && let Some(glob) = self.records.iter().find(|glob| glob.is_shallow())
@@ -134,6 +151,12 @@ impl Registry {
             ensure!(
                 !text.starts_with(['~', '$']) && !has_scheme,
                 "the endpoint `{text}` must be a plain path, absolute or relative to the record's directory"
+            );
+        }
+        for Template(text) in self.owner_lock.iter().chain(&self.heartbeat_file) {
+            ensure!(
+                !text.is_empty() && !text.starts_with(['~', '$']),
+                "`{text}` must be a plain path, absolute or relative to the record's directory"
             );
         }
         self.check_companions(&self.companions, Role::Record)?;
@@ -182,6 +205,7 @@ impl Registry {
             .into_iter()
             .filter(|pointer| !pointer.is_empty())
             .chain(self.id.iter().chain(&self.start_time).chain(&self.host))
+            .chain(self.machine_id.iter().chain(&self.boot_id).chain(&self.pid_namespace))
             .chain(self.require.iter().chain(&self.require_string))
             .chain(self.fields.values())
             .chain(conditions.into_iter().flat_map(BTreeMap::keys))
@@ -192,17 +216,21 @@ impl Registry {
         self.id_template
             .iter()
             .chain(&self.endpoint_template)
+            .chain(&self.owner_lock)
+            .chain(&self.heartbeat_file)
             .chain(&self.companions)
             .chain(&self.socket_companions)
     }
 
     fn reads_pid(&self) -> bool {
-        self.format == Format::Pidfile || !self.pid.is_empty()
+        let has_pid_in_content =
+            self.format == Format::Pidfile || (self.has_fields() && !self.pid.is_empty());
+        has_pid_in_content || self.has_pid_in_path()
     }
 
     /// Whether a record can have an endpoint, from its content or from the template.
     fn has_endpoints(&self) -> bool {
-        let reads_endpoint = self.format != Format::Pidfile && !self.endpoint.is_empty();
+        let reads_endpoint = self.has_fields() && !self.endpoint.is_empty();
         reads_endpoint || self.endpoint_template.is_some()
     }
 
@@ -234,7 +262,7 @@ impl Registry {
                 }
             }
         };
-        if self.processes.is_some() {
+        if !self.has_files() {
             let reason = "the registry has no files";
             mark_unused(
                 &["id", "exclude", "path_pattern", "assume_local", "grace", "protected"],
@@ -250,9 +278,13 @@ impl Registry {
                 mark_unused(&["id"], "a socket has no JSON to point into");
             }
         }
-        if self.format == Format::Pidfile {
-            mark_unused(CONTENT_KEYS, "a pidfile holds a pid and nothing else");
-            let reason = "a pidfile has nothing to point into";
+        if !self.has_fields() {
+            let (content, reason) = if self.format == Format::Pidfile {
+                ("a pidfile holds a pid and nothing else", "a pidfile has nothing to point into")
+            } else {
+                ("the content is not read", "the content is not read")
+            };
+            mark_unused(CONTENT_KEYS, content);
             mark_unused(&["pid"], reason);
             if self.id.is_some() {
                 mark_unused(&["id"], reason);
@@ -264,11 +296,13 @@ impl Registry {
         if self.format != Format::Text {
             mark_unused(&["pattern"], "it needs `format = \"text\"`");
         }
-        if !self.uses_path_pattern() {
+        let names_owner = !self.records.is_empty() && self.has_pid_in_path();
+        if !names_owner && !self.uses_path_pattern() {
             mark_unused(&["path_pattern"], "no template has one of its groups");
         }
         if !self.reads_pid() {
-            mark_unused(&["start_time", "comm"], "no pid is read");
+            let keys = ["start_time", "comm", "pid_namespace", "containers"];
+            mark_unused(&keys, "no pid is read");
         }
         if self.owner_env.is_none() {
             mark_unused(&["owner_launchers", "starting"], "it needs `owner_env`");
@@ -284,7 +318,14 @@ impl Registry {
             mark_unused(&["companions"], "they go with the lock's directory");
         }
         if self.assume_local {
-            mark_unused(&["host"], "`assume_local` overrides it");
+            let keys = ["host", "host_aliases", "machine_id", "boot_id"];
+            mark_unused(&keys, "`assume_local` overrides it");
+        }
+        if self.host.is_none() {
+            mark_unused(&["host_aliases"], "it needs `host`");
+        }
+        if self.heartbeat.0.is_zero() {
+            mark_unused(&["heartbeat_file"], "it needs `heartbeat`");
         }
         if !self.reap {
             mark_unused(REMOVAL_KEYS, "`reap = false` removes nothing");

@@ -29,13 +29,26 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use presenced_api::{LOCAL, Period};
 pub use presenced_core::Role;
-pub use presets::{PRESETS, Preset};
+pub use presets::{AGENTS, PRESETS, Preset};
 pub use registry::{Format, Registry};
 use serde::Deserialize;
 
 const FILE_SIZE_LIMIT: u64 = 1 << 20;
 /// With a shorter `sweep_interval`, the periodic check would take a whole core.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
+/// These keys mean the same for every tool, so they can be given once for a group of presets.
+const GROUP_KEYS: [&str; 10] = [
+    "users",
+    "tree",
+    "orphans_after",
+    "spare",
+    "unresponsive_after",
+    "reap",
+    "grace",
+    "close_grace",
+    "protected",
+    "assume_local",
+];
 
 /// Where the configuration comes from. A reload reads it again.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -44,13 +57,19 @@ pub struct ConfigArgs {
     #[arg(value_name = "DIR")]
     pub dirs: Vec<PathBuf>,
 
-    /// Watch a well-known program's files. `presenced presets` lists them. It can be repeated
+    /// Watch a well-known program, or with `agents` seven agent tools. `presenced presets` lists them. It can be repeated
     #[arg(long = "preset", value_name = "NAME")]
     pub presets: Vec<String>,
 
     /// The configuration file [default: /etc/presenced/config.toml, or its XDG equivalent]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+impl ConfigArgs {
+    pub fn is_empty(&self) -> bool {
+        self.dirs.is_empty() && self.presets.is_empty() && self.config.is_none()
+    }
 }
 
 pub struct Config {
@@ -61,6 +80,8 @@ pub struct Config {
     pub claims: Arc<Registry>,
     /// The uids that may read what root may.
     pub observers: Vec<u32>,
+    /// The registries that the preset `agents` stands for, until they are added to `registries`.
+    agents: Vec<Registry>,
 }
 
 /// The settings that apply to every registry.
@@ -123,14 +144,18 @@ impl Config {
         config.file = path;
         for name in BTreeSet::from_iter(&args.presets) {
             let keys = toml::Table::from_iter([("preset".to_owned(), name.as_str().into())]);
-            let registry =
-                Registry::from_table(keys).with_context(|| format!("--preset {name}"))?;
-            config.registries.push(Arc::new(registry));
+            config.add_table(keys).with_context(|| format!("--preset {name}"))?;
         }
         for dir in &args.dirs {
             let registry =
                 Registry::for_directory(dir).with_context(|| dir.display().to_string())?;
             config.registries.push(Arc::new(registry));
+        }
+        // A registry of the same name stands in for one of the group's, so that one can have other keys.
+        for registry in std::mem::take(&mut config.agents) {
+            if config.registries.iter().all(|other| other.name != registry.name) {
+                config.registries.push(Arc::new(registry));
+            }
         }
         let mut names = HashSet::new();
         for registry in &config.registries {
@@ -140,6 +165,34 @@ impl Config {
         }
         config.share_globs_between_registries();
         Ok(config)
+    }
+
+    fn add_table(&mut self, table: toml::Table) -> Result<()> {
+        if table.get("preset").and_then(toml::Value::as_str) != Some(AGENTS.name) {
+            self.registries.push(Arc::new(Registry::from_table(table)?));
+            return Ok(());
+        }
+        for key in table.keys() {
+            ensure!(
+                key == "preset" || GROUP_KEYS.contains(&key.as_str()),
+                "`{key}` needs a registry with one tool's preset. Beside `{}`, there can be {}",
+                AGENTS.name,
+                GROUP_KEYS.join(", ")
+            );
+        }
+        for preset in AGENTS.members() {
+            let mut table = table.clone();
+            table.insert("preset".to_owned(), preset.name.into());
+            // The group may forbid removals, but must not allow them where a tool needs its stale files.
+            if table.get("reap") == Some(&true.into()) {
+                table.remove("reap");
+            }
+            let mut registry = Registry::from_table(table)?;
+            // A key is worth writing for the group even if some of its members have no use for it.
+            registry.written_keys.clear();
+            self.agents.push(registry);
+        }
+        Ok(())
     }
 
     /// Companions and the files in a lock directory are removed with a record, unless they are another
@@ -188,22 +241,23 @@ impl Config {
             limits.ring_bytes >= 4096 && limits.ring_bytes.is_power_of_two(),
             "limits.ring_bytes must be a power of two, and at least 4096"
         );
-        let mut registries = Vec::new();
+        let unresponsive_after = unresponsive_after.unwrap_or(Period(Duration::from_secs(10)));
+        let mut config = Self {
+            file: None,
+            settings: Settings { sweep_interval, stuck_after, limits },
+            registries: Vec::new(),
+            claims: Arc::new(Registry::local(unresponsive_after)),
+            observers: observers.iter().map(uid_of).collect::<Result<_>>().context("observers")?,
+            agents: Vec::new(),
+        };
         for (index, table) in registry.into_iter().enumerate() {
             let label = match table.get("name").or(table.get("preset")).and_then(|v| v.as_str()) {
                 Some(name) => format!("registry `{name}`"),
                 None => format!("registry number {}", index + 1),
             };
-            registries.push(Arc::new(Registry::from_table(table).context(label)?));
+            config.add_table(table).context(label)?;
         }
-        let unresponsive_after = unresponsive_after.unwrap_or(Period(Duration::from_secs(10)));
-        Ok(Self {
-            file: None,
-            settings: Settings { sweep_interval, stuck_after, limits },
-            registries,
-            claims: Arc::new(Registry::local(unresponsive_after)),
-            observers: observers.iter().map(uid_of).collect::<Result<_>>().context("observers")?,
-        })
+        Ok(config)
     }
 }
 

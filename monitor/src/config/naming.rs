@@ -4,11 +4,15 @@
 //! The record parser and the workers call these methods. None of them touches the filesystem.
 
 use std::{
+    ffi::OsStr,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::{Registry, Role, template::Template};
+use super::{
+    Registry, Role,
+    template::{NameGlob, Template, find_group},
+};
 
 impl Registry {
     /// Returns the id of a session whose record gives none, or that has only a socket.
@@ -28,31 +32,68 @@ impl Registry {
 
     /// Returns the endpoint that the registry's template gives to a record that names none.
     pub fn endpoint_at(&self, record: &Path) -> Option<PathBuf> {
-        let name = self.endpoint_template.as_ref()?.expand(record, self.path_pattern.as_ref())?;
+        self.path_beside(record, self.endpoint_template.as_ref()?)
+    }
+
+    /// Returns the file that this record's owner keeps locked.
+    pub fn owner_lock_at(&self, record: &Path) -> Option<PathBuf> {
+        self.path_beside(record, self.owner_lock.as_ref()?)
+    }
+
+    /// Returns the file whose changes are this record's heartbeat, if that is not the record itself.
+    pub fn heartbeat_file_at(&self, record: &Path) -> Option<PathBuf> {
+        self.path_beside(record, self.heartbeat_file.as_ref()?)
+    }
+
+    /// Expands a template for a path, which may be relative to the record's directory.
+    fn path_beside(&self, record: &Path, template: &Template) -> Option<PathBuf> {
+        let name = template.expand(record, self.path_pattern.as_ref())?;
         Some(record.parent()?.join(name).components().collect())
     }
 
-    /// Returns the paths of the files that are removed with this record.
-    pub fn companions_of(&self, record: &Path) -> impl Iterator<Item = PathBuf> {
-        let templates = self.companions.iter();
-        templates.filter_map(|template| self.companion_path(record, Role::Record, template))
+    /// Returns the text of the group `pid` of `path_pattern`.
+    pub fn pid_at<'a>(&self, record: &'a Path) -> Option<&'a str> {
+        str::from_utf8(find_group(record, self.path_pattern.as_ref(), "pid")?.as_bytes()).ok()
     }
 
-    /// Returns the paths of the files that are removed with this socket.
-    pub fn socket_companions_of(&self, socket: &Path) -> impl Iterator<Item = PathBuf> {
-        let templates = self.socket_companions.iter();
-        templates.filter_map(|template| self.companion_path(socket, Role::Socket, template))
+    /// Returns the paths of the files that are removed with this record or socket, but for those that
+    /// take a glob.
+    pub fn companions_of(&self, file: &Path, role: Role) -> impl Iterator<Item = PathBuf> {
+        let templates = self.companion_templates(file, role).filter(|it| !it.is_glob());
+        templates.filter_map(|template| self.companion_path(file, template))
     }
 
-    /// Returns `None` unless the template names another file in the same directory, which belongs
-    /// to `file` alone.
-    fn companion_path(&self, file: &Path, role: Role, template: &Template) -> Option<PathBuf> {
-        let path_pattern = self.path_pattern.as_ref();
-        // The other sessions in the directory would have the same companion, and may be alive.
-        if !self.has_one_per_directory(role) && !template.uses_file_name(file, path_pattern) {
-            return None;
+    /// Returns the globs for the names of the other files that are removed with it.
+    pub fn companion_globs_of(&self, file: &Path, role: Role) -> impl Iterator<Item = NameGlob> {
+        let templates = self.companion_templates(file, role).filter(|it| it.is_glob());
+        templates.filter_map(|template| template.expand_glob(file, self.path_pattern.as_ref()))
+    }
+
+    /// Whether this record or socket has a companion of this name in its directory.
+    pub fn has_companion_named(&self, file: &Path, role: Role, name: &OsStr) -> bool {
+        if file.file_name() == Some(name) {
+            return false;
         }
-        let name = template.expand(file, path_pattern)?;
+        self.companions_of(file, role).any(|companion| companion.file_name() == Some(name))
+            || self.companion_globs_of(file, role).any(|glob| glob.matches(name))
+    }
+
+    /// Returns the templates whose files belong to `file` alone. The other sessions in the directory
+    /// would have the same companion by any other, and may be alive.
+    fn companion_templates(&self, file: &Path, role: Role) -> impl Iterator<Item = &Template> {
+        let templates = match role {
+            Role::Record => &self.companions,
+            Role::Socket => &self.socket_companions,
+        };
+        templates.iter().filter(move |template| {
+            self.has_one_per_directory(role)
+                || template.uses_file_name(file, self.path_pattern.as_ref())
+        })
+    }
+
+    /// Returns `None` unless the template names another file in the same directory.
+    fn companion_path(&self, file: &Path, template: &Template) -> Option<PathBuf> {
+        let name = template.expand(file, self.path_pattern.as_ref())?;
         // A group of `path_pattern` can contain a slash, which would lead to another directory.
         if Path::new(&name).file_name() != Some(&name) {
             return None;

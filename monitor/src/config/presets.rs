@@ -12,20 +12,47 @@ macro_rules! presets {
     };
 }
 
-pub const PRESETS: [Preset; 12] = presets![
+pub const PRESETS: [Preset; 18] = presets![
     "chromium",
+    "claude-code",
+    "codex",
+    "copilot",
     "gajae-code",
+    "gemini",
     "gentle-pi",
     "instar",
     "jupyter",
     "neovim",
+    "opencode",
     "postgres",
+    "qwen-code",
     "ssh-agent",
     "ssh-control",
     "vscode",
     "x11",
     "zellij"
 ];
+
+pub const AGENTS: PresetGroup = PresetGroup {
+    name: "agents",
+    members: &["claude-code", "codex", "copilot", "gemini", "gentle-pi", "opencode", "qwen-code"],
+};
+
+/// One name for several presets. Each of them becomes a registry of its own name.
+pub struct PresetGroup {
+    pub name: &'static str,
+    members: &'static [&'static str],
+}
+
+impl PresetGroup {
+    pub fn members(&self) -> Vec<Preset> {
+        PRESETS.into_iter().filter(|preset| self.members.contains(&preset.name)).collect()
+    }
+
+    pub fn summary(&self) -> String {
+        format!("all of {}", self.members.join(", "))
+    }
+}
 
 /// This line ends the registry's keys in a preset's file.
 const ABOUT: &str = "\n[about]\n";
@@ -44,13 +71,16 @@ pub struct About {
     /// Globs for the ends of its records' paths. `discover` recognises them in any directory by these.
     #[serde(default)]
     pub anywhere: Vec<String>,
+    /// The directories that its program makes in a user's home, which show that the program is used.
+    #[serde(default)]
+    pub in_home: Vec<String>,
 }
 
 impl Preset {
     pub fn named(name: &str) -> Result<Self> {
         PRESETS.into_iter().find(|preset| preset.name == name).with_context(|| {
             let names = PRESETS.map(|preset| preset.name).join(", ");
-            format!("unknown preset `{name}`: there are {names}")
+            format!("unknown preset `{name}`: there are {}, {names}", AGENTS.name)
         })
     }
 
@@ -77,15 +107,39 @@ mod tests {
     fn each_preset_is_a_registry_of_its_name_whose_every_key_has_an_effect() {
         let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/presets")).unwrap();
         assert_eq!(files.count(), PRESETS.len());
+        assert_eq!(AGENTS.members().len(), AGENTS.members.len());
         for preset in PRESETS {
             let mut keys: toml::Table = preset.keys().parse().unwrap();
-            if !keys.contains_key("sockets") && !keys.contains_key("records") {
+            if !["records", "sockets", "processes"].iter().any(|key| keys.contains_key(*key)) {
                 let globs = preset.about().anywhere.into_iter().map(|end| format!("/src/{end}"));
                 keys.insert("records".to_owned(), globs.collect::<Vec<_>>().into());
             }
             let registry = Registry::from_table(keys).unwrap();
             assert_eq!((&*registry.name, registry.unused_keys()), (preset.name, [].into()));
             assert!(!preset.about().summary.is_empty());
+        }
+    }
+
+    #[test]
+    fn an_agent_is_found_by_its_command_line_and_a_mention_of_it_is_not() {
+        let cases = [
+            ("gemini", true, "node /usr/local/bin/gemini"),
+            ("gemini", true, "/n/node --max-old-space-size=12052 /a/node_modules/.bin/gemini -y"),
+            ("gemini", true, "node /a/@google/gemini-cli/bundle/gemini.js --resume"),
+            ("gemini", false, "node server.js /usr/local/bin/gemini"),
+            ("gemini", false, "node /usr/local/bin/gemini-proxy"),
+            ("copilot", true, "copilot --continue"),
+            ("copilot", true, "/my tools/node_modules/@github/copilot-linux-x64/copilot"),
+            ("copilot", false, "node /usr/local/bin/copilot"),
+            ("copilot", false, "/a/copilot-language-server --stdio"),
+            ("codex", true, "/a/bin/codex"),
+            ("codex", true, "codex exec restart the app-server"),
+            ("codex", false, "/a/bin/codex app-server --listen unix:// --managed-daemon"),
+            ("codex", false, "/a/bin/codex app-server daemon pid-update-loop"),
+        ];
+        for (preset, expected, line) in cases {
+            let keys = Preset::named(preset).unwrap().keys().parse().unwrap();
+            assert_eq!(Registry::from_table(keys).unwrap().has_command(line), expected, "{line}");
         }
     }
 }

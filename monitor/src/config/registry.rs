@@ -35,6 +35,8 @@ pub enum Format {
     Json,
     Pidfile,
     Text,
+    /// The content means nothing, and the pid is in the path.
+    None,
 }
 
 /// Maps a JSON pointer to the values that a record may have there.
@@ -48,6 +50,7 @@ pub struct Registry {
     pub sockets: Vec<Pattern>,
     pub processes: Option<ProcessNames>,
     pub command: Option<Regex>,
+    pub exclude_command: Option<Regex>,
     pub users: Option<Users>,
     pub tree: bool,
     pub orphans_after: Period,
@@ -68,7 +71,13 @@ pub struct Registry {
     pub pid: String,
     pub start_time: Option<String>,
     pub host: Option<String>,
+    pub host_aliases: Vec<String>,
+    pub machine_id: Option<String>,
+    pub boot_id: Option<String>,
+    pub pid_namespace: Option<String>,
+    pub containers: bool,
     pub comm: Option<Names>,
+    pub owner_lock: Option<Template>,
     pub require: Vec<String>,
     pub require_string: Vec<String>,
     #[serde(rename = "match")]
@@ -93,6 +102,7 @@ pub struct Registry {
     pub fields: BTreeMap<String, String>,
     pub unresponsive_after: Period,
     pub heartbeat: Period,
+    pub heartbeat_file: Option<Template>,
     /// The keys that the user wrote, as opposed to those that come from a preset or a default.
     #[serde(skip)]
     pub written_keys: BTreeSet<String>,
@@ -109,6 +119,7 @@ impl Default for Registry {
             sockets: Vec::new(),
             processes: None,
             command: None,
+            exclude_command: None,
             users: None,
             tree: false,
             orphans_after: Period(Duration::from_secs(5)),
@@ -124,7 +135,13 @@ impl Default for Registry {
             pid: "/pid".to_owned(),
             endpoint: "/endpoint".to_owned(),
             start_time: None,
+            host_aliases: Vec::new(),
+            machine_id: None,
+            boot_id: None,
+            pid_namespace: None,
+            containers: false,
             comm: None,
+            owner_lock: None,
             require: Vec::new(),
             require_string: Vec::new(),
             matches: Conditions::new(),
@@ -147,6 +164,7 @@ impl Default for Registry {
             fields: BTreeMap::new(),
             unresponsive_after: Period::default(),
             heartbeat: Period::default(),
+            heartbeat_file: None,
             written_keys: BTreeSet::new(),
             other_registries_globs: Vec::new(),
         }
@@ -254,6 +272,29 @@ impl Registry {
     /// Whether `processes` has this name, for a process of this user.
     pub fn has_process_name(&self, comm: impl AsRef<std::ffi::OsStr>, uid: u32) -> bool {
         self.covers_user(uid) && self.processes.as_ref().is_some_and(|it| it.names.contains(comm))
+    }
+
+    /// Whether `command` and `exclude_command` let a process with this command line be a session.
+    pub fn has_command(&self, line: &str) -> bool {
+        let is_match = |pattern: &Regex| pattern.0.is_match(line.as_bytes());
+        self.command.as_ref().is_none_or(is_match)
+            && !self.exclude_command.as_ref().is_some_and(is_match)
+    }
+
+    /// Whether a record has fields that the registry's pointers can refer to.
+    pub fn has_fields(&self) -> bool {
+        matches!(self.format, Format::Json | Format::Text)
+    }
+
+    /// Whether `path_pattern` can name the owner of a record whose content does not.
+    pub fn has_pid_in_path(&self) -> bool {
+        let reads_no_pid = self.pid.is_empty() && self.written_keys.contains("pid");
+        let has_group = self.path_pattern.iter().flat_map(Regex::groups).any(|name| name == "pid");
+        match self.format {
+            Format::None => has_group,
+            Format::Json | Format::Text => has_group && !reads_no_pid,
+            Format::Pidfile => false,
+        }
     }
 
     /// Whether the user said where its files are. If not, it means little that their directory

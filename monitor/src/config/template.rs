@@ -1,10 +1,10 @@
 //! Templates such as `{stem}.sock`, which make a name from the parts of a file's path.
 //!
-//! A registry uses them for `id`, `endpoint` and the companions. A placeholder is one of
+//! A registry uses them for `id`, `endpoint`, the companions and the like. A placeholder is one of
 //! [`BUILT_IN`], or a named group of the registry's `path_pattern`.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::{CString, OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::Path,
 };
@@ -12,8 +12,12 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use crate::sys::raw;
+
 /// These stand for the file's name, that name without its last suffix, and its directory's name.
 pub const BUILT_IN: [&str; 3] = ["name", "stem", "dir"];
+/// A companion's template is a glob if it has one of these outside its placeholders.
+const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// A regular expression from the configuration. It matches bytes, since a path need not be UTF-8.
 #[derive(Deserialize)]
@@ -94,21 +98,72 @@ impl Template {
         let mut expanded = OsString::new();
         for (text, placeholder) in self.pieces() {
             expanded.push(text);
-            let Some(placeholder) = placeholder else { continue };
-            let value = match placeholder {
-                "name" => path.file_name()?,
-                "stem" => path.file_stem()?,
-                "dir" => path.parent()?.file_name()?,
-                group => OsStr::from_bytes(find_group(path, path_pattern, group)?.as_bytes()),
-            };
-            expanded.push(value);
+            if let Some(placeholder) = placeholder {
+                expanded.push(value_of(placeholder, path, path_pattern)?);
+            }
         }
         if expanded.is_empty() { None } else { Some(expanded) }
+    }
+
+    pub fn is_glob(&self) -> bool {
+        self.pieces().any(|(text, _)| text.contains(WILDCARDS))
+    }
+
+    /// Fills in the placeholders of a template that is a glob. Their values are no wildcards, whatever
+    /// characters they have.
+    pub fn expand_glob(&self, path: &Path, path_pattern: Option<&Regex>) -> Option<NameGlob> {
+        let mut pattern = Vec::new();
+        let mut prefix = OsString::new();
+        let mut is_past_wildcard = false;
+        for (text, placeholder) in self.pieces() {
+            pattern.extend(text.replace('\\', r"\\").bytes());
+            if !is_past_wildcard {
+                prefix.push(text.split(WILDCARDS).next().unwrap_or_default());
+                is_past_wildcard = text.contains(WILDCARDS);
+            }
+            let Some(placeholder) = placeholder else { continue };
+            let value = value_of(placeholder, path, path_pattern)?;
+            pattern.extend(value.as_bytes().iter().flat_map(|byte| [b'\\', *byte]));
+            if !is_past_wildcard {
+                prefix.push(value);
+            }
+        }
+        // A group of `path_pattern` can contain a slash, which would lead to another directory.
+        if pattern.contains(&b'/') {
+            return None;
+        }
+        Some(NameGlob { prefix, pattern: CString::new(pattern).ok()? })
+    }
+}
+
+/// A glob for file names, with a template's placeholders filled in.
+pub struct NameGlob {
+    /// Every name that matches begins with this.
+    pub prefix: OsString,
+    pattern: CString,
+}
+
+impl NameGlob {
+    pub fn matches(&self, name: &OsStr) -> bool {
+        CString::new(name.as_bytes()).is_ok_and(|name| raw::fnmatch(&self.pattern, &name))
+    }
+}
+
+fn value_of<'a>(
+    placeholder: &str,
+    path: &'a Path,
+    path_pattern: Option<&Regex>,
+) -> Option<&'a OsStr> {
+    match placeholder {
+        "name" => path.file_name(),
+        "stem" => path.file_stem(),
+        "dir" => path.parent()?.file_name(),
+        group => Some(OsStr::from_bytes(find_group(path, path_pattern, group)?.as_bytes())),
     }
 }
 
 /// Returns the part of `path` that the named group of `path_pattern` matches.
-fn find_group<'a>(
+pub(super) fn find_group<'a>(
     path: &'a Path,
     path_pattern: Option<&Regex>,
     group: &str,

@@ -2,7 +2,7 @@
 //!
 //! - `search` finds the process that a record names, or that holds a socket.
 //! - `locks` reads /proc/locks.
-//! - `usage` finds out whether any process is using a file.
+//! - `usage` finds out whether any process is using a file, and which files a glob of companions matches.
 //!
 //! They are separate because each kind of query would otherwise wait milliseconds behind the
 //! others. The answers go to the worker's inbox, for the engine (the part that decides) that asked.
@@ -18,9 +18,11 @@ use crate::{
     registry::record::FileId,
     search::{
         SearchJob, Searcher,
+        companions::{self, GlobJob},
         locks::LockTable,
         usage::{self, UsageQuery},
     },
+    sys::doubt,
 };
 
 /// Which engine has asked, and its number for the query.
@@ -50,11 +52,17 @@ pub struct FilesInUse {
     pub assume_local: bool,
 }
 
+/// Both of these are about the files that a dead session has left.
+enum LeftoverQuery {
+    InUse(FilesInUse),
+    Globs(GlobJob),
+}
+
 pub struct Background {
     searches: BatchThread<(Asker, SessionKey, SearchJob)>,
     search_count: usize,
     locks: BatchThread<(Asker, LockQuery)>,
-    usage: BatchThread<(Asker, FilesInUse)>,
+    usage: BatchThread<(Asker, LeftoverQuery)>,
 }
 
 impl Background {
@@ -67,7 +75,7 @@ impl Background {
         let locks = BatchThread::start("locks", inbox, answer_lock_queries)?;
         let own_inbox = inbox.clone();
         let usage = BatchThread::start("usage", inbox, move |batch, deliver| {
-            answer_usage_queries(batch, &own_inbox, deliver);
+            answer_leftover_queries(batch, &own_inbox, deliver);
         })?;
         Ok(Self { searches, search_count: 0, locks, usage })
     }
@@ -99,7 +107,11 @@ impl Background {
     }
 
     pub fn add_usage_query(&mut self, asker: Asker, query: FilesInUse) {
-        self.usage.add((asker, query));
+        self.usage.add((asker, LeftoverQuery::InUse(query)));
+    }
+
+    pub fn add_glob_query(&mut self, asker: Asker, job: GlobJob) {
+        self.usage.add((asker, LeftoverQuery::Globs(job)));
     }
 
     /// Passes the queries that have gathered to their threads.
@@ -155,6 +167,33 @@ fn answer_lock_queries(batch: Vec<(Asker, LockQuery)>, deliver: &mut dyn FnMut(A
     }
 }
 
+fn answer_leftover_queries(
+    batch: Vec<(Asker, LeftoverQuery)>,
+    inbox: &Inbox,
+    deliver: &mut dyn FnMut(Answered),
+) {
+    let mut usage_queries = Vec::new();
+    let mut glob_askers = Vec::new();
+    let mut glob_jobs = Vec::new();
+    for (asker, query) in batch {
+        match query {
+            LeftoverQuery::InUse(files) => usage_queries.push((asker, files)),
+            LeftoverQuery::Globs(job) => {
+                glob_askers.push(asker);
+                glob_jobs.push(job);
+            }
+        }
+    }
+    let matches = companions::search(&glob_jobs, &|| inbox.usage_progress.begin_step());
+    for (asker, found) in glob_askers.into_iter().zip(matches) {
+        deliver(asker.answered(Answer::CompanionGlobs(found.map_err(doubt))));
+    }
+    if !usage_queries.is_empty() {
+        answer_usage_queries(usage_queries, inbox, deliver);
+    }
+    inbox.usage_progress.begin_sleep();
+}
+
 fn answer_usage_queries(
     batch: Vec<(Asker, FilesInUse)>,
     inbox: &Inbox,
@@ -165,7 +204,6 @@ fn answer_usage_queries(
     let assume_local = batch.iter().all(|(_, query)| query.assume_local);
     let mut answers =
         usage::search(&files, assume_local, &|| inbox.usage_progress.begin_step()).into_iter();
-    inbox.usage_progress.begin_sleep();
     for (asker, query) in batch {
         let usage = Usage::of_all(answers.by_ref().take(query.files.len()));
         deliver(asker.answered(Answer::Usage(usage)));

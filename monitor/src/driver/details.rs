@@ -8,7 +8,7 @@
 use std::{sync::Arc, time::Duration};
 
 use presenced_api::{Actor, ExitCause, Meta, Outcome, Time, text::shared};
-use presenced_core::Process;
+use presenced_core::{Death, EndedRecord, Ending, Process};
 use rustix::time::ClockId;
 
 use super::{exit_status::ExitStatus, token::Tokens, tools::Tools};
@@ -16,7 +16,7 @@ use crate::{
     events::{FailedProcess, KnownOwner, Row, exit},
     evidence::process::{self, Stat},
     pool::ClaimRequest,
-    registry::record::FileId,
+    registry::record::{FileId, RecordFile},
     sources::{Report, Source},
     sys::clock,
     trees::Trees,
@@ -205,6 +205,18 @@ impl Details {
             let profile = self.profile_mut();
             profile.cwd = cwd;
             profile.started.get_or_insert_with(|| Time::ago(process::age(owner)));
+        }
+    }
+
+    /// Describes a session that has just been logged as ended. `record` is its file, if that is still there.
+    pub fn ended_record(&self, ending: Ending, record: Option<&RecordFile>) -> EndedRecord {
+        let exit = self.row.as_ref().and_then(|row| row.session.exit.as_ref());
+        let was_killed = exit.is_some_and(|exit| exit.signal.is_some());
+        let is_gone = matches!(ending, Ending::Dead(Death::ProcessExit | Death::FoundDead));
+        EndedRecord {
+            lifetime: clock(ClockId::Boottime).saturating_sub(Duration::from_millis(self.began)),
+            record_age: record.map(RecordFile::age),
+            has_exited: is_gone && !was_killed,
         }
     }
 

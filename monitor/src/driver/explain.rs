@@ -7,8 +7,8 @@ use std::{path::Path, sync::Arc};
 
 use presenced_api::View;
 use presenced_core::{
-    Doubt, Endpoint, Engine, Evidence, FileKind, KeepReason, Kind, Liveness, Session, SessionFile,
-    SessionKey, Verdict,
+    Doubt, Endpoint, Engine, Evidence, FileKind, KeepReason, Kind, Liveness, Role, Session,
+    SessionFile, SessionKey, Verdict,
 };
 
 use super::{reporter::Reporter, row, tools::Tools, watches::SessionWatches};
@@ -91,6 +91,7 @@ impl<'a> Sessions<'a> {
             }
         }
         let Some(directory) = file.path.parent() else { return found };
+        let name = file.path.file_name().unwrap_or_default();
         for key in self.engine.sessions_under(&file_path(directory)) {
             let Some(session) = self.engine.session(key) else { continue };
             let record = as_path(session.path());
@@ -99,7 +100,9 @@ impl<'a> Sessions<'a> {
             }
             if record == &*file.path {
                 found.push((key, FileKind::Record));
-            } else if tools.registry().companions_of(record).any(|path| path == *file.path) {
+            } else if record.parent() == Some(directory)
+                && tools.registry().has_companion_named(record, Role::Record, name)
+            {
                 found.push((key, FileKind::Companion));
             }
         }
@@ -113,8 +116,8 @@ impl<'a> Sessions<'a> {
     fn is_socket_companion(&self, key: SessionKey, file: &Path, tools: &Tools) -> bool {
         let Some(session) = self.engine.session(key) else { return false };
         let Some(socket) = &session.info().endpoint else { return false };
-        let mut companions = tools.registry().socket_companions_of(as_path(socket));
-        companions.any(|companion| companion.file_name() == file.file_name())
+        let name = file.file_name().unwrap_or_default();
+        tools.registry().has_companion_named(as_path(socket), Role::Socket, name)
     }
 
     pub fn explain(&self, file: &Located, tools: &Tools) -> Vec<Explanation> {

@@ -221,6 +221,7 @@ impl Driver {
                 tools.hand_over_socket(uid, path, self.watches.endpoint(key)?, carry_over);
             }
             Action::ListFilesAgain => tools.list_files_again(uid),
+            Action::ListProcessesAgain => tools.threads.finder.list_again(),
             Action::SetOverLimit(is_over) => tools.set_over_limit(uid, is_over),
             Action::Reply(id, reply) => {
                 let sessions =
@@ -306,13 +307,22 @@ impl Driver {
         } else {
             Thresholds { unresponsive_after: registry.unresponsive_after.0, heartbeat }
         };
-        let record_version = session.stored_facts().version;
+        let mut record_version = session.stored_facts().version;
+        let mut is_record_rewritten =
+            earlier_version.is_some_and(|earlier| earlier != record_version);
+        let has_heartbeat_file =
+            registry.heartbeat_file.is_some() && !thresholds.heartbeat.is_zero();
+        if has_heartbeat_file {
+            record_version = observer::heartbeat_version(session, registry).unwrap_or(0);
+            is_record_rewritten = false;
+        }
         let announced = Announced {
             thresholds,
             owner: profile.visible_owner().and(session.owner()),
             listener: session.bound_socket(),
             record_version,
-            is_record_rewritten: earlier_version.is_some_and(|earlier| earlier != record_version),
+            has_heartbeat_file,
+            is_record_rewritten,
             symptom: details.row().and_then(|row| row.session.unresponsive),
         };
         let symptom = self.hang_checks.update(key, &announced);
@@ -334,6 +344,11 @@ impl Driver {
         // An owner that has died before it was announced may have left orphans too.
         if ending != Ending::Withdrawn(Withdrawal::Unwatched) {
             self.tree_roots.update(key, session.owner(), self.reporter.details(key), tools);
+        }
+        if session.kind() == Kind::Record && !tools.services.is_one_pass {
+            let record = self.open_files.plain(session.path());
+            let ended = self.reporter.details(key).ended_record(ending, record);
+            tools.threads.pool.early_exits.note(&tools.registry().name, self.uid, ended);
         }
         self.note_ending(key, tools);
         if !waits {
@@ -378,7 +393,8 @@ impl Driver {
             self.hang_checks.postpone(Duration::from_millis(100));
             return;
         }
-        let read_version = |key| observer::record_version(self.engine.session(key)?);
+        let read_version =
+            |key| observer::heartbeat_version(self.engine.session(key)?, tools.registry());
         let unresponsive_after = tools.registry().unresponsive_after.0;
         for (key, symptom) in self.hang_checks.run(unresponsive_after, time_slice, &read_version) {
             if let Some(session) = self.engine.session(key) {

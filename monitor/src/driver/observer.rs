@@ -9,15 +9,17 @@
 
 use std::{ffi::OsStr, path::Path, time::Duration};
 
-use presenced_api::Meta;
+use presenced_api::{Meta, text::digest};
 use presenced_core::{
-    ConnectProbe, Content, Descriptor, DirectoryState, FilePath, FileVersion, Kind, Liveness,
-    Observer, OsError, Process, Reading, Session, SessionFile, SessionKey, SocketId,
+    ConnectProbe, Content, Descriptor, DirectoryState, Doubt, FilePath, FileVersion, Kind,
+    Liveness, Locks, Observer, Openers, OsError, Process, Reading, Session, SessionFile,
+    SessionKey, SocketId, Usage,
 };
 use rustix::{io::Errno, time::ClockId};
 
 use super::{identify, inspect, tools::Tools, watches::EndpointWatch};
 use crate::{
+    config::Registry,
     evidence::{
         open_files::{OpenFile, OpenFiles},
         process::{self, Stat},
@@ -25,8 +27,10 @@ use crate::{
     },
     registry::{
         content::Parsed,
+        hidden,
         record::{FileId, RecordFile},
     },
+    search::locks::LockTable,
     sys::{
         as_path, clock,
         dir::{Dir, DirId, is_absent},
@@ -160,8 +164,7 @@ impl Observer for SessionObserver<'_> {
         let version = file.version;
         let content =
             if parsed == Some(version) { Content::Unchanged } else { self.parse(&file, path) };
-        let written = Duration::from_secs(file.stat.st_mtime.max(0) as u64);
-        let age = clock(ClockId::Realtime).saturating_sub(written);
+        let age = file.age();
         let inode = file.stat.st_ino;
         self.is_record_remote = !file.filesystem.is_local;
         self.extras.record_id = Some(file.id());
@@ -224,6 +227,16 @@ impl Observer for SessionObserver<'_> {
         process::check_descriptor(descriptor.thread, descriptor.fd).map_err(fault)
     }
 
+    fn owner_lock(&mut self) -> Usage {
+        let record = hidden::original_of(as_path(self.session.path()));
+        match self.tools.registry().owner_lock_at(&record) {
+            Some(lock) if self.session.kind().has_record() => {
+                usage_of_lock(&lock, self.session.uid())
+            }
+            _ => Usage::Unused,
+        }
+    }
+
     fn directory(&mut self, path: &FilePath) -> DirectoryState {
         let registry = self.tools.registry();
         inspect::directory(path, true, self.session.uid(), registry, self.open_files)
@@ -255,11 +268,32 @@ impl Observer for SessionObserver<'_> {
     }
 }
 
-/// Reads the present version of a session's record, for the check of its heartbeat.
-pub fn record_version(session: &Session) -> Option<FileVersion> {
+fn usage_of_lock(path: &Path, uid: u32) -> Usage {
+    let opened = as_user(uid, || RecordFile::open(path).map(|file| (file.openers(), file.id())));
+    match opened {
+        Ok((Openers::Nobody, _)) => Usage::Unused,
+        Ok((Openers::Readers | Openers::Writers, _)) => Usage::InUse,
+        Ok((Openers::Unknown, file)) => match LockTable::read().report(file).locks {
+            Locks::Free => Usage::Unused,
+            Locks::Held => Usage::InUse,
+            Locks::NoneSeen | Locks::Failed => Usage::Unknown(Doubt::PidInvisible),
+        },
+        Err(error) if is_absent(error) => Usage::Unused,
+        Err(error) => Usage::Unknown(doubt(error)),
+    }
+}
+
+/// Reads the present version of the file whose changes are a session's heartbeat.
+pub fn heartbeat_version(session: &Session, registry: &Registry) -> Option<FileVersion> {
     if session.kind() != Kind::Record {
         return None;
     }
-    let file = as_user(session.uid(), || RecordFile::open(as_path(session.path())));
-    Some(file.ok()?.version)
+    let record = as_path(session.path());
+    let Some(file) = registry.heartbeat_file_at(record) else {
+        return Some(as_user(session.uid(), || RecordFile::open(record)).ok()?.version);
+    };
+    // The file may be a large log, so it is not read.
+    let stat = as_user(session.uid(), || Dir::stat_at(&file)).ok()?;
+    let numbers = [stat.st_ino, stat.st_mtime as u64, stat.st_mtime_nsec, stat.st_size as u64];
+    Some(digest(&[numbers.map(u64::to_le_bytes).as_flattened()]))
 }

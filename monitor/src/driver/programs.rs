@@ -11,6 +11,7 @@ use presenced_core::{FoundProcess, Input, Liveness, Process, ProcessListing};
 use super::{Driver, tools::Tools};
 use crate::{
     evidence::process::{self, Stat},
+    search::named::matching_arguments,
     sys,
 };
 
@@ -23,7 +24,9 @@ impl Driver {
             tools.inbox.progress.begin_step();
             let Ok(stat) = Stat::read(pid) else { continue };
             let process = stat.process;
-            let Some(arguments) = matching_arguments(&stat, self.uid, tools) else { continue };
+            let Some(arguments) = matching_arguments(&stat, self.uid, tools.registry()) else {
+                continue;
+            };
             // A report from the exec probe can be about a known process that now runs another program.
             if !is_listing || !self.engine.knows_process(process) {
                 found.push(describe(&stat, &arguments, tools));
@@ -43,22 +46,6 @@ impl Driver {
     }
 }
 
-/// Returns the process's arguments, if the registry matches it.
-fn matching_arguments(stat: &Stat, uid: u32, tools: &Tools) -> Option<Vec<String>> {
-    let registry = tools.registry();
-    let pid = stat.process.pid;
-    if !registry.has_process_name(&stat.comm, uid) || process::uid_of(pid) != Some(uid) {
-        return None;
-    }
-    let thread = if stat.exiting { process::running_thread(pid).ok()?? } else { pid };
-    // A kernel thread has no command line, and nor has a process in the middle of an `exec`.
-    let arguments = process::arguments(thread).ok().filter(|arguments| !arguments.is_empty())?;
-    match &registry.command {
-        Some(command) if !command.0.is_match(arguments.join(" ").as_bytes()) => None,
-        _ => Some(arguments),
-    }
-}
-
 fn describe(stat: &Stat, arguments: &[String], tools: &Tools) -> FoundProcess {
     let process = stat.process;
     let trees = &tools.services.trees;
@@ -73,10 +60,14 @@ fn describe(stat: &Stat, arguments: &[String], tools: &Tools) -> FoundProcess {
     }
     ancestors.sort_by_key(|ancestor| Reverse(ancestor.start));
 
-    // The link is only read, because following it could lead into a filesystem that hangs.
-    let input = fs::read_link(format!("/proc/{}/fd/0", { process.pid })).ok();
+    // The links are only read, because following one could lead into a filesystem that hangs.
+    let [input, output] = [0, 1].map(|fd| {
+        fs::read_link(format!("/proc/{}/fd/{fd}", { process.pid }))
+            .unwrap_or_default()
+            .into_os_string()
+    });
     let is_input_terminal = stat.terminal.is_some()
-        && input.as_ref().and_then(|path| path.to_str()).is_some_and(|path| {
+        && input.to_str().is_some_and(|path| {
             path.starts_with("/dev/pts/") || path.starts_with("/dev/tty") || path == "/dev/console"
         });
     let last_word = arguments.last().and_then(|word| word.rsplit('/').next()).unwrap_or_default();
@@ -88,7 +79,7 @@ fn describe(stat: &Stat, arguments: &[String], tools: &Tools) -> FoundProcess {
         has_execed: stat.has_execed,
         has_parents_name: Stat::read(stat.parent).is_ok_and(|parent| parent.comm == stat.comm),
         terminal: stat.terminal,
-        input: input.map(|path| digest(&[path.as_os_str().as_encoded_bytes()])),
+        input_and_output: digest(&[input.as_encoded_bytes(), b"\0", output.as_encoded_bytes()]),
         is_input_terminal,
         last_argument: digest(&[last_word.as_bytes()]),
     }

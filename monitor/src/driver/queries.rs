@@ -18,7 +18,7 @@ use super::{
 use crate::{
     catch_up::Depth,
     pool::{Inbox, Message},
-    search::{SearchJob, usage::UsageQuery},
+    search::{SearchJob, companions::GlobJob, usage::UsageQuery},
     sys::{self, as_path, clock, dir::Dir, doubt, identity::as_user},
 };
 
@@ -52,6 +52,10 @@ pub fn prepare(id: QueryId, query: Query, driver: &Driver, tools: &mut Tools) {
             }
             Err(error) => answer(&tools.inbox, asker, Answer::Usage(Usage::Unknown(doubt(error)))),
         },
+        Query::CompanionGlobs(query) => {
+            let job = GlobJob { query, registry: tools.registry().clone(), uid: driver.uid };
+            tools.background.add_glob_query(asker, job);
+        }
         Query::RecordsDelivered => {
             let threads = tools.threads.clone();
             let inbox = tools.inbox.clone();
@@ -89,8 +93,17 @@ fn search_job(
         }
         _ => Err(Errno::NOENT),
     };
+    let open_record = driver.open_files.plain(session.path());
+    let record = match open_record {
+        Some(record) if tools.registry().containers => {
+            let name = as_path(session.path()).file_name().unwrap_or_default();
+            let dir = std::fs::read_link(sys::fd_path(&record.dir)).map_err(sys::errno);
+            dir.map(|dir| dir.join(name))
+        }
+        _ => Err(Errno::NOENT),
+    };
     // `SearchJob::written` is when the record was last written, in nanoseconds since boot.
-    let written = driver.open_files.plain(session.path()).map_or(0, |record| {
+    let written = open_record.map_or(0, |record| {
         i128::from(record.stat.st_mtime) * 1_000_000_000 + i128::from(record.stat.st_mtime_nsec)
     });
     let booted =
@@ -101,6 +114,7 @@ fn search_job(
         registry: tools.registry().clone(),
         uid: driver.reporter.details(key).profile().proxy_for.unwrap_or(driver.uid),
         written: written - booted,
+        record,
         endpoint: BytePath(endpoint.clone()),
         socket_file: socket.map_or((0, 0), |(_, file)| (file.stat.st_dev, file.stat.st_ino)),
         socket_dir,

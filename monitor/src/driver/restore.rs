@@ -34,6 +34,7 @@ pub fn stored_session(row: &Row) -> StoredSession {
     let info = SessionInfo {
         id: view.id.clone(),
         pid: memory.named_pid,
+        pid_namespace: None,
         start_time: memory.named_start,
         endpoint: memory.endpoint.as_ref().map(|path| path.0.0.clone()),
         starting: false,

@@ -74,13 +74,21 @@ impl Rules for RegistryRules {
     }
 
     fn companions_of(&self, role: Role, path: &[u8]) -> Vec<FilePath> {
-        let registry = self.registry();
-        match role {
-            Role::Record => registry.companions_of(as_path(path)).map(|p| file_path(&p)).collect(),
-            Role::Socket => {
-                registry.socket_companions_of(as_path(path)).map(|p| file_path(&p)).collect()
-            }
-        }
+        self.registry().companions_of(as_path(path), role).map(|path| file_path(&path)).collect()
+    }
+
+    fn companion_glob_prefixes(&self, role: Role, path: &[u8]) -> Vec<FilePath> {
+        let path = as_path(path);
+        let globs = self.registry().companion_globs_of(path, role);
+        globs.map(|glob| file_path(&path.with_file_name(glob.prefix))).collect()
+    }
+
+    fn matches_companion_glob(&self, role: Role, path: &[u8], companion: &[u8]) -> bool {
+        let (path, companion) = (as_path(path), as_path(companion));
+        let Some(name) = companion.file_name() else { return false };
+        path != companion
+            && path.parent() == companion.parent()
+            && self.registry().companion_globs_of(path, role).any(|glob| glob.matches(name))
     }
 
     fn policy(&self, info: &SessionInfo, path: &[u8]) -> Policy {
@@ -101,15 +109,18 @@ impl Rules for RegistryRules {
             is_pidfile: registry.format != Format::Json || registry.lock_directory,
             lock_directory: registry.lock_directory,
             assume_local: registry.assume_local,
+            containers: registry.containers,
             record_may_be_link: registry.format == Format::Text,
             has_state_directory: !self.is_one_pass,
         }
     }
 
     fn process_patterns(&self) -> Option<u64> {
-        let Registry { processes: Some(names), command, .. } = self.registry() else { return None };
-        let command = command.as_ref().map_or("", |command| command.0.as_str());
-        let patterns = names.written.iter().map(String::as_bytes).chain([command.as_bytes()]);
+        let registry = self.registry();
+        let names = registry.processes.as_ref()?.written.iter().map(String::as_str);
+        let commands = [&registry.command, &registry.exclude_command]
+            .map(|command| command.as_ref().map_or("", |command| command.0.as_str()));
+        let patterns = names.chain(commands).map(str::as_bytes);
         if self.covers_user { Some(digest(&Vec::from_iter(patterns))) } else { None }
     }
 }

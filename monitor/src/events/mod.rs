@@ -29,6 +29,7 @@
 //!
 //! `EventStore::writer` is in a mutex only so that `start` and `close` can take it out.
 
+mod boots;
 mod directory;
 mod disk_job;
 pub mod exit;
@@ -60,6 +61,7 @@ use std::{
 };
 
 use anyhow::Result;
+pub use boots::note_boot;
 pub use locked::LockedEventStore;
 use parking_lot::{Mutex, MutexGuard};
 pub use reader::Reader;

@@ -100,6 +100,7 @@ impl Reason for Symptom {
             Self::Stopped => "its owner is stopped by a signal or a debugger",
             Self::Frozen => "its owner's cgroup is frozen",
             Self::NotAccepting => "a connection to it is waiting, and is not being accepted",
+            Self::BacklogFull => "its listener's queue is full, so new clients are refused",
             Self::Silent => "its heartbeat is overdue",
         };
         text.to_owned()

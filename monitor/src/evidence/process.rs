@@ -261,6 +261,11 @@ fn parse_boottime_offset(offsets: &[u8]) -> Result<i64> {
     Ok(seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds))
 }
 
+/// Returns the inode number of the process's own pid namespace.
+pub fn pid_namespace(pid: u32) -> Result<u64> {
+    Ok(rustix::fs::stat(format!("/proc/{pid}/ns/pid"))?.st_ino)
+}
+
 /// Returns the length of a clock tick, which is the unit of the start times in /proc.
 pub fn tick_ns() -> i64 {
     1_000_000_000 / rustix::param::clock_ticks_per_second() as i64

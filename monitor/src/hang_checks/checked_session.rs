@@ -9,7 +9,7 @@ use presenced_core::{
     FileVersion, Halt, HangCheck, HangObserver, Moment, Process, Symptom, Thresholds, Waiting,
 };
 
-use super::listeners::Waits;
+use super::listeners::{Listeners, Waits};
 use crate::{evidence::halt, sys::raw};
 
 /// What the hang checks are told about a session whenever it is announced as alive or indeterminate.
@@ -20,8 +20,10 @@ pub struct Announced {
     pub owner: Option<Process>,
     /// This is the inode number of the socket on which the session listens.
     pub listener: Option<u32>,
-    /// This is the version of the session's record, such as its pidfile. Each new one is a heartbeat.
+    /// This is the version of the session's record, or of its heartbeat file. Each new one is a heartbeat.
     pub record_version: FileVersion,
+    /// Another file than the record has the heartbeat. Nothing reports its changes, so each check reads it.
+    pub has_heartbeat_file: bool,
     /// The record has changed since it was last stored, perhaps by an earlier run of the monitor.
     pub is_record_rewritten: bool,
     /// This symptom was last stored for the session.
@@ -35,8 +37,9 @@ pub struct CheckedSession {
     listener: Option<u32>,
     /// The owner may go this long without a heartbeat. Zero means that none is expected.
     heartbeat_threshold: Duration,
-    /// This is the last version of the record that was seen.
+    /// This is the last version of the record, or of the heartbeat file, that was seen.
     record_version: FileVersion,
+    has_heartbeat_file: bool,
 }
 
 impl CheckedSession {
@@ -52,12 +55,14 @@ impl CheckedSession {
             listener: None,
             heartbeat_threshold: Duration::ZERO,
             record_version: session.record_version,
+            has_heartbeat_file: false,
         }
     }
 
     pub fn update(&mut self, session: &Announced) {
         self.owner = session.owner;
         self.listener = session.listener;
+        self.has_heartbeat_file = session.has_heartbeat_file;
         self.heartbeat_threshold = session.thresholds.heartbeat;
     }
 
@@ -77,20 +82,23 @@ impl CheckedSession {
         self.check.beat(now);
     }
 
-    /// Notes the record's present version, and returns whether it is a new one.
+    /// Notes the record's present version, and returns whether that is a heartbeat.
     pub fn take_version(&mut self, version: FileVersion) -> bool {
+        if self.has_heartbeat_file {
+            return false;
+        }
         let is_new = version != self.record_version;
         self.record_version = version;
         is_new
     }
 
     /// Checks the session, and so updates [`Self::symptom`]. `waits` is the latest reading of the
-    /// accept queues. `read_version` reads the record's present version, and is called only if a
-    /// heartbeat is late.
+    /// accept queues. `read_version` reads the present version of the file that has the heartbeat.
     pub fn check(
         &mut self,
         thresholds: Thresholds,
         is_thorough: bool,
+        listeners: &Listeners,
         waits: Option<&Waits>,
         read_version: &dyn Fn() -> Option<FileVersion>,
         now: Moment,
@@ -99,9 +107,13 @@ impl CheckedSession {
             owner: self.owner,
             listener: self.listener,
             record_version: &mut self.record_version,
+            listeners,
             waits,
             read_version,
         };
+        if self.has_heartbeat_file && observer.has_beaten() {
+            self.check.beat(now);
+        }
         self.check.check(&mut observer, thresholds, is_thorough, now);
     }
 }
@@ -111,6 +123,7 @@ struct HostObserver<'a> {
     owner: Option<Process>,
     listener: Option<u32>,
     record_version: &'a mut FileVersion,
+    listeners: &'a Listeners,
     waits: Option<&'a Waits>,
     read_version: &'a dyn Fn() -> Option<FileVersion>,
 }
@@ -134,6 +147,11 @@ impl HangObserver for HostObserver<'_> {
             Some(wait) => Waiting::Somebody(*wait),
             None => Waiting::Nobody,
         }
+    }
+
+    fn has_listener_to_itself(&mut self) -> bool {
+        let (Some(owner), Some(listener)) = (self.owner, self.listener) else { return false };
+        self.listeners.is_only_holder(owner.pid, listener)
     }
 
     fn has_beaten(&mut self) -> bool {

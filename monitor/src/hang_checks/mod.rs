@@ -126,7 +126,7 @@ impl HangChecks {
         // session that has a symptom is checked too, so that a look-up learns at once if that is over.
         if is_new || checked.symptom().is_some() {
             let waits = self.listeners.waits();
-            checked.check(session.thresholds, true, waits.as_ref(), &|| None, now);
+            checked.check(session.thresholds, true, &self.listeners, waits.as_ref(), &|| None, now);
         }
         let symptom = checked.symptom();
         if self.pass.is_none() {
@@ -172,7 +172,7 @@ impl HangChecks {
     }
 
     /// Goes on with the pass, or begins one, for about `time_slice`. Returns the sessions whose symptom
-    /// has changed. `read_version` reads the present version of a session's record.
+    /// has changed. `read_version` reads the present version of the file that has a session's heartbeat.
     pub fn run(
         &mut self,
         unresponsive_after: Duration,
@@ -200,7 +200,15 @@ impl HangChecks {
             let thresholds =
                 Thresholds { unresponsive_after, heartbeat: checked.heartbeat_threshold() };
             let earlier = checked.symptom();
-            checked.check(thresholds, is_thorough, waits.as_ref(), &|| read_version(key), now);
+            let read_version = || read_version(key);
+            checked.check(
+                thresholds,
+                is_thorough,
+                &self.listeners,
+                waits.as_ref(),
+                &read_version,
+                now,
+            );
             if checked.symptom() != earlier {
                 changes.push((key, checked.symptom()));
             }

@@ -62,15 +62,21 @@ impl Handle {
         health
     }
 
+    /// Returns the signs that the configuration may be wrong, each with the uid that it concerns.
+    pub fn warnings(&self) -> Vec<(u32, String)> {
+        self.threads.pool.early_exits.all()
+    }
+
     pub fn last_scan(&self) -> Option<Time> {
         self.threads.watcher.last_scan()
     }
 
     /// Whether the first scan found a directory that the configuration names. Without one, `run` says
-    /// that there is nothing to watch yet. A preset's directories, such as /tmp, do not count.
+    /// that there is nothing to watch yet. A preset's directories, such as /tmp, do not count. A registry
+    /// that finds processes by name needs none.
     pub fn found_configured_directory(&self) -> bool {
         let has_directory = self.registry.has_own_globs() && self.threads.watcher.has_directory();
-        has_directory || self.registry.written_keys.contains("processes")
+        has_directory || self.registry.processes.is_some()
     }
 
     /// Whether the registry is stalled for this user, or with `None` for any.

@@ -4,6 +4,7 @@
 //! files cost, in time or in a filesystem that hangs, no other user waits for it. The pool starts the
 //! workers and routes messages to their inboxes. What a worker does is in `driver`.
 
+mod early_exits;
 mod health;
 mod inbox;
 mod message;
@@ -66,6 +67,7 @@ struct Roster {
 }
 
 pub struct Pool {
+    pub early_exits: early_exits::EarlyExitWarnings,
     start_worker: StartWorker,
     /// An inbox's lock may be taken while this one is held.
     roster: Mutex<Roster>,
@@ -83,6 +85,7 @@ impl Pool {
             is_closed: false,
         };
         Arc::new(Self {
+            early_exits: Default::default(),
             start_worker,
             roster: Mutex::new(roster),
             is_in_first_scan: AtomicBool::new(true),

@@ -221,6 +221,7 @@ impl TestDriver {
             Query::LocksOnHiddenFile(path) => unlocked(&path),
             Query::LockedRecords(_) => Answer::LockedRecords(Vec::new()),
             Query::Usage(_) => Answer::Usage(Usage::Unused),
+            Query::CompanionGlobs(_) => unreachable!("these rules have no globs"),
             Query::RecordsDelivered => Answer::RecordsDelivered(true),
             Query::Stored => Answer::Stored(true),
         }
@@ -259,6 +260,8 @@ fn search(request: &SearchRequest) -> SearchResult {
                 lateness: Duration::ZERO,
                 name_matches: true,
                 is_host_init: false,
+                can_reach_record: true,
+                is_found_by_name: false,
             });
         }
         result.owner = Some(OwnerSearch::Pid(Search { found, gap: None }));

@@ -19,6 +19,7 @@ use super::{
     hidden,
     record::{RecordFile, SIZE_LIMIT},
     start_time::{self, Plausibility},
+    writer,
 };
 use crate::config::{Format, Registry};
 
@@ -59,6 +60,9 @@ pub enum FileError {
     /// This holds the pointer, and what the value there should have been.
     #[strum(to_string = "{0} is not {1}")]
     Field(String, &'static str),
+    /// This holds the pointer of a value that the registry's `supported` does not list.
+    #[strum(to_string = "{0} is not a supported value, so it may be from a later version")]
+    Unsupported(String),
     /// This holds the pointer, and what is wrong with the value there.
     #[strum(to_string = "{0} is not a start time in clock ticks since boot: {1}")]
     StartTime(String, &'static str),
@@ -69,7 +73,14 @@ pub enum FileError {
 impl FileError {
     /// Whether a file with this error may still be a session's record, as of a later version of its program.
     pub fn may_be_record(&self) -> bool {
-        matches!(self, Self::Field(..) | Self::StartTime(..) | Self::TooLarge | Self::Unreadable(_))
+        matches!(
+            self,
+            Self::Field(..)
+                | Self::Unsupported(_)
+                | Self::StartTime(..)
+                | Self::TooLarge
+                | Self::Unreadable(_)
+        )
     }
 }
 
@@ -85,7 +96,7 @@ impl RecordFile {
         if !self.can_hold(registry.format) {
             return Err(FileError::NotRegular);
         }
-        if self.stat.st_size > SIZE_LIMIT as i64 {
+        if self.stat.st_size > SIZE_LIMIT as i64 && registry.format != Format::None {
             return Err(FileError::TooLarge);
         }
         content_to_json(registry, &self.content)
@@ -96,10 +107,9 @@ fn content_to_json(registry: &Registry, content: &[u8]) -> Result<Value, FileErr
     let text = String::from_utf8_lossy(content);
     let text = text.trim_start_matches(BYTE_ORDER_MARK);
     let trimmed = text.trim();
-    if trimmed.is_empty() {
-        return Err(FileError::Empty);
-    }
     match registry.format {
+        Format::None => Ok(Value::Null),
+        _ if trimmed.is_empty() => Err(FileError::Empty),
         Format::Json => {
             serde_json::from_str(trimmed).map_err(|error| FileError::Syntax(error.to_string()))
         }
@@ -146,18 +156,24 @@ fn parse(
 ) -> Result<Option<Parsed>, FileError> {
     let mut info = SessionInfo::default();
     let mut meta = None;
-    if registry.format == Format::Pidfile {
-        info.pid = record.as_u64().and_then(as_pid);
-    } else if is_session(registry, record)? {
-        info = read_fields(registry, record, written)?;
-        meta = Meta::of_record(record, &registry.fields);
-    } else {
-        return Ok(None);
+    match registry.format {
+        Format::None => {}
+        Format::Pidfile => info.pid = record.as_u64().and_then(as_pid),
+        Format::Json | Format::Text => {
+            if !is_session(registry, record)? {
+                return Ok(None);
+            }
+            info = read_fields(registry, record, written)?;
+            meta = Meta::of_record(record, &registry.fields);
+        }
     }
 
     // The path supplies what the content does not.
     if info.id.is_empty() {
         info.id = registry.id_at(path);
+    }
+    if info.pid.is_none() && registry.has_pid_in_path() {
+        info.pid = registry.pid_at(path).and_then(|digits| as_pid(digits.parse().ok()?));
     }
     if info.endpoint.is_none()
         && let Some(endpoint) = registry.endpoint_at(path)
@@ -171,14 +187,14 @@ fn parse(
 }
 
 /// Returns the value at `pointer`. An empty pointer refers to nothing, and null counts as absent.
-fn field<'a>(record: &'a Value, pointer: &str) -> Option<&'a Value> {
+pub(super) fn field<'a>(record: &'a Value, pointer: &str) -> Option<&'a Value> {
     if pointer.is_empty() {
         return None;
     }
     record.pointer(pointer).filter(|value| !value.is_null())
 }
 
-fn wrong_field(pointer: &str, expected: &'static str) -> FileError {
+pub(super) fn wrong_field(pointer: &str, expected: &'static str) -> FileError {
     FileError::Field(pointer.to_owned(), expected)
 }
 
@@ -189,7 +205,7 @@ fn is_session(registry: &Registry, record: &Value) -> Result<bool, FileError> {
     };
     for (pointer, allowed) in &registry.supported {
         if !is_absent_or_among(pointer, allowed) {
-            return Err(wrong_field(pointer, "a supported value"));
+            return Err(FileError::Unsupported(pointer.clone()));
         }
     }
     let is_present = |pointer: &String| field(record, pointer).is_some();
@@ -219,20 +235,21 @@ fn read_fields(
         let pid = number(value, "").and_then(as_pid);
         info.pid = Some(pid.ok_or_else(|| wrong_field(&registry.pid, "a pid"))?);
     }
+    info.host = writer::read_host(registry, record)?;
+    // The pid of another host's record is never looked for, and that host may not even run Linux.
+    if info.host != NamedHost::Other {
+        info.pid_namespace = writer::read_pid_namespace(registry, record)?;
+    }
     if let Some(pointer) = &registry.start_time
         && let Some(value) = field(record, pointer)
     {
-        info.start_time = Some(read_start_time(value, pointer, written)?);
+        info.start_time = match read_start_time(value, pointer, written) {
+            Err(_) if info.host == NamedHost::Other => None,
+            ticks => Some(ticks?),
+        };
     }
     if let Some(value) = field(record, &registry.endpoint) {
         info.endpoint = read_endpoint(value, &registry.endpoint)?;
-    }
-    if !registry.assume_local
-        && let Some(pointer) = &registry.host
-        && let Some(value) = field(record, pointer)
-    {
-        let name = value.as_str().ok_or_else(|| wrong_field(pointer, "a host's name"))?;
-        info.host = compare_with_this_host(name);
     }
     info.starting = registry.starting.iter().any(|(pointer, values)| {
         field(record, pointer).is_some_and(|value| values.contains(value))
@@ -251,27 +268,17 @@ fn read_endpoint(value: &Value, pointer: &str) -> Result<Option<Arc<[u8]>>, File
 
 fn read_start_time(value: &Value, pointer: &str, written: i64) -> Result<u64, FileError> {
     let refuse = |why| Err(FileError::StartTime(pointer.to_owned(), why));
-    let Some(ticks) = number(value, "linux:") else {
+    let ticks = match writer::split_boot_id(value) {
+        Some((_, ticks)) => ticks.parse().ok(),
+        None => number(value, "linux:"),
+    };
+    let Some(ticks) = ticks else {
         return refuse("it is not a whole number");
     };
     match start_time::judge(ticks, written) {
         Plausibility::UnixTime => refuse("it is a Unix time in seconds"),
         Plausibility::TooLarge => refuse("it is too large, like a Unix time in milliseconds"),
         Plausibility::Plausible | Plausibility::Doubtful | Plausibility::MaybeUnixTime => Ok(ticks),
-    }
-}
-
-/// Only the whole name counts: `web1.east` and `web1.west` are two hosts.
-fn compare_with_this_host(name: &str) -> NamedHost {
-    let normalise = |name: &str| name.trim().trim_end_matches('.').to_ascii_lowercase();
-    let name = normalise(name);
-    let our_name = normalise(&rustix::system::uname().nodename().to_string_lossy());
-    match name.as_str() {
-        "" => NamedHost::Unnamed,
-        _ if name != our_name => NamedHost::Other,
-        // Any number of hosts have these names, so a match shows nothing.
-        "localhost" | "localhost.localdomain" | "(none)" => NamedHost::Unnamed,
-        _ => NamedHost::This,
     }
 }
 

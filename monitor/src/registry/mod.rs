@@ -13,3 +13,4 @@ pub mod plan;
 pub mod record;
 pub mod start_time;
 pub mod tree;
+pub mod writer;

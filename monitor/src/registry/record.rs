@@ -10,6 +10,7 @@ use std::{
     ffi::OsStr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
+    time::Duration,
 };
 
 use presenced_api::text::digest;
@@ -18,6 +19,7 @@ use rustix::{
     buffer::spare_capacity,
     fs::{self, FileType, Mode, OFlags, Stat},
     io::{Errno, pread},
+    time::ClockId,
 };
 
 use crate::{
@@ -108,6 +110,13 @@ impl RecordFile {
     pub fn is_at(&self, name: &OsStr) -> rustix::io::Result<bool> {
         let mut stat = self.dir.stat_of(name)?;
         Ok(same_file(&stat, &self.stat) && read(&self.pin, &mut stat)?.0 == self.version)
+    }
+
+    /// Returns how long ago the file was last written, by the wall clock.
+    pub fn age(&self) -> Duration {
+        let written =
+            Duration::new(self.stat.st_mtime.max(0) as u64, self.stat.st_mtime_nsec as u32);
+        sys::clock(ClockId::Realtime).saturating_sub(written)
     }
 
     pub fn id(&self) -> FileId {

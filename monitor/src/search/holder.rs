@@ -63,6 +63,22 @@ pub fn sockets_of(pid: u32, count: usize, progress: &dyn Fn()) -> Vec<OpenSocket
     sockets
 }
 
+/// Returns the pids of all the processes that are seen to have each of these sockets open.
+pub fn holders_of(sockets: &[u32]) -> rustix::io::Result<HashMap<u32, Vec<u32>>> {
+    let mut holders =
+        HashMap::<u32, Vec<u32>>::from_iter(sockets.iter().map(|it| (*it, Vec::new())));
+    for pid in process::numbers_in("/proc")? {
+        for open in sockets_of(pid, usize::MAX, &|| ()) {
+            if let Some(pids) = holders.get_mut(&open.socket)
+                && pids.last() != Some(&pid)
+            {
+                pids.push(pid);
+            }
+        }
+    }
+    Ok(holders)
+}
+
 fn descriptors_of(pid: u32) -> Option<Descriptors> {
     let list = |thread| Descriptors::list(thread).ok().filter(|list| !list.numbers.is_empty());
     if let Some(descriptors) = list(pid) {

@@ -5,18 +5,21 @@
 //! their own, so that one pass serves many sessions. A search reports what it found, and why it may have
 //! missed something. It concludes nothing: `monitor-core` does that.
 
+pub mod companions;
 pub mod connections;
 mod environ;
 mod holder;
 mod holder_cache;
 mod inherited;
 pub mod locks;
+pub mod named;
 mod netns;
 mod overlay;
 pub mod parents;
 mod pid_index;
 mod pids;
 pub mod queues;
+mod reach;
 pub mod usage;
 
 use std::{path::PathBuf, sync::Arc};
@@ -36,8 +39,9 @@ use self::{
     pids::{PidQuery, PidSearch},
 };
 pub use self::{
+    holder::holders_of,
     inherited::{inherited_socket_at, oldest_holder},
-    pid_index::{shrink_pid_index, translate},
+    pid_index::{shrink_pid_index, translate, unused_pids},
 };
 use crate::{
     config::Registry,
@@ -53,6 +57,8 @@ pub struct SearchJob {
     pub uid: u32,
     /// When the record was last written, in nanoseconds since boot. It is negative before that.
     pub written: i128,
+    /// The record's path, with no symbolic link in it. It is read only in a registry with `containers`.
+    pub record: Result<PathBuf>,
     /// The path of the session's socket file.
     pub endpoint: BytePath,
     /// The device and inode of that file.
@@ -164,14 +170,26 @@ impl<'a> Batch<'a> {
         found_holder: Option<Holder>,
     ) -> OwnerSearch {
         match naming {
-            &Naming::Pid { pid, start_time, holder: known_holder, except } => {
+            &Naming::Pid {
+                pid,
+                start_time,
+                namespace,
+                names_this_host,
+                holder: known_holder,
+                except,
+            } => {
                 let holder = if job.request.holder {
                     found_holder.and_then(|holder| holder.process())
                 } else {
                     known_holder
                 };
-                let query = PidQuery { pid, start_time, holder, except };
+                let query =
+                    PidQuery { pid, start_time, namespace, names_this_host, holder, except };
                 let search = self.pids.candidates(&query, job, self.progress);
+                // Even from inside a container, the monitor sees all of its own pid namespace.
+                if query.is_in_our_namespace() {
+                    return OwnerSearch::Pid(search);
+                }
                 OwnerSearch::Pid(note_hidden_processes(search, job))
             }
             Naming::Environment { id } => {

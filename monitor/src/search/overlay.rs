@@ -18,7 +18,7 @@ use crate::{
     sys::{
         errno,
         identity::is_root,
-        mounts::{Mount, parse},
+        mounts::{Mount, locate, parse},
     },
 };
 
@@ -72,12 +72,12 @@ impl UpperDirs {
     /// Whether `dir` lies in an upper directory that counts for this user. `dir` must have no
     /// symbolic link in it.
     pub fn contain(&self, dir: &Path, uid: u32) -> bool {
-        let located = self.locate(dir);
+        let located = locate(&self.our_mounts, dir);
         for (seen_by, upper) in &self.dirs {
             if *seen_by != 0 && *seen_by != uid {
                 continue;
             }
-            let is_inside = match (&located, self.locate(upper)) {
+            let is_inside = match (&located, locate(&self.our_mounts, upper)) {
                 (Some((device, path_on_device)), Some((upper_device, upper_path))) => {
                     upper_device == *device && path_on_device.starts_with(upper_path)
                 }
@@ -88,14 +88,6 @@ impl UpperDirs {
             }
         }
         false
-    }
-
-    /// Returns the device of the filesystem that holds `path`, and the path within that filesystem.
-    /// These are the same through any bind mount.
-    fn locate(&self, path: &Path) -> Option<(u64, PathBuf)> {
-        let above = self.our_mounts.iter().filter(|mount| path.starts_with(&mount.point));
-        let mount = above.max_by_key(|mount| mount.point.as_os_str().len())?;
-        Some((mount.filesystem.device, mount.root.join(path.strip_prefix(&mount.point).ok()?)))
     }
 }
 

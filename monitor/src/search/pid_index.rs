@@ -222,6 +222,12 @@ pub fn processes_with_pid(pid: u32) -> Result<Vec<Stat>> {
     Ok(found)
 }
 
+/// Returns those of these pids that no process has, in any namespace that we can see.
+pub fn unused_pids(pids: impl Iterator<Item = u32>) -> Result<BTreeSet<u32>> {
+    refresh(Refresh::AllProcesses, &|| ())?;
+    Ok(pids.filter(|pid| processes_with_pid(*pid).is_ok_and(|found| found.is_empty())).collect())
+}
+
 /// Returns our pid for the process that has `pid` in the namespace of the process `caller`.
 pub fn translate(pid: u32, caller: u32) -> Result<Option<u32>> {
     let is_in_our_namespace = Pids::read(caller)?.pids.len() == 1;

@@ -7,9 +7,9 @@
 use std::collections::HashMap;
 
 use presenced_core::{Backlog, Moment, Queue, Wait};
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 
-use crate::sys::diag::{Diag, FileNumbers};
+use crate::sys::diag::{self, Diag, FileNumbers};
 
 #[derive(Default)]
 pub struct Queues {
@@ -59,24 +59,40 @@ impl Queues {
 /// Returns each listener that has connections waiting, and calls `on_idle` for each that has none.
 fn read_queues(mut on_idle: impl FnMut(u32)) -> Result<Vec<(u32, Queue)>> {
     let diag = Diag::open()?;
+    let mut busy = Vec::new();
+    diag.listeners(|listener| {
+        if listener.length == 0 {
+            on_idle(listener.socket);
+        } else {
+            busy.push(listener);
+        }
+    })?;
+    let mut listed = HashMap::new();
+    if !busy.is_empty() {
+        diag.waiting(None, |socket, clients| {
+            listed.insert(socket, clients);
+        })?;
+    }
+
     let mut queues = Vec::new();
     // If the first client in a queue has closed its socket, it cannot be told from the next. Only the
     // connections that the listener has accepted can then show that the queue moves. This maps the
     // file of each such listener to its index in `queues`.
     let mut needs_accepted = HashMap::<FileNumbers, usize>::new();
-    diag.listeners(|listener| {
-        if listener.waiting.is_empty() {
+    for listener in busy {
+        let clients =
+            listed.remove(&listener.socket).unwrap_or_else(|| clients_of(&listener, &diag));
+        if clients.is_empty() {
             on_idle(listener.socket);
-            return;
+            continue;
         }
-        let mut queue =
-            Queue { clients: listener.waiting, capacity: listener.capacity, accepted: None };
+        let mut queue = Queue { clients, capacity: listener.capacity, accepted: None };
         if !queue.has_known_head() {
             queue.accepted = Some(Vec::new());
             needs_accepted.insert(listener.file, queues.len());
         }
         queues.push((listener.socket, queue));
-    })?;
+    }
     if needs_accepted.is_empty() {
         return Ok(queues);
     }
@@ -94,4 +110,14 @@ fn read_queues(mut on_idle: impl FnMut(u32)) -> Result<Vec<(u32, Queue)>> {
         }
     }
     Ok(queues)
+}
+
+/// Asks about a listener that the listing has missed, as it does all from a very long queue onwards.
+fn clients_of(listener: &diag::Listener, diag: &Diag) -> Vec<u32> {
+    let mut found = None;
+    match diag.waiting(Some(listener.socket), |_, clients| found = Some(clients)) {
+        // The queue is too long to list, so its clients cannot be told apart, as if all had left.
+        Err(Errno::MSGSIZE) => vec![0; listener.length],
+        _ => found.unwrap_or_default(),
+    }
 }

@@ -81,8 +81,8 @@ pub type FileNumbers = [u32; 2];
 pub struct Listener {
     pub socket: u32,
     pub file: FileNumbers,
-    /// The waiting clients' sockets, oldest first. A client that has closed its socket shows as 0.
-    pub waiting: Vec<u32>,
+    /// How many connections are waiting.
+    pub length: usize,
     /// How many connections can wait. Linux allows one more than the backlog given to `listen`.
     pub capacity: usize,
 }
@@ -142,12 +142,31 @@ impl Diag {
 
     /// Calls `found` for each listening socket that is bound to a file.
     pub fn listeners(&self, mut found: impl FnMut(Listener)) -> Result<()> {
-        // The kernel sizes its replies by the buffer of our earlier reads, and a long queue does not fit
-        // its default size. So we first send a request that is refused at once, and read the refusal.
-        let _ = self.ask(Some(0), 0, 0, |_| ());
-        self.ask(None, 1 << LISTENING, SHOW_FILE | SHOW_WAITING | SHOW_LENGTHS, |entry| {
+        self.ask(None, 1 << LISTENING, SHOW_FILE | SHOW_LENGTHS, |entry| {
             if let Some(listener) = entry.listener() {
                 found(listener);
+            }
+        })
+    }
+
+    /// Calls `found` with the sockets of each listener's waiting clients, oldest first. With `Some`, it
+    /// asks about only that listener. A client that has closed its socket shows as 0.
+    ///
+    /// A listing ends in silence at a queue of more than about 8,000, which does not fit one reply. The
+    /// answer about a single listener fails for a queue of more than about 1,000.
+    pub fn waiting(
+        &self,
+        listener: Option<u32>,
+        mut found: impl FnMut(u32, Vec<u32>),
+    ) -> Result<()> {
+        if listener.is_none() {
+            // The kernel sizes its replies by the buffer of our earlier reads, and a long queue does not
+            // fit its default size. So we first send a request that is refused at once, and read that.
+            let _ = self.ask(Some(0), 0, 0, |_| ());
+        }
+        self.ask(listener, 1 << LISTENING, SHOW_WAITING, |entry| {
+            if let Some(clients) = entry.waiting() {
+                found(entry.reply.inode, clients);
             }
         })
     }
@@ -258,13 +277,18 @@ impl<'a> Entry<'a> {
         Some(Bound { socket, file_device, file_inode, name })
     }
 
-    fn listener(&self) -> Option<Listener> {
-        let [_, backlog] = <[u32; 2]>::read_from_bytes(self.attribute(ATTRIBUTE_LENGTHS)?).ok()?;
+    fn waiting(&self) -> Option<Vec<u32>> {
         let (clients, _) = self.attribute(ATTRIBUTE_WAITING)?.as_chunks();
+        Some(clients.iter().copied().map(u32::from_ne_bytes).collect())
+    }
+
+    fn listener(&self) -> Option<Listener> {
+        let [length, backlog] =
+            <[u32; 2]>::read_from_bytes(self.attribute(ATTRIBUTE_LENGTHS)?).ok()?;
         Some(Listener {
             socket: self.reply.inode,
             file: self.file()?,
-            waiting: clients.iter().copied().map(u32::from_ne_bytes).collect(),
+            length: length as usize,
             capacity: (backlog as usize).saturating_add(1),
         })
     }
@@ -283,7 +307,8 @@ mod tests {
     fn read(reply: &[u8]) -> (Result<bool>, Vec<Bound>) {
         let mut found = Vec::new();
         let mut each = |entry: Entry| {
-            assert!(entry.listener().is_none_or(|listener| listener.waiting.len() < reply.len()));
+            assert!(entry.listener().is_none_or(|listener| listener.capacity > 0));
+            assert!(entry.waiting().is_none_or(|clients| clients.len() < reply.len()));
             if let Some(bound) = entry.bound() {
                 found.push(bound);
             }

@@ -10,7 +10,7 @@ use std::{
     fs::File,
     io::Read,
     os::{fd::AsFd, unix::ffi::OsStringExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -44,8 +44,12 @@ pub struct Filesystem {
 
 /// One line of the table of mounts.
 pub struct Mount {
-    id: u64,
+    pub id: u64,
+    /// The id of the mount that this one is on top of.
+    pub parent: u64,
     pub filesystem: Filesystem,
+    /// A program serves it through FUSE, and may pass on the files of any other filesystem.
+    pub may_show_any_file: bool,
     /// The directory of the filesystem that appears at the mount point.
     pub root: PathBuf,
     pub point: PathBuf,
@@ -137,6 +141,14 @@ pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
     mountinfo.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
 }
 
+/// Returns the device of the filesystem that holds `path`, and the path within that filesystem. These
+/// are the same through any bind mount. `path` must have no symbolic link in it.
+pub fn locate(mounts: &[Mount], path: &Path) -> Option<(u64, PathBuf)> {
+    let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
+    let mount = above.max_by_key(|mount| mount.point.as_os_str().len())?;
+    Some((mount.filesystem.device, mount.root.join(path.strip_prefix(&mount.point).ok()?)))
+}
+
 /// A line reads `ID PARENT MAJOR:MINOR ROOT POINT OPTIONS [TAG]... - TYPE SOURCE FS-OPTIONS`.
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
@@ -150,6 +162,9 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let is_users_fuse = kind.starts_with("fuse") && user_id != Some(0);
     Some(Mount {
         id: text(0)?.parse().ok()?,
+        parent: text(1)?.parse().ok()?,
+        // lxcfs is in many containers, and serves only files of /proc and /sys.
+        may_show_any_file: matches!(kind.split('.').next(), Some("fuse")) && kind != "fuse.lxcfs",
         filesystem: Filesystem {
             device: fs::makedev(major.parse().ok()?, minor.parse().ok()?),
             is_local: LOCAL_TYPES.contains(&kind),

@@ -4,6 +4,7 @@
 #![expect(unsafe_code, reason = "calls into libc")]
 
 use std::{
+    ffi::CStr,
     os::fd::{AsFd, AsRawFd},
     path::PathBuf,
 };
@@ -31,6 +32,12 @@ pub fn set_realtime(realtime: bool) -> bool {
         let policy = policy | libc::SCHED_RESET_ON_FORK;
         libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) == 0
     }
+}
+
+/// Whether a file name matches a glob, as in a shell. Nothing is compiled, so a glob can be used once.
+pub fn fnmatch(glob: &CStr, name: &CStr) -> bool {
+    // SAFETY: both strings end in a zero byte, and outlive the call.
+    unsafe { libc::fnmatch(glob.as_ptr(), name.as_ptr(), libc::FNM_PERIOD) == 0 }
 }
 
 /// Gives this thread a working directory of its own, and says whether that was permitted.

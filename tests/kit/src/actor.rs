@@ -239,8 +239,28 @@ impl Actor {
     ///
     /// [`Sandbox::actor_named`]: crate::Sandbox::actor_named
     pub fn spawn(&mut self, program: &Path, arguments: &[&str], has_own_input: bool) -> Self {
+        self.spawn_with(program, arguments, has_own_input, false)
+    }
+
+    /// Does the same as a parent would that wants to read what the program prints.
+    pub fn spawn_with_own_output(&mut self, program: &Path, arguments: &[&str]) -> Self {
+        self.spawn_with(program, arguments, false, true)
+    }
+
+    fn spawn_with(
+        &mut self,
+        program: &Path,
+        arguments: &[&str],
+        has_own_input: bool,
+        has_own_output: bool,
+    ) -> Self {
         let arguments = arguments.iter().map(|argument| (*argument).to_owned()).collect();
-        self.run(Op::Spawn { program: program.to_owned(), arguments, has_own_input });
+        self.run(Op::Spawn {
+            program: program.to_owned(),
+            arguments,
+            has_own_input,
+            has_own_output,
+        });
         self.accept_actor()
     }
 

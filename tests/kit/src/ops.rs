@@ -99,6 +99,8 @@ pub enum Op {
         arguments: Vec<String>,
         /// Its standard input is a pipe, and not this actor's.
         has_own_input: bool,
+        /// Its standard output is a pipe, and not this actor's.
+        has_own_output: bool,
     },
     /// Becomes the parent of the descendants whose own parent exits.
     AdoptOrphans,
@@ -120,6 +122,7 @@ pub enum Op {
     EffectiveUser(u32),
     /// Sets the process's name, which /proc shows as `comm`.
     Name(Vec<u8>),
+    ChangeDirectory(PathBuf),
     /// Calls `setsid`.
     NewSession,
     /// Starts this many threads that only sleep.
@@ -336,10 +339,11 @@ impl State {
                     }
                 }
             }
-            Op::Spawn { program, arguments, has_own_input } => {
-                let input = if has_own_input { Stdio::piped() } else { Stdio::inherit() };
+            Op::Spawn { program, arguments, has_own_input, has_own_output } => {
+                let stream = |is_own| if is_own { Stdio::piped() } else { Stdio::inherit() };
                 let mut command = Command::new(program);
-                command.env_clear().env(CONTROL, &self.control).args(arguments).stdin(input);
+                command.env_clear().env(CONTROL, &self.control).args(arguments);
+                command.stdin(stream(has_own_input)).stdout(stream(has_own_output));
                 // An actor ignores SIGCHLD, so its children need no waiting for.
                 std::mem::forget(command.spawn()?);
             }
@@ -368,6 +372,7 @@ impl State {
                 thread::set_thread_res_uid(Uid::ROOT, Uid::from_raw(uid), Uid::ROOT)?;
             }
             Op::Name(name) => thread::set_name(&std::ffi::CString::new(name)?)?,
+            Op::ChangeDirectory(dir) => std::env::set_current_dir(dir)?,
             Op::NewSession => {
                 rustix::process::setsid()?;
             }

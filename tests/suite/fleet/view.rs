@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(it_answers_as_the_openapi_document_says);
     suite.once(a_user_sees_only_their_own_on_every_host);
     suite.once(orphans_are_told_on_another_host);
+    suite.once(a_full_backlog_is_stored_as_an_earlier_release_can_read_it);
     suite.once(a_change_that_has_no_event_arrives_too);
     suite.once(a_stream_resumes_on_any_host_and_across_restarts);
     suite.once(what_the_monitors_log_has_lost_is_a_gap_and_is_made_good);
@@ -180,6 +181,33 @@ fn orphans_are_told_on_another_host(world: World) {
     b.run(&["kill-orphans", "--all"]).says(2, &["without --fleet"]);
     let (status, refusal) = b.call("PUT", "/v1/sessions/fleet/job", r#"{"tree":true}"#);
     assert_eq!(status, 400, "{refusal}");
+}
+
+fn a_full_backlog_is_stored_as_an_earlier_release_can_read_it(world: World) {
+    let mut lab = Lab::new(world, 1);
+    let mut a = lab.host("a", LONG);
+    let mut b = lab.host("b", LONG);
+    let config = fs::read_to_string(a.path("config.toml")).unwrap();
+    a.configure(&format!("{config}\nunresponsive_after = '200ms'"));
+    a.restart_monitor();
+    // The listener has two holders, so its idle owner is not taken for one that is not accepting.
+    let mut server = a.actor();
+    server.listen(&a.socket("x"));
+    let mut worker = server.fork();
+    server.publish(&a.record("x"), json!({ "pid": server.pid, "endpoint": a.socket("x") }));
+    for _ in 0..2 {
+        drop(std::os::unix::net::UnixStream::connect(a.socket("x")).unwrap());
+    }
+    b.expect("reg/x", json!({ "unresponsive": "backlog-full" }));
+    assert_eq!(b.events("type=unresponsive")[0]["reason"], "backlog-full");
+    let stored = lab.etcdctl("get --prefix --print-value-only /presenced/sessions/");
+    assert_eq!(serde_json::from_str::<Value>(&stored).unwrap()["unresponsive"], "not-accepting");
+
+    b.launch();
+    b.await_joined();
+    b.expect("reg/x", json!({ "unresponsive": "backlog-full" }));
+    worker.run(Op::Accept);
+    b.expect("reg/x", json!({ "unresponsive": null }));
 }
 
 fn a_change_that_has_no_event_arrives_too(world: World) {

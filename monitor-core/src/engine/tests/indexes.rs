@@ -57,7 +57,7 @@ fn a_companion_is_listed_until_its_last_session_lets_go() {
     index.set(1, &[path("/shared"), path("/own")]);
     index.set(2, &[path("/shared")]);
     index.set(1, &[]);
-    assert_eq!(index.sessions_with(b"/shared"), [2]);
+    assert_eq!(index.sessions_with(b"/shared"), [2].into());
     assert!(index.sessions_with(b"/own").is_empty());
     index.remove(2);
     assert!(index.sessions_with(b"/shared").is_empty());

@@ -67,7 +67,7 @@ fn an_unreadable_record_keeps_its_companions_but_not_a_record_that_would_keep_it
         let mut files = UnreadableFiles::default();
         let scheduler = &mut Scheduler::default();
         files.note(&path(record), Role::Record, problem(false), None, &config(), scheduler);
-        files.with_companion(companion).count() == 1
+        files.with_companion(companion, &*config().rules).len() == 1
     };
     assert!(keeps("/a.pid", b"/a.lock"));
     assert!(!keeps("/a.pid", b"/b.lock"));

@@ -252,3 +252,37 @@ fn a_record_that_has_just_come_to_name_another_host_proves_no_death_here() {
     scene.info.host = NamedHost::Other;
     assert!(scene.check().starts_with("Withdrawn(Replaced)"));
 }
+
+#[test]
+fn only_the_containers_that_could_reach_a_record_at_first_keep_it_in_place() {
+    let stranger = Process { pid: 9, start: 90 };
+    let mut scene = Scene::pid_only().with(|scene| {
+        scene.policy.containers = true;
+        scene.candidates.push(candidate(OTHER));
+        scene.candidates.push(Candidate { can_reach_record: false, ..candidate(stranger) });
+    });
+    assert_eq!((scene.start().as_str(), scene.watched.0), ("PidAmbiguous", Some(OWNER)));
+
+    scene.candidates =
+        vec![Candidate { can_reach_record: false, ..candidate(OTHER) }, candidate(stranger)];
+    assert!(!scene.feed(SessionInput::Hint(Hint::MaybeExit)).contains("Dead"));
+    assert_eq!(scene.watched.0, Some(OTHER));
+
+    // A search that may have missed the last of them does not count it out.
+    scene.candidates = vec![candidate(stranger)];
+    scene.gap = Some(FAILED);
+    assert!(!scene.feed(SessionInput::Recheck).contains("Dead"));
+    scene.gap = None;
+    scene.candidates.push(candidate(OTHER));
+    assert!(!scene.feed(SessionInput::Recheck).contains("Dead"));
+    scene.candidates.pop();
+    assert!(scene.feed(SessionInput::Recheck).contains("removed Record"));
+}
+
+#[test]
+fn the_record_of_a_program_that_is_found_by_name_is_removed_but_never_shown() {
+    let mut scene = Scene::pid_only().with(|scene| scene.candidates[0].is_found_by_name = true);
+    assert_eq!(scene.start(), "");
+    scene.kill();
+    assert_eq!(scene.check(), "try Record, removed Record, finish");
+}

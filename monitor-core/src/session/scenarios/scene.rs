@@ -306,6 +306,9 @@ impl Scene {
         use SessionAction as A;
         match action {
             A::Observe => todo.push_back(Todo::Observe),
+            A::Reconfigure => {
+                todo.push_back(Todo::Give(SessionInput::Configure(self.policy.clone().into())));
+            }
             A::WakeAt(due) => self.wake = Some(due.since(self.now)),
             A::Search(request) => {
                 let result = Box::new(self.search(&request));
@@ -348,8 +351,8 @@ impl Scene {
                 return Some("give up socket".into());
             }
             A::Finish => return Some("finish".into()),
-            A::RemoveCompanions(..) if !self.shows_companions => {}
-            A::RemoveCompanions(..)
+            A::RemoveCompanions { .. } if !self.shows_companions => {}
+            A::RemoveCompanions { .. }
             | A::RemoveDirectory(_)
             | A::Stuck
             | A::PutBack

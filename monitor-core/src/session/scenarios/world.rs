@@ -26,6 +26,8 @@ pub fn candidate(process: Process) -> Candidate {
         lateness: ms(0),
         name_matches: true,
         is_host_init: false,
+        can_reach_record: true,
+        is_found_by_name: false,
     }
 }
 

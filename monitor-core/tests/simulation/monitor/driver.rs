@@ -230,6 +230,7 @@ impl Driver {
                 assert_ne!(world.registry.role_of(&endpoint.unwrap()), Some(Role::Socket));
             }
             Action::ListFilesAgain => shared.watcher.list_files_of(uid),
+            Action::ListProcessesAgain => unreachable!("the simulated registry names no processes"),
             Action::SetOverLimit(is_over) => {
                 log(if is_over { "over-limit" } else { "within-limit" }, "", "", shared, world)
             }

@@ -79,6 +79,7 @@ impl PendingQuery {
             Query::Usage(paths) => Question::Usage(
                 paths.iter().map(|path| Some(files[files.at(path)?].inode)).collect(),
             ),
+            Query::CompanionGlobs(_) => unreachable!("the simulated registry has no globs"),
             Query::RecordsDelivered => Question::RecordsDelivered,
             Query::Stored => Question::Stored,
         };
@@ -263,6 +264,8 @@ fn candidates(pid: u32, start_time: Option<u64>, written: Moment, world: &World)
             lateness: started.since(written),
             name_matches: is_program || !world.registry.has_comm,
             is_host_init: process == INIT,
+            can_reach_record: true,
+            is_found_by_name: false,
         };
     let mut found = Vec::new();
     for (id, task) in world.kernel.present() {

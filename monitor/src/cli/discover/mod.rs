@@ -1,12 +1,14 @@
 //! `presenced discover`: prints a configuration for the programs that have files on this host.
 //!
-//! It walks the usual directories, suggests each preset that has files, and then suggests registries
-//! for the dead sockets that are left. It changes nothing.
+//! It walks the usual directories, suggests each preset that has files or processes, and then suggests
+//! registries for the dead sockets and records that are left. It changes nothing.
 //!
 //! A *registry* is one `[[registry]]` table of the configuration, and a *preset* is a built-in one
 //! for a well-known program. A socket file is *dead* if nothing is bound to it.
 
+mod dead_records;
 mod dead_sockets;
+mod naming;
 mod presets;
 mod walk;
 
@@ -20,9 +22,12 @@ use std::{
 use anyhow::Context;
 use presenced_api::text::Inert;
 
-use self::walk::Walk;
+use self::{naming::RegistryNames, walk::Walk};
 use super::{Completion, Exit, usage};
 use crate::evidence::{HOST, is_wsl};
+
+/// At most this many registries are suggested for dead sockets, and as many for dead records.
+const REGISTRY_LIMIT: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,11 +64,16 @@ pub fn run(args: Args) -> Completion {
     }
     let mut walk = Walk::over(if dirs.is_empty() { walk::default_roots() } else { dirs.clone() });
     let mut suggestions = presets::suggest(&dirs, &mut walk);
-    suggestions.extend(dead_sockets::suggest(&mut walk));
+    let mut names = RegistryNames::new();
+    suggestions.extend(dead_sockets::suggest(&mut walk, &mut names));
+    suggestions.extend(dead_records::suggest(&mut walk, &mut names));
 
     let mut out = stdout().lock();
     if suggestions.is_empty() {
-        writeln!(out, "# presenced discover found no preset's files and no dead socket.")?;
+        writeln!(
+            out,
+            "# presenced discover found no preset's files and no dead socket or record."
+        )?;
         writeln!(out, "# docs/registries.md says how to describe a program's files.")?;
     } else {
         writeln!(

@@ -1,4 +1,4 @@
-//! Finds which presets have files on this host, for `presenced discover`.
+//! Finds which presets have files or processes on this host, for `presenced discover`.
 //!
 //! Each preset is tried with its own globs. Where the walk found files that look like its records in
 //! another directory, such as a project's, a glob for that directory is tried and added too.
@@ -20,13 +20,16 @@ use super::{Suggestion, count, file_id, is_printable, walk::Walk};
 use crate::{
     cli::{
         inspect::{Inspection, may_show},
+        traces,
         watchdog::WatchedThread,
     },
     config::{
         PRESETS, Preset, Registry, homes,
         pattern::{Component, Pattern, literal_components, matches_path, to_glob_text},
     },
+    evidence::process::{self, Stat},
     registry::inventory::Inventory,
+    search::named::matching_arguments,
 };
 
 /// For each preset, at most this many directories outside its own globs are tried.
@@ -50,9 +53,13 @@ struct FoundFiles {
     covered: HashSet<(u64, u64)>,
     /// There were more extra directories than were tried.
     is_partial: bool,
+    /// The program's directories in the users' homes.
+    home_directories: Vec<PathBuf>,
+    /// How many processes the preset would find by name.
+    processes: usize,
 }
 
-/// Suggests each preset that has files. The dead sockets that these cover are taken out of `walk`.
+/// Suggests each preset whose program is used here. The files that these cover are taken out of `walk`.
 ///
 /// `dirs` are the directories that the user asked to look under. If empty, it means the whole host.
 pub fn suggest(dirs: &[PathBuf], walk: &mut Walk) -> Vec<Suggestion> {
@@ -64,6 +71,9 @@ pub fn suggest(dirs: &[PathBuf], walk: &mut Walk) -> Vec<Suggestion> {
         let work = move |progress: &dyn Fn()| search(preset, &dirs, possible_records, progress);
         searches.push((preset, WatchedThread::spawn(work)));
     }
+
+    let presets_own: HashSet<&Path> = walk.possible_records.iter().map(|it| &*it.path).collect();
+    walk.pid_records.retain(|record| !presets_own.contains(&*record.path));
 
     let mut suggestions = Vec::new();
     for (preset, thread) in searches {
@@ -83,7 +93,12 @@ pub fn suggest(dirs: &[PathBuf], walk: &mut Walk) -> Vec<Suggestion> {
         }
         walk.dead_sockets
             .retain(|path| file_id(path).is_none_or(|id| !found.covered.contains(&id)));
-        if !found.paths.is_empty() {
+        // A program's other files, in its own directories, are left out of its preset on purpose.
+        walk.pid_records.retain(|record| {
+            !found.home_directories.iter().any(|dir| record.path.starts_with(dir))
+                && file_id(&record.path).is_none_or(|id| !found.covered.contains(&id))
+        });
+        if !found.paths.is_empty() || found.processes > 0 || !found.home_directories.is_empty() {
             suggestions.push(suggest_preset(preset, globs, &found));
         }
     }
@@ -134,10 +149,32 @@ fn search(
         found = globs.find_files(preset, progress)?;
     }
     found.is_partial = tried.len() > EXTRA_DIRECTORY_LIMIT;
+    found.home_directories = traces::directories_of(preset, &homes::all(), dirs);
+    if dirs.is_empty() {
+        found.processes = count_processes(preset, progress)?;
+    }
     Ok((globs, found))
 }
 
-/// `found` must have at least one file.
+fn count_processes(preset: Preset, progress: &dyn Fn()) -> Result<usize> {
+    let keys: Table = preset.keys().parse()?;
+    if !keys.contains_key("processes") {
+        return Ok(0);
+    }
+    let registry = Registry::from_table(keys)?;
+    let mut count = 0;
+    for pid in process::numbers_in("/proc")? {
+        progress();
+        if let Some(uid) = process::uid_of(pid).filter(|uid| may_show(*uid))
+            && let Ok(stat) = Stat::read(pid)
+            && matching_arguments(&stat, uid, &registry).is_some()
+        {
+            count += 1;
+        }
+    }
+    Ok(count)
+}
+
 fn suggest_preset(preset: Preset, globs: Globs, found: &FoundFiles) -> Suggestion {
     let sockets = found.paths.len() - found.records;
     let mut counts = Vec::new();
@@ -147,16 +184,27 @@ fn suggest_preset(preset: Preset, globs: Globs, found: &FoundFiles) -> Suggestio
     if sockets > 0 {
         counts.push(format!("{} ({} dead)", count(sockets, "socket"), found.dead_sockets));
     }
-    let mut comments = vec![
-        format!("For {}.", preset.about().summary),
-        format!("Found {}, such as {}", counts.join(" and "), found.paths[0].display()),
-    ];
+    let mut comments = vec![format!("For {}.", preset.about().summary)];
+    if let Some(example) = found.paths.first() {
+        comments.push(format!("Found {}, such as {}", counts.join(" and "), example.display()));
+    } else if let Some(directory) = found.home_directories.first() {
+        comments.push(format!("Found its directory {}", directory.display()));
+    }
+    match found.processes {
+        0 => {}
+        1 => comments.push("Found 1 running process.".to_owned()),
+        many => comments.push(format!("Found {many} running processes.")),
+    }
     let defaults = Globs::of(preset);
     if defaults.sockets.iter().any(|glob| glob.starts_with("~/")) {
         comments.push("If this host exports its homes, add `reap = false`: others' live sockets look dead here.".to_owned());
     }
 
     let mut keys = vec![("preset", preset.name.into())];
+    // With no file found, the globs that were narrowed to the user's directories would only do less.
+    if found.paths.is_empty() {
+        return Suggestion { comments, keys };
+    }
     if globs.records != defaults.records {
         keys.push(("records", globs.records.into()));
     }

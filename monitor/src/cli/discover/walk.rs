@@ -1,6 +1,7 @@
 //! Walks directories for `presenced discover`, within limits of depth, size and time.
 //!
-//! It collects the dead sockets, and the files whose paths end as some preset's records do.
+//! It collects the dead sockets, the files whose paths end as some preset's records do, and the pidfiles
+//! and JSON files that name a pid.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -11,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::dead_records::{PidRecord, format_of};
 use crate::{
     cli::inspect::{is_dead_socket, may_show},
     config::{PRESETS, homes, paths, pattern::Component},
@@ -21,6 +23,8 @@ const DEPTH_LIMIT: usize = 8;
 /// This limit applies to each root separately, so that one huge directory does not hide the others.
 const NAME_LIMIT: usize = 200_000;
 const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// Once this many files in a directory have named no pid, it is taken to hold data, and no more are read.
+const MISSES_LIMIT: usize = 64;
 /// Directories with these names are large, and hold no sessions.
 const SKIPPED: [&str; 2] = [".git", "node_modules"];
 
@@ -29,6 +33,7 @@ const SKIPPED: [&str; 2] = [".git", "node_modules"];
 pub struct Walk {
     pub dead_sockets: Vec<PathBuf>,
     pub possible_records: Vec<PossibleRecord>,
+    pub pid_records: Vec<PidRecord>,
     /// Phrases that tell the user what was not searched, or gets no suggestion.
     pub left_out: Vec<String>,
     /// Each is a preset's name, with a glob for the end of its records' paths.
@@ -90,6 +95,7 @@ impl Walk {
                 return Err(format!("is more than {DEPTH_LIMIT} directories deep"));
             }
             let Some(entries) = self.list(&dir, depth) else { continue };
+            let mut misses = 0;
             for entry in entries.flatten() {
                 names += 1;
                 if names > NAME_LIMIT {
@@ -100,6 +106,9 @@ impl Walk {
                 }
                 if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     self.examine_file(&entry);
+                    if misses < MISSES_LIMIT {
+                        self.read_pid(&entry, &mut misses);
+                    }
                 } else if !SKIPPED.iter().any(|name| entry.file_name() == *name) {
                     queue.push_back((entry.path(), depth + 1));
                 }
@@ -121,6 +130,16 @@ impl Walk {
             return None;
         }
         path.read_dir().ok()
+    }
+
+    fn read_pid(&mut self, entry: &DirEntry, misses: &mut usize) {
+        let path = entry.path();
+        let Some(format) = format_of(&path) else { return };
+        let Some(uid) = owner_if_shown(entry) else { return };
+        match PidRecord::read(&path, uid, format) {
+            Some(record) => self.pid_records.push(record),
+            None => *misses += 1,
+        }
     }
 
     fn examine_file(&mut self, entry: &DirEntry) {

@@ -160,6 +160,10 @@ async fn check_monitor(client: &Client, findings: &mut Findings) {
                 "see presenced list --state indeterminate, then explain or reap",
             );
         }
+        for warning in &registry.warnings {
+            let remedy = "have the record name the process that needs it, or set `reap = false`";
+            findings.warn(&subject, warning, remedy);
+        }
         for error in &registry.errors {
             findings.warn(
                 &subject,

@@ -7,10 +7,14 @@
 //! match. A *record* is such a file, in which a program announces itself. A *pointer* is a JSON
 //! pointer that picks a field out of a record.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
 
 use presenced_api::text::{Inert, as_path, shown};
-use presenced_core::{NamedHost, SessionInfo};
+use presenced_core::{NamedHost, SessionInfo, is_any_hosts_name};
 
 use super::Findings;
 use crate::{
@@ -19,7 +23,7 @@ use crate::{
         watchdog::WatchedThread,
     },
     config::{PRESETS, Registry, Role, pattern::Pattern},
-    registry::{content::FileError, inventory::Inventory, start_time},
+    registry::{content::FileError, inventory::Inventory, start_time, writer},
     sys::dir::Dir,
 };
 
@@ -34,7 +38,10 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
         if let Some(names) = &registry.processes {
             may_watch_something = true;
             let names = Inert(&names.written.join(", ")).to_string();
-            findings.ok(&subject, format!("its sessions are the processes named {names}"));
+            let which = if registry.has_files() { "include" } else { "are" };
+            findings.ok(&subject, format!("its sessions {which} the processes named {names}"));
+        }
+        if !registry.has_files() {
             continue;
         }
         let registry = registry.clone();
@@ -98,6 +105,7 @@ fn check_files(registry: Arc<Registry>, progress: &dyn Fn()) -> rustix::io::Resu
     };
     checks.check_globs();
     checks.check_unreadable_files();
+    checks.check_versions();
     checks.check_start_times();
     checks.check_shared_ids();
     checks.check_pointers();
@@ -215,9 +223,9 @@ impl<'a> Checks<'a> {
     fn check_unreadable_files(&mut self) {
         let mut unreadable = Vec::new();
         for file in self.files {
-            // A wrong start time has a finding of its own.
+            // A wrong start time and a later version have findings of their own.
             if let Inspection::Unreadable(error) = &file.inspection
-                && !matches!(error, FileError::StartTime(..))
+                && !matches!(error, FileError::StartTime(..) | FileError::Unsupported(_))
             {
                 unreadable.push(format!("{}: {error}", shown(file.path)));
             }
@@ -227,6 +235,22 @@ impl<'a> Checks<'a> {
             self.warn(
                 format!("{} unreadable, and so left alone:{examples}", unreadable.len()),
                 "correct `format` or the pointers, or `exclude` files that are not sessions",
+            );
+        }
+    }
+
+    fn check_versions(&mut self) {
+        let mut unknown = Vec::new();
+        for file in self.files {
+            if let Inspection::Unreadable(error @ FileError::Unsupported(_)) = &file.inspection {
+                unknown.push(format!("{}: {error}", shown(file.path)));
+            }
+        }
+        if !unknown.is_empty() {
+            let examples = list_examples(&unknown);
+            self.warn(
+                format!("{} unreadable for an unknown version, and so left alone:{examples}", unknown.len()),
+                "upgrade presenced, or add the value to `supported` if the other fields still mean the same",
             );
         }
     }
@@ -261,6 +285,10 @@ impl<'a> Checks<'a> {
     }
 
     fn check_shared_ids(&mut self) {
+        // Such records are no sessions while their program runs, and it can have several.
+        if self.registry.processes.is_some() {
+            return;
+        }
         let mut paths_by_id = BTreeMap::<_, Vec<_>>::new();
         for file in self.files {
             let id = match &file.inspection {
@@ -330,10 +358,40 @@ impl<'a> Checks<'a> {
 
     fn check_hosts(&mut self) {
         let records = self.records();
-        if !records.is_empty() && records.iter().all(|(_, info)| info.host == NamedHost::Other) {
+        let aliases = self.likely_aliases();
+        if !aliases.is_empty() {
+            let aliases = toml::Value::from(Vec::from_iter(aliases)).to_string();
+            self.warn(
+                format!("some records name what may be this host, and stay indeterminate without `host_aliases = {}`", Inert(&aliases)),
+                "add that key, unless another host writes there under the same name",
+            );
+        } else if !records.is_empty()
+            && records.iter().all(|(_, info)| info.host == NamedHost::Other)
+        {
             let finding = "every record names another host, so all stay indeterminate";
             self.warn(finding, "set `assume_local` if only this host writes there");
         }
+    }
+
+    /// Returns the other hosts' names that are any host's own, or differ from ours only in their domain.
+    fn likely_aliases(&self) -> BTreeSet<&'a str> {
+        let first_label = |name: &str| name.split('.').next().unwrap_or(name).to_ascii_lowercase();
+        let our_label = first_label(&writer::host_name());
+        let mut names = BTreeSet::new();
+        for file in self.files {
+            if let Inspection::Record(info, content) = &file.inspection
+                && info.host == NamedHost::Other
+                && let Some(pointer) = &self.registry.host
+                && let Some(name) = content.pointer(pointer).and_then(|name| name.as_str())
+                && !name.eq_ignore_ascii_case(&writer::host_name())
+                && !self.registry.host_aliases.iter().any(|alias| alias == name)
+                && (is_any_hosts_name(name) || first_label(name) == our_label)
+                && names.len() < EXAMPLES
+            {
+                names.insert(name);
+            }
+        }
+        names
     }
 
     /// Shows the user what else would be deleted with each lock directory.
@@ -390,9 +448,14 @@ impl<'a> Checks<'a> {
 /// Returns the registry's pointers to fields that a record may leave out, each with its key.
 fn optional_pointers(registry: &Registry) -> Vec<(&'static str, &String)> {
     let mut pointers = Vec::new();
-    for (key, pointer) in
-        [("id", &registry.id), ("start_time", &registry.start_time), ("host", &registry.host)]
-    {
+    for (key, pointer) in [
+        ("id", &registry.id),
+        ("start_time", &registry.start_time),
+        ("host", &registry.host),
+        ("machine_id", &registry.machine_id),
+        ("boot_id", &registry.boot_id),
+        ("pid_namespace", &registry.pid_namespace),
+    ] {
         if let Some(pointer) = pointer {
             pointers.push((key, pointer));
         }

@@ -1,4 +1,8 @@
-//! `presenced list`, which prints sessions as a table.
+//! `presenced list`, which prints sessions as a table. A terminal gets the one in `overview.rs`. A pipe
+//! gets the columns here, which scripts rely on.
+
+mod fit;
+mod overview;
 
 use std::io::{self, Write, stdout};
 
@@ -33,10 +37,21 @@ pub async fn run(client: &Client, args: Args) -> Completion {
     let reply = client.list(args.registry.as_deref(), args.state).await?;
     if args.common.json {
         stdout().write_all(&reply.json)?;
+    } else if let Some(width) = terminal_width() {
+        overview::print(&client, &reply.value.sessions, width).await?;
     } else {
         print_table(&reply.value.sessions, client.server())?;
     }
     Ok(Exit::Yes)
+}
+
+/// Returns `None` unless standard output is a terminal.
+fn terminal_width() -> Option<usize> {
+    match rustix::termios::tcgetwinsize(stdout()).ok()?.ws_col {
+        // A terminal that nobody has given a size, such as a serial line, has the traditional one.
+        0 => Some(80),
+        columns => Some(columns.into()),
+    }
 }
 
 /// A column's title, and the function that gives a session's cell in it.
