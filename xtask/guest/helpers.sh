@@ -43,6 +43,8 @@ changed() { [ "$(unit "$1")" != "$2" ]; }
 
 source_is_active() { presenced status --json | jq -e ".sources[\"$1\"].active" >/dev/null; }
 
+registries() { presenced status --json | jq -r '.registries | keys | join(" ")'; }
+
 # field ID NAME: prints one field of a live session.
 field() { presenced list --json | jq -er ".sessions[] | select(.id == \"$1\") | .$2"; }
 

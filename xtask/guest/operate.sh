@@ -16,6 +16,7 @@ check source_is_active ebpf-close
 check [ "$(stat -c %a /var/lib/presenced)" = 700 ]
 check [ -z "$(systemd-analyze verify --man=no presenced.service 2>&1)" ]
 check [ -z "$(dpkg --verify presenced)" ]
+check [ "$(registries)" = "claude-code codex copilot gemini gentle-pi local opencode qwen-code" ]
 
 step "It shares the host's view, and keeps four capabilities"
 pid=$(unit MainPID)
@@ -44,7 +45,12 @@ eventually is_gone closed
 check prints 'closed its socket' presenced events --id closed --type dead
 
 step "Reload, with a good file and with a bad one"
-sed -i 's/^preset = "gentle-pi"$/&\nprotected = ["main-*"]\nfields = { task = "\/task" }/' $config
+cat >>$config <<'END'
+[[registry]]
+preset = "gentle-pi"
+protected = ["main-*"]
+fields = { task = "/task" }
+END
 sed -i 's/^#observers/observers/' $config
 systemctl reload presenced
 eventually prints 'reloaded the configuration' journalctl --unit presenced

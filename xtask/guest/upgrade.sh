@@ -23,7 +23,8 @@ presenced events --json >/guest/events.jsonl
 pid=$(unit MainPID)
 
 step "The upgrade keeps them all, and the edited configuration"
-dpkg --force-confold --install /guest/presenced.deb >/dev/null
+# With no input, dpkg fails if it has a question.
+dpkg --install /guest/presenced.deb >/dev/null </dev/null
 check changed MainPID "$pid"
 check source_is_active ebpf-exit
 check cmp "$config" /guest/edited.toml
@@ -38,6 +39,16 @@ eventually is_gone first
 eventually is_gone second
 eventually prints '^local/job( +0){3} +1' presenced events --summary
 check [ "$(as_tester presenced claim job -- printenv PRESENCED_GENERATION)" -gt "$token" ]
+dpkg --purge presenced >/dev/null
+check [ ! -e /etc/presenced ]
+
+step "An upgrade also keeps a configuration that was never edited, or was deleted"
+dpkg --install /guest/released.deb >/dev/null
+dpkg --install /guest/presenced.deb >/dev/null </dev/null
+check [ "$(registries)" = "gentle-pi local" ]
+rm "$config"
+dpkg --install /guest/next/presenced.deb >/dev/null </dev/null
+check [ "$(registries)" = "gentle-pi local" ]
 dpkg --purge presenced >/dev/null
 
 step "Passed"

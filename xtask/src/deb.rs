@@ -41,7 +41,7 @@ pub const MONITOR: Package = Package {
     dir: "packaging",
     command: Cli::command,
     files: &[
-        ("config.toml", "etc/presenced/config.toml"),
+        ("config.toml", "usr/share/presenced/config.toml"),
         ("user/presenced.service", "usr/lib/systemd/user/presenced.service"),
         ("alerts.yml", "usr/share/doc/presenced/examples/alerts.yml"),
         ("../examples/release-task.py", "usr/share/doc/presenced/examples/release-task.py"),
@@ -120,7 +120,10 @@ impl<'a> Tree<'a> {
             format!("lib/systemd/system/{name}.service"),
         )?;
         for file in SCRIPTS.iter().chain(&["conffiles"]) {
-            tree.copy(&dir.join("debian").join(file), format!("DEBIAN/{file}"))?;
+            let path = dir.join("debian").join(file);
+            if sh.path_exists(&path) {
+                tree.copy(&path, format!("DEBIAN/{file}"))?;
+            }
         }
         for (from, to) in package.files {
             tree.copy(&dir.join(from), to)?;
