@@ -1,5 +1,6 @@
 //! The development tasks, which `cargo xtask --help` lists. Each has a module of its own.
 
+mod agents;
 mod arch;
 mod bench;
 mod cargo;
@@ -34,6 +35,8 @@ enum Task {
     Chaos(chaos::Args),
     /// Judge the fleet's leaders under random faults. Needs root, etcd and strace
     FleetChaos(fleet_chaos::Args),
+    /// Try the preset `agents` on the real tools, against a mock model. Needs root, npm, tmux and ip
+    AgentsTest(agents::Args),
     /// Measure the monitor beside its peers. Needs root
     Bench(bench::Args),
     /// Take out each safeguard in turn, and see a test catch it. Needs root
@@ -74,6 +77,7 @@ fn main() -> Result<()> {
         Task::Demo { fleet: true } => demo::run_fleet(&sh),
         Task::Chaos(args) => chaos::run(&sh, args),
         Task::FleetChaos(args) => fleet_chaos::run(&sh, args),
+        Task::AgentsTest(args) => agents::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
         Task::Mutants { dirs } => mutants::run(&sh, &dirs),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
