@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     etcd::{Condition, Get, KeyValue, Op},
-    new_symptoms,
+    symptom_compat,
 };
 
 /// The version of the layout of these keys.
@@ -81,13 +81,13 @@ impl Claim {
     pub(crate) fn parse(stored: &KeyValue) -> Result<Self> {
         let mut claim: Self = serde_json::from_slice(&stored.value).context("it is not a claim")?;
         claim.session.generation = stored.created as u64;
-        new_symptoms::decode(&mut claim.session, &stored.value);
+        symptom_compat::decode(&mut claim.session, &stored.value);
         Ok(claim)
     }
 
     /// Returns the line to store.
     pub(crate) fn encode(&self) -> String {
-        new_symptoms::encode(self, |claim| &mut claim.session)
+        symptom_compat::encode(self, |claim| &mut claim.session)
     }
 
     pub(crate) fn key(&self) -> Key<'_> {

@@ -40,7 +40,6 @@ mod mirror;
 pub mod monitor;
 mod monitor_link;
 mod namesake;
-mod new_symptoms;
 mod pending;
 mod problem;
 mod publisher;
@@ -49,6 +48,7 @@ mod replica;
 mod requests;
 mod revisions;
 mod snapshot;
+mod symptom_compat;
 
 pub use self::{
     clock::Now,

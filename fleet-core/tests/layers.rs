@@ -13,7 +13,7 @@ fn check(dir: &str, root: &str, order: &str) {
 #[test]
 fn the_engines_modules_form_layers() {
     let order =
-        "clock config pending problem health etcd monitor new_symptoms keys event replica messages connection
+        "clock config pending problem health etcd monitor symptom_compat keys event replica messages connection
         monitor_link context revisions quorum snapshot mirror lease lost_hosts namesake membership
         backing guarantee publisher full_etcd member_status requests engine";
     check("src", "crate::", order);

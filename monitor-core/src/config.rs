@@ -36,17 +36,13 @@ pub trait Rules: Send + Sync {
     fn path_before_hiding(&self, path: &[u8]) -> Option<FilePath>;
     /// Returns the id of a session that has a socket and no record.
     fn id_of_socket(&self, path: &[u8]) -> Arc<str>;
-    /// Returns the paths of the files that go with this record or socket, but for those that take a glob.
+    /// Returns this record's or socket's companions that have a fixed name. Globs are left out.
     fn companions_of(&self, role: Role, path: &[u8]) -> Vec<FilePath>;
     /// Returns, for each glob among this record's or socket's companions, the path up to its first
     /// wildcard.
-    fn companion_glob_prefixes(&self, _role: Role, _path: &[u8]) -> Vec<FilePath> {
-        Vec::new()
-    }
+    fn companion_glob_prefixes(&self, role: Role, path: &[u8]) -> Vec<FilePath>;
     /// Whether one of those globs matches `companion`.
-    fn matches_companion_glob(&self, _role: Role, _path: &[u8], _companion: &[u8]) -> bool {
-        false
-    }
+    fn matches_companion_glob(&self, role: Role, path: &[u8], companion: &[u8]) -> bool;
     /// Returns the settings for the session that has this record or socket.
     fn policy(&self, info: &SessionInfo, path: &[u8]) -> Policy;
     /// Returns a digest of the registry's `processes` and `command`, if it finds this user's processes

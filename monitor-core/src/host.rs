@@ -36,13 +36,14 @@ impl NamedHost {
 }
 
 /// What a record says about the host that it was written on.
-#[derive(Default, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Writer<'a> {
     pub host_name: Option<&'a str>,
     /// This is the text that should have the machine id in it.
     pub machine_id: Option<&'a str>,
-    /// A record can have a boot id in a field of its own, and another in its start time.
-    pub boot_ids: [Option<Uuid>; 2],
+    pub boot_id: Option<Uuid>,
+    /// A start time of the form `BOOT-ID:TICKS` has a boot id too.
+    pub boot_id_in_start_time: Option<Uuid>,
 }
 
 /// What the monitor knows of its own host.
@@ -53,7 +54,7 @@ pub struct ThisHost<'a> {
     pub machine_id: Option<Uuid>,
     pub boot_id: Option<Uuid>,
     /// Boot ids have no order, so only the state directory can say which were this host's.
-    pub earlier_boots: &'a [Uuid],
+    pub known_boots: &'a [Uuid],
 }
 
 impl ThisHost<'_> {
@@ -61,20 +62,22 @@ impl ThisHost<'_> {
         let findings = [
             writer.host_name.map(|name| self.compare_name(name)),
             writer.machine_id.map(|text| self.compare_machine_id(find_uuid(text))),
-            writer.boot_ids[0].map(|id| self.compare_boot_id(id)),
-            writer.boot_ids[1].map(|id| self.compare_boot_id(id)),
+            writer.boot_id.map(|id| self.compare_boot_id(id)),
+            writer.boot_id_in_start_time.map(|id| self.compare_boot_id(id)),
         ];
+        let has = |finding| findings.contains(&Some(finding));
+        if has(NamedHost::Other) {
+            return NamedHost::Other;
+        }
         // A record that has this boot's id anywhere may have a living owner.
-        let is_of_this_boot = self.boot_id.is_some() && writer.boot_ids.contains(&self.boot_id);
-        let strongest_first = [
-            NamedHost::Other,
-            if is_of_this_boot { NamedHost::This } else { NamedHost::ThisInEarlierBoot },
-            NamedHost::This,
-            NamedHost::SameMachineId,
-            NamedHost::NoMachineId,
-        ];
-        let strongest = strongest_first.into_iter().find(|it| findings.contains(&Some(*it)));
-        strongest.unwrap_or(NamedHost::Unnamed)
+        let is_of_this_boot = [writer.boot_id, writer.boot_id_in_start_time]
+            .contains(&self.boot_id)
+            && self.boot_id.is_some();
+        if has(NamedHost::ThisInEarlierBoot) && !is_of_this_boot {
+            return NamedHost::ThisInEarlierBoot;
+        }
+        let strongest_first = [NamedHost::This, NamedHost::SameMachineId, NamedHost::NoMachineId];
+        strongest_first.into_iter().find(|finding| has(*finding)).unwrap_or(NamedHost::Unnamed)
     }
 
     /// Only the whole name counts: `web1.east` and `web1.west` are two hosts.
@@ -102,9 +105,11 @@ impl ThisHost<'_> {
     }
 
     fn compare_boot_id(&self, theirs: Uuid) -> NamedHost {
+        // Hosts that are all called `localhost` may share a state directory, and so a list of boots.
+        let knows_own_boots = self.boot_id.is_some() && !is_any_hosts_name(self.name);
         if self.boot_id == Some(theirs) {
             NamedHost::This
-        } else if self.boot_id.is_some() && self.earlier_boots.contains(&theirs) {
+        } else if knows_own_boots && self.known_boots.contains(&theirs) {
             NamedHost::ThisInEarlierBoot
         } else {
             NamedHost::Other
@@ -148,7 +153,7 @@ mod tests {
             aliases: &aliases,
             machine_id: Some(10),
             boot_id: Some(2),
-            earlier_boots: &[1],
+            known_boots: &[1],
         };
         let cases = [
             (None, None, [None, None], Unnamed),
@@ -166,14 +171,16 @@ mod tests {
             (Some("web2"), Some(OURS), [Some(1), None], Other),
             (None, Some(THEIRS), [Some(2), None], Other),
         ];
-        for (host_name, machine_id, boot_ids, expected) in cases {
-            let found = host.compare(&Writer { host_name, machine_id, boot_ids });
-            assert_eq!(found, expected, "{host_name:?} {machine_id:?} {boot_ids:?}");
+        for (host_name, machine_id, [boot_id, boot_id_in_start_time], expected) in cases {
+            let writer = Writer { host_name, machine_id, boot_id, boot_id_in_start_time };
+            assert_eq!(host.compare(&writer), expected, "{writer:?}");
         }
+        let of_earlier_boot = Writer { boot_id: Some(1), ..Writer::default() };
+        assert_eq!(ThisHost { name: "localhost", ..host }.compare(&of_earlier_boot), Other);
 
         let unidentified = ThisHost { machine_id: None, boot_id: None, ..host };
         let compare = |machine_id, boot_id| {
-            unidentified.compare(&Writer { host_name: None, machine_id, boot_ids: [boot_id, None] })
+            unidentified.compare(&Writer { machine_id, boot_id, ..Writer::default() })
         };
         assert_eq!(compare(Some(LACKING), None), Unnamed);
         assert_eq!(compare(Some(OURS), None), Other);

@@ -81,8 +81,9 @@ pub use ending::{CarryOver, Ending, ReapRefusal};
 pub use endpoint_index::{EndpointIndex, UserSession};
 pub use engine::{
     Action, Added, Answer, ClaimRequest, Claimant, Engine, FoundProcess, GlobMatch, GlobMatches,
-    GlobQuery, HOLD, Identity, Input, Inspect, Inspection, LoggedFile, NewFile, Notice, Outcome,
-    OwnerCheck, ProcessListing, Query, QueryId, QuickCheck, Reply, Request, RequestId, SessionKey,
+    GlobQuery, HOLD, Identity, Input, Inspect, Inspection, Limited, LoggedFile, NewFile, Notice,
+    Outcome, OwnerCheck, ProcessListing, Query, QueryId, QuickCheck, Reply, Request, RequestId,
+    SessionKey,
 };
 pub use exit_wait::EXIT_WAIT;
 pub use files::{

@@ -91,7 +91,7 @@ impl Kind {
 
     /// Whether users see this as a session. A stray socket or a detached record is removed by the same
     /// rules when it is dead, but is never listed or announced.
-    pub fn is_shown(self) -> bool {
+    pub fn can_be_shown(self) -> bool {
         !matches!(self, Self::Stray | Self::Detached)
     }
 }

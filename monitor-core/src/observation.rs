@@ -189,9 +189,7 @@ pub trait Observer {
     fn socket_at(&mut self, descriptor: Descriptor) -> Result<Option<u32>, OsError>;
 
     /// Whether any process has the file that the registry's `owner_lock` names open.
-    fn owner_lock(&mut self) -> Usage {
-        Usage::Unused
-    }
+    fn owner_lock(&mut self) -> Usage;
 
     /// Lists a lock directory, and checks each file in it.
     fn directory(&mut self, path: &FilePath) -> DirectoryState;
@@ -233,7 +231,7 @@ pub struct Observation {
     pub(crate) lock_directory: Option<Result<LockDirectory, KeepReason>>,
     /// This says why the owner may be on another host, where no check of ours can see it.
     pub(crate) elsewhere: Option<Doubt>,
-    /// The same, for a doubt that is lifted if some process here has the record's pid and start time.
+    /// The owner may be on another host, unless a process here has the record's pid and start time.
     pub(crate) elsewhere_unless_found: Option<Doubt>,
     /// Another session still needs the socket file, so this one may not remove it.
     pub(crate) guarded: bool,

@@ -49,6 +49,9 @@ pub struct Candidate {
     pub can_reach_record: bool,
     /// The registry's `processes` match it, so it has a session without this record.
     pub is_found_by_name: bool,
+    /// This says whether it has the record's `owner_lock` open. It is `None` if there is no such file, or if
+    /// the process's descriptors cannot be read.
+    pub has_owner_lock: Option<bool>,
 }
 
 impl Candidate {
@@ -56,6 +59,11 @@ impl Candidate {
     /// the record is better evidence, so this is false if there is one.
     fn is_late(&self) -> bool {
         self.start_matches.is_none() && self.lateness > CLOCK_MARGIN
+    }
+
+    /// Whether the process lacks the owner's lock, and has nothing but its pid to tie it to the record.
+    fn seems_stranger(&self) -> bool {
+        self.has_owner_lock == Some(false) && !self.is_found_by_name && self.start_matches.is_none()
     }
 
     /// Returns false only if this process certainly did not write the record.
@@ -128,14 +136,18 @@ fn choose_by_pid(
     {
         return Finding::Unsure(doubt);
     }
-    // A process that has both the record's pid and its socket is the owner, whoever else has that pid.
+    // A process that has the record's pid, and its socket or its lock, is the owner, whoever else has that pid.
     for candidate in &search.found {
-        if Some(candidate.process) == holder && candidate.start_matches != Some(false) {
+        let has_file = Some(candidate.process) == holder || candidate.has_owner_lock == Some(true);
+        if has_file && candidate.start_matches != Some(false) {
             return Finding::Owner(candidate.process);
         }
     }
 
-    let mut candidates = search.found.iter().filter(|candidate| candidate.may_be_owner());
+    // A process that seems a stranger is no rival to one that the registry knows by its name.
+    let has_program = search.found.iter().any(|it| it.is_found_by_name && it.may_be_owner());
+    let mut candidates =
+        search.found.iter().filter(|it| it.may_be_owner() && !(has_program && it.seems_stranger()));
     let Some(candidate) = candidates.next() else {
         return nobody_unless_missed(search);
     };
@@ -152,6 +164,10 @@ fn choose_by_pid(
     }
     // Every container's first process is pid 1, so the host's init fits the records of all dead ones.
     if has_no_start_time && candidate.is_host_init {
+        return Finding::Unsure(Doubt::PidAmbiguous);
+    }
+    // A process without the owner's lock may only share its pid with a writer in a container.
+    if candidate.seems_stranger() {
         return Finding::Unsure(Doubt::PidAmbiguous);
     }
     // A late process has probably only reused the pid, unless a bound socket shows that the program lives.

@@ -12,6 +12,8 @@ pub struct StoredSession {
     pub path: FilePath,
     pub info: SessionInfo,
     pub state: StoredState,
+    /// The session has been in that state for this long.
+    pub age: Duration,
     /// The owner, and the view in which the monitor saw it.
     pub owner: Option<(Process, PidView)>,
     pub facts: StoredFacts,

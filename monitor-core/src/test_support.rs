@@ -109,6 +109,14 @@ impl Rules for RulesBySuffix {
         all.filter(|companion| **companion != *path).collect()
     }
 
+    fn companion_glob_prefixes(&self, _: Role, _: &[u8]) -> Vec<FilePath> {
+        Vec::new()
+    }
+
+    fn matches_companion_glob(&self, _: Role, _: &[u8], _: &[u8]) -> bool {
+        false
+    }
+
     fn policy(&self, _: &SessionInfo, _: &[u8]) -> Policy {
         Policy::default()
     }

@@ -23,6 +23,9 @@ pub fn register(suite: &mut Suite) {
     suite.once(copilot_is_found_before_its_lock_and_loses_it);
     suite.once(a_copilot_that_died_unseen_is_one_death);
     suite.once(copilots_lock_stays_while_its_hold_is_locked);
+    suite.once(a_hold_that_is_taken_after_the_death_keeps_the_lock);
+    suite.once(a_stranger_with_the_locks_pid_is_not_its_owner);
+    suite.once(copilot_in_a_container_is_one_session);
     suite.once(gemini_and_opencode_have_no_files);
     suite.once(records_from_elsewhere_and_of_later_versions_stay);
     suite.once(claude_code_in_a_container_is_told_from_the_hosts_process);
@@ -126,6 +129,7 @@ impl Dev {
 
     /// Returns the sessions' names, once the monitor has read every file and listed the processes.
     fn sessions(&self, monitor: &Monitor, registry: &str) -> Vec<String> {
+        // A look-up makes the monitor catch up, even if the session does not exist.
         assert_eq!(monitor.call("GET", &format!("/v1/sessions/{registry}/none"), "").0, 404);
         let name = |it: &Value| format!("{}/{}", it["registry"], it["id"]).replace('"', "");
         let mut names = Vec::from_iter(monitor.sessions().iter().map(name));
@@ -139,6 +143,11 @@ impl Dev {
             assert!(!content.contains(SECRET), "{name} has the secret");
         }
     }
+}
+
+/// A listing makes the monitor read /proc, so that it knows every child even without eBPF.
+fn update_trees(monitor: &Monitor) {
+    monitor.get("/v1/processes");
 }
 
 fn claude_code_loses_its_record_its_socket_and_its_key(world: World) {
@@ -163,7 +172,7 @@ fn claude_code_loses_its_record_its_socket_and_its_key(world: World) {
         fits(&monitor.get(&format!("/v1/sessions/claude-code/{id}")), &expected)
     });
 
-    monitor.get("/v1/processes");
+    update_trees(&monitor);
     agent.kill();
     dev.world.expect(json!({ "type": "dead", "registry": "claude-code", "id": id }));
     dev.expect_only(".claude/sessions", &Vec::from_iter(others_files.iter().map(String::as_str)));
@@ -263,7 +272,7 @@ fn each_codex_terminal_is_a_session_and_its_daemon_one_more(world: World) {
     helper.exit(0);
 
     let server = daemon.spawn(&dev.world.actor_named("node"), &["mcp.js"], true);
-    monitor.get("/v1/processes");
+    update_trees(&monitor);
     first.kill();
     dev.world.expect(json!({ "type": "dead", "pid": first.pid }));
     dev.world.cli(&["kill-orphans", "--all"]).says(0, &[]);
@@ -332,7 +341,10 @@ fn copilots_lock_stays_while_its_hold_is_locked(world: World) {
     let mut holder = dev.run("gofer", &[]);
     let pid = dev.world.dead_pid();
     dev.lock_as_copilot(&mut holder, CONVERSATION, pid);
+    let mut second_holder = dev.run("gofer", &[]);
+    dev.lock_as_copilot(&mut second_holder, PACKAGE, pid);
     let monitor = dev.start_monitor();
+    assert_eq!(dev.sessions(&monitor, "copilot"), [format!("copilot/{pid}")]);
     let route = format!("/v1/sessions/copilot/{pid}");
     assert_fits(
         &monitor.get(&route),
@@ -340,8 +352,61 @@ fn copilots_lock_stays_while_its_hold_is_locked(world: World) {
     );
     assert_eq!(names_in(&dev.home.join(CONVERSATION)).len(), 2);
     holder.kill();
+    second_holder.kill();
     assert_eq!(monitor.get(&route)["state"], "dead");
     dev.expect_only(CONVERSATION, &[]);
+    dev.expect_only(PACKAGE, &[]);
+}
+
+fn a_hold_that_is_taken_after_the_death_keeps_the_lock(world: World) {
+    let mut dev = Dev::new(world);
+    let pid = dev.world.dead_pid();
+    let lock = dev.in_home(&format!("{CONVERSATION}/inuse.{pid}.lock"));
+    dev.shell.publish(&lock, "");
+    let monitor = dev.world.start(&format!("{}reap = false", dev.config()));
+    dev.world.expect(json!({ "type": "kept", "reason": "observe-only" }));
+    let mut holder = dev.run("gofer", &[]);
+    assert!(holder.open_and_lock(&lock.with_extension("hold"), LockKind::Flock));
+    monitor.stop();
+
+    let monitor = dev.start_monitor();
+    let route = format!("/v1/sessions/copilot/{pid}");
+    monitor.get(&route);
+    assert!(lock.exists());
+    holder.kill();
+    monitor.get(&route);
+    dev.expect_only(CONVERSATION, &[]);
+}
+
+fn a_stranger_with_the_locks_pid_is_not_its_owner(world: World) {
+    let mut dev = Dev::new(world);
+    let stranger = dev.run("node", &[]);
+    let mut writer = dev.run("gofer", &[]);
+    dev.lock_as_copilot(&mut writer, CONVERSATION, stranger.pid);
+    writer.kill();
+    let session = dev.start_monitor().get(&format!("/v1/sessions/copilot/{}", stranger.pid));
+    assert_fits(&session, json!({ "reason": "pid-ambiguous", "comm": null }));
+}
+
+fn copilot_in_a_container_is_one_session(world: World) {
+    let dev = Dev::new(world);
+    let mut runtime = dev.world.actor();
+    let mut init = runtime.contain(libc::CLONE_NEWPID);
+    init.run(Op::User(dev.uid));
+    // Another container has a process with the same pid.
+    let (mut other_init, _other_runtime) = container(&dev.world);
+    let _rival = other_init.fork();
+    let mut agent = init.spawn(&dev.world.actor_named("copilot"), &[], false);
+    agent.run(Op::Name("MainThread".into()));
+    let pid = agent.run(Op::Pid) as u32;
+    for dir in [CONVERSATION, PACKAGE] {
+        dev.lock_as_copilot(&mut agent, dir, pid);
+    }
+    let monitor = dev.start_monitor();
+    assert_eq!(dev.sessions(&monitor, "copilot"), [format!("copilot/{}", agent.pid)]);
+    agent.kill();
+    dev.expect_only(CONVERSATION, &[]);
+    dev.expect_only(PACKAGE, &[]);
 }
 
 fn gemini_and_opencode_have_no_files(world: World) {
@@ -361,7 +426,7 @@ fn gemini_and_opencode_have_no_files(world: World) {
 
     wrapper.kill();
     assert_eq!(dev.sessions(&monitor, "gemini"), both);
-    monitor.get("/v1/processes");
+    update_trees(&monitor);
     for agent in [&inner, &opencode] {
         agent.kill();
         dev.world.expect(json!({ "type": "dead", "pid": agent.pid }));
@@ -474,9 +539,10 @@ fn discover_and_run_know_the_tools(world: World) {
 
     let log = dev.world.path("monitor.log");
     let _monitor = Process::spawn(as_dev("run").stderr(fs::File::create(&log).unwrap()));
-    for line in
-        ["files of claude-code, gemini: `--preset agents`", "watching gentle-pi, local with"]
-    {
+    for line in [
+        "files of claude-code, gemini, which are not watched. Use `--preset agents`",
+        "watching gentle-pi, local with",
+    ] {
         wait_until(line, || fs::read_to_string(&log).unwrap().contains(line));
     }
     assert_eq!(names_in(&dev.home.join(".claude/sessions")).len(), 2);
@@ -496,6 +562,10 @@ fn one_tool_can_have_keys_of_its_own(world: World) {
     dev.world
         .cli(&["sweep", "--config", "config.toml"])
         .says(2, &["`name` needs a registry with one"]);
+    dev.world.configure(&dev.config().repeat(2));
+    dev.world
+        .cli(&["sweep", "--config", "config.toml"])
+        .says(2, &["two registries have the preset"]);
     dev.world.cli(&["presets"]).says(0, &["agents ", "all of claude-code"]);
     assert_eq!(dev.world.cli(&["presets", "agents"]).out.matches("[[registry]]").count(), 7);
 }

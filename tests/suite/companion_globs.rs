@@ -3,9 +3,13 @@
 //!
 //! `REG` configures a registry of the records `reg/ID.json`. `announce` starts a process with such a record.
 
-use std::{fs, os::unix::fs::chown};
+use std::{
+    fs,
+    os::unix::fs::chown,
+    time::{Duration, Instant},
+};
 
-use presenced_testkit::{Op, sandbox::names_in};
+use presenced_testkit::{Op, sandbox::names_in, wait_until};
 use serde_json::json;
 
 use crate::{Suite, world::*};
@@ -15,6 +19,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(text_from_the_name_is_no_wildcard);
     suite.once(a_match_that_another_session_may_have_stays);
     suite.once(a_match_that_is_newer_than_the_death_stays);
+    suite.once(a_restart_does_not_move_the_time_of_death);
+    suite.once(two_matches_stay_if_processes_are_out_of_sight);
     suite.once(a_match_that_is_open_or_another_users_stays);
     suite.once(none_goes_if_there_are_too_many);
     suite.once(none_goes_while_a_process_has_the_pid);
@@ -89,6 +95,39 @@ fn a_match_that_is_newer_than_the_death_stays(world: World) {
     world.expect(
         json!({ "type": "kept", "path": world.path("reg/a.new.key"), "reason": "successor" }),
     );
+}
+
+fn a_restart_does_not_move_the_time_of_death(world: World) {
+    let monitor = world.start(&format!("{}reap = false", config()));
+    let owner = world.announce("a");
+    world.expect_alive("a", &owner);
+    touch(&world, &["a.old.key"]);
+    // File times are coarse and events' times are rounded, so both files keep their distance from the death.
+    let pass_some_time = || {
+        let began = Instant::now();
+        wait_until("a later time", || began.elapsed() > Duration::from_millis(50));
+    };
+    pass_some_time();
+    owner.kill();
+    world.expect(json!({ "type": "dead", "id": "a" }));
+    pass_some_time();
+    touch(&world, &["a.new.key"]);
+    monitor.stop();
+    let _monitor = world.start(&config());
+    world.expect(json!({ "type": "kept", "path": world.path("reg/a.new.key") }));
+    world.expect_only("reg", &["a.new.key"]);
+}
+
+fn two_matches_stay_if_processes_are_out_of_sight(world: World) {
+    need_root();
+    world.configure(&format!("{}pid_namespace = '/ns'", config()));
+    touch(&world, &["one.1.key", "two.1.key", "two.2.key"]);
+    let script = r#"echo "{\"pid\":999,\"ns\":\"$(readlink /proc/self/ns/pid)\"}" | tee reg/one.json >reg/two.json
+        exec "$0" sweep --config config.toml"#;
+    let mut unshare = world.program(need_program("unshare"));
+    unshare.args(["--pid", "--fork", "--mount-proc", "sh", "-c", script]);
+    Ran::of(unshare.arg(world.public_binary())).says(0, &["2 unverifiable"]);
+    world.expect_only("reg", &["two.1.key", "two.2.key"]);
 }
 
 fn a_match_that_is_open_or_another_users_stays(world: World) {

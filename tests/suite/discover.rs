@@ -152,7 +152,7 @@ fn other_records_whose_owners_are_gone_are_only_observed(world: World) {
     write("well/a.pid", live.pid.to_string());
     write("docs/count.json", world.dead_pid().to_string());
     let expected =
-        ["1 JSON record whose", "workers/*.json", "3 pidfiles whose", "services/*/app.pid"];
+        ["1 JSON record with no", "workers/*.json", "3 pidfiles with no", "services/*/app.pid"];
     let found = discover(&world, &["data"]).says(0, &expected);
     assert!(found.out.matches("[[registry]]").count() == 2 && !found.out.contains("SECRET"));
     sweep(&world)

@@ -275,7 +275,7 @@ fn bad_keys_are_named(world: World) {
         (format!("{name}processes = []"), "at least one name"),
         (format!("{name}processes = ['a']\ncommand = '('"), "unclosed group"),
         (format!("{REG}command = 'a'"), "`command` needs `processes`"),
-        (format!("{REG}processes = ['a']"), "sessions with no files"),
+        (format!("{REG}exclude_command = 'a'"), "`exclude_command` needs `processes`"),
         (format!("{REG}users = []"), "at least one user"),
         (format!("{REG}users = ['no-such-user']"), "\"no-such-user\" is neither a uid nor"),
         (format!("{REG}spare = ['[']"), "unclosed character class"),

@@ -1,8 +1,13 @@
-//! Tests what `presenced list` shows in a terminal, and that a pipe still gets the columns of old.
+//! Tests what `presenced list` shows in a terminal, and that a pipe still gets the columns that scripts rely on.
 
-use std::{fs::File, io::Read, process::Stdio};
+use std::{
+    fs::File,
+    io::Read,
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
-use presenced_testkit::{Actor, Op};
+use presenced_testkit::{Actor, Op, wait_until};
 use rustix::{
     pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
     termios::{Winsize, tcsetwinsize},
@@ -13,6 +18,7 @@ use crate::{Suite, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.once(a_terminal_shows_who_is_working_on_what);
+    suite.once(the_age_is_the_owners_and_not_the_sessions);
     suite.once(it_fits_any_terminal_and_no_name_can_control_it);
 }
 
@@ -69,6 +75,18 @@ fn a_terminal_shows_who_is_working_on_what(world: World) {
     let piped = world.cli(&["list"]).says(0, &[r#"{"name":"app-0c","status":"busy"}"#]).out;
     let titles = ["SESSION", "STATE", "UID", "PID", "COMMAND", "FOR", "REASON", "META"];
     assert_eq!(words(piped.lines().next().unwrap()), titles);
+}
+
+fn the_age_is_the_owners_and_not_the_sessions(world: World) {
+    let began = Instant::now();
+    let agent = work_in(&world, "a", "home", json!({}));
+    wait_until("the agent to be 2 s old", || began.elapsed() > Duration::from_millis(2500));
+    let _monitor = world.start(REG);
+    world.expect_alive("a", &agent);
+    let lines = list_in_terminal(&world, 120);
+    let column = words(&lines[0]).iter().position(|title| *title == "AGE").unwrap();
+    let seconds: u64 = words(&lines[1])[column].strip_suffix('s').unwrap().parse().unwrap();
+    assert!((2..=began.elapsed().as_secs() + 1).contains(&seconds), "{lines:?}");
 }
 
 fn it_fits_any_terminal_and_no_name_can_control_it(world: World) {

@@ -39,7 +39,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_busy_server_and_an_idle_one_are_responsive);
     suite.once(an_overloaded_server_whose_clients_leave_is_responsive);
     suite.once(a_spinning_server_whose_queue_is_full_is_reported);
-    suite.once(a_sleeping_parent_is_not_blamed_while_its_worker_accepts);
+    suite.once(a_full_queue_that_a_worker_shares_is_only_backlog_full);
     suite.only(Mode::EbpfExit, one_very_long_queue_hides_no_other);
     suite.once(a_record_that_is_not_touched_is_silent);
     suite.once(another_file_can_have_the_heartbeat);
@@ -271,7 +271,7 @@ fn a_spinning_server_whose_queue_is_full_is_reported(world: World) {
     world.expect(json!({ "type": "responsive", "id": "a" }));
 }
 
-fn a_sleeping_parent_is_not_blamed_while_its_worker_accepts(world: World) {
+fn a_full_queue_that_a_worker_shares_is_only_backlog_full(world: World) {
     let mut parent = world.serve_with_pid("a");
     let _worker = parent.fork();
     let monitor = start(&world);
@@ -291,7 +291,8 @@ fn one_very_long_queue_hides_no_other(world: World) {
     // The kernel lists sockets in the order of a hash, so some of these come after a long queue.
     let ids = Vec::from_iter((0..16).map(|number| format!("s{number}")));
     let _servers = Vec::from_iter(ids.iter().map(|id| listener(&world.socket(id))));
-    let _clients = Vec::from_iter(ids[2..].iter().map(|id| UnixStream::connect(world.socket(id))));
+    let _clients =
+        Vec::from_iter(ids[2..].iter().map(|id| UnixStream::connect(world.socket(id)).unwrap()));
     for id in &ids[..2] {
         for _ in 0..9000 {
             knock(&world.socket(id));

@@ -1,5 +1,5 @@
-//! Tests the keys that say where a record was written, and by whom: on which host, in which boot and in
-//! which pid namespace. A record whose writer may be out of sight must stay.
+//! Tests how a record's writer is known: by a pid in the record or its path, and by its host, its boot and
+//! its pid namespace. A record whose writer may be out of sight must stay.
 //!
 //! `REG` configures a registry of the records `reg/ID.json`, and `PIDFILES` one of `reg/ID.pid`.
 
@@ -18,6 +18,8 @@ use crate::{Suite, containers::container, host::overwrite, world::*};
 
 pub fn register(suite: &mut Suite) {
     suite.once(a_pid_can_be_in_the_path_alone);
+    suite.once(the_environment_outranks_a_pid_in_the_path);
+    suite.once(a_record_that_gains_its_holders_pid_is_the_same_session);
     suite.once(another_boot_proves_a_death_only_if_it_was_this_hosts);
     suite.once(a_shared_state_directory_knows_each_hosts_boots_apart);
     suite.once(another_machines_record_stays);
@@ -27,6 +29,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_monitor_in_a_container_can_judge_its_own_namespace);
     suite.each_source(EXIT, a_containers_pidfile_goes_with_the_last_that_could_write_it);
     suite.once(a_host_can_have_other_names);
+    suite.once(doctor_suggests_no_alias_from_another_domain);
     suite.once(owners_that_keep_exiting_at_once_draw_a_warning);
     suite.once(jupyters_pid_may_be_another_programs_after_a_reboot);
 }
@@ -75,7 +78,9 @@ fn a_pid_can_be_in_the_path_alone(world: World) {
     let _monitor = world.start(&format!("{keys}path_pattern = '/(?<pid>\\d+)$'"));
     world.expect_alive(&id, &owner);
     world.expect_only("reg/.in_use", &[&id, "README"]);
-    assert!(!world.cli(&["doctor", "--config", "config.toml"]).out.contains("no effect"));
+    assert!(
+        !world.cli(&["doctor", "--config", "config.toml"]).says(0, &[]).out.contains("no effect")
+    );
     owner.kill();
     world.expect_only("reg/.in_use", &["README"]);
 
@@ -83,10 +88,32 @@ fn a_pid_can_be_in_the_path_alone(world: World) {
     world.cli(&["sweep", "--config", "config.toml"]).says(2, &["needs a `path_pattern`"]);
 }
 
+fn the_environment_outranks_a_pid_in_the_path(world: World) {
+    let id = format!("job-{}", world.dead_pid());
+    let owner = Process::spawn(world.program("sleep").arg("600").env("PRESENCED_TEST_JOB", &id));
+    write(&world, &id, json!({}));
+    let keys = "owner_env = 'PRESENCED_TEST_JOB'\npath_pattern = '-(?<pid>\\d+)\\.json$'";
+    let monitor = world.start(&format!("{REG}{keys}"));
+    assert_eq!(world.expect_unharmed(&monitor, &id, None)["pid"], owner.pid);
+}
+
+fn a_record_that_gains_its_holders_pid_is_the_same_session(world: World) {
+    let mut owner = world.actor();
+    let id = owner.pid.to_string();
+    owner.listen(&world.socket(&id));
+    owner.publish(&world.record(&id), json!({ "endpoint": world.socket(&id) }));
+    let monitor = world.start(REG);
+    let generation = world.expect_alive(&id, &owner)["generation"].take();
+    monitor.stop();
+    let monitor = world.start(&format!("{REG}path_pattern = '/(?<pid>\\d+)\\.json$'"));
+    assert_eq!(world.expect_unharmed(&monitor, &id, None)["generation"], generation);
+}
+
 fn another_boot_proves_a_death_only_if_it_was_this_hosts(mut world: World) {
     let config = format!("{REG}start_time = '/start'\nboot_id = '/boot'");
     let this_boot = boot_id();
     set_boot_id(&mut world, OTHER_BOOT);
+    mounts::rename_host("one").unwrap();
     world.start(&config).stop();
     set_boot_id(&mut world, &this_boot);
 
@@ -253,13 +280,29 @@ fn a_host_can_have_other_names(world: World) {
     let monitor = world.start(&format!("{config}host_aliases = ['127.0.0.1']"));
     world.expect_reclaimed("a", "found-dead");
     world.expect_unharmed(&monitor, "b", Some("other-host"));
-    assert!(!world.cli(&["doctor", "--config", "config.toml"]).out.contains("host_aliases"));
+    assert!(
+        !world
+            .cli(&["doctor", "--config", "config.toml"])
+            .says(0, &[])
+            .out
+            .contains("host_aliases")
+    );
+}
+
+fn doctor_suggests_no_alias_from_another_domain(world: World) {
+    world.unshare_mounts();
+    mounts::rename_host("web1.east").unwrap();
+    for host in ["web1", "web1.west"] {
+        write(&world, host, json!({ "pid": world.dead_pid(), "host": host }));
+    }
+    world.configure(&format!("{REG}host = '/host'"));
+    world.cli(&["doctor", "--config", "config.toml"]).says(0, &[r#"`host_aliases = ["web1"]`"#]);
 }
 
 fn owners_that_keep_exiting_at_once_draw_a_warning(world: World) {
     const WARNING: &str = "died just after they wrote their records";
     let monitor = world.start(PIDFILES);
-    let doctor = || world.cli(&["doctor", "--config", "config.toml"]).out;
+    let doctor = || world.cli(&["doctor", "--config", "config.toml"]).says(0, &[]).out;
     assert!(!doctor().contains(WARNING));
     wait_until("the warning", || {
         Ran::of(world.program("sh").args(["-c", "echo $$ >reg/.new; mv reg/.new reg/job.pid"]))

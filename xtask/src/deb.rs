@@ -119,11 +119,12 @@ impl<'a> Tree<'a> {
             &dir.join(format!("{name}.service")),
             format!("lib/systemd/system/{name}.service"),
         )?;
-        for file in SCRIPTS.iter().chain(&["conffiles"]) {
-            let path = dir.join("debian").join(file);
-            if sh.path_exists(&path) {
-                tree.copy(&path, format!("DEBIAN/{file}"))?;
-            }
+        for file in SCRIPTS {
+            tree.copy(&dir.join("debian").join(file), format!("DEBIAN/{file}"))?;
+        }
+        let conffiles = dir.join("debian/conffiles");
+        if sh.path_exists(&conffiles) {
+            tree.copy(&conffiles, "DEBIAN/conffiles")?;
         }
         for (from, to) in package.files {
             tree.copy(&dir.join(from), to)?;

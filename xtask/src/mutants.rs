@@ -65,7 +65,7 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the rule that an unknown boot may be another host's",
         file: "monitor-core/src/host.rs",
-        from: "self.earlier_boots.contains(&theirs)",
+        from: "self.known_boots.contains(&theirs)",
         to: "true",
         test: "--test suite another_boot_proves_a_death_only_if_it_was_this_hosts",
     },

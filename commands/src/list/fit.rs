@@ -9,71 +9,72 @@ const SHORTEST: usize = 12;
 
 /// What a column gives up when the table is too wide.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Cut {
-    Nothing,
-    /// Its cells lose their ends.
-    End,
-    /// Its cells lose their beginnings, which matter less in a path.
-    Start,
-    /// It is left out, if shortening the others is not enough.
-    Whole,
-    /// Its cells lose their ends only when nothing else is left, because they are typed into commands.
-    EndAtLast,
+pub enum Shrink {
+    Never,
+    TruncateEnd,
+    /// This suits a path, whose beginning matters least.
+    TruncateStart,
+    /// The column is left out, if truncating the others is not enough.
+    DropColumn,
+    /// Its cells are truncated only when nothing else is left, because they are typed into commands.
+    TruncateEndLast,
 }
 
 pub struct Column {
     pub title: &'static str,
-    /// These must already be safe to print.
     pub cells: Vec<String>,
-    pub cut: Cut,
+    shrink: Shrink,
+    width: usize,
 }
 
 impl Column {
-    fn width(&self) -> usize {
-        self.cells.iter().map(|cell| cell.width()).max().unwrap_or(0).max(self.title.len())
+    /// The cells must already be safe to print.
+    pub fn new(title: &'static str, cells: Vec<String>, shrink: Shrink) -> Self {
+        let width = cells.iter().map(|cell| cell.width()).max().unwrap_or(0).max(title.len());
+        Self { title, cells, shrink, width }
     }
 }
 
-pub fn fit(columns: Vec<Column>, terminal_width: usize) -> Vec<Column> {
-    let mut sized: Vec<(usize, Column)> = columns.into_iter().map(|it| (it.width(), it)).collect();
-    while sized.iter().map(|(width, _)| width + GAP).sum::<usize>() > terminal_width + GAP {
-        if let Some(index) = widest(&sized, &[Cut::End, Cut::Start]) {
-            sized[index].0 -= 1;
-        } else if let Some(index) = sized.iter().rposition(|(_, it)| it.cut == Cut::Whole) {
-            sized.remove(index);
-        } else if let Some(index) = widest(&sized, &[Cut::EndAtLast]) {
-            sized[index].0 -= 1;
-        } else if sized.len() > 1 {
-            sized.pop();
+pub fn fit(mut columns: Vec<Column>, terminal_width: usize) -> Vec<Column> {
+    while columns.iter().map(|column| column.width + GAP).sum::<usize>() > terminal_width + GAP {
+        if let Some(column) = widest(&mut columns, &[Shrink::TruncateEnd, Shrink::TruncateStart]) {
+            column.width -= 1;
+        } else if let Some(index) = columns.iter().rposition(|it| it.shrink == Shrink::DropColumn) {
+            columns.remove(index);
+        } else if let Some(column) = widest(&mut columns, &[Shrink::TruncateEndLast]) {
+            column.width -= 1;
+        } else if columns.len() > 1 {
+            // A very narrow terminal loses columns from the right, whatever their kind.
+            columns.pop();
         } else {
             break;
         }
     }
-    for (width, column) in &mut sized {
+    for column in &mut columns {
         for cell in &mut column.cells {
-            if cell.width() > *width {
-                *cell = shortened(cell, *width, column.cut);
+            if cell.width() > column.width {
+                *cell = shortened(cell, column.width, column.shrink);
             }
         }
     }
-    sized.into_iter().map(|(_, column)| column).collect()
+    columns
 }
 
-/// Returns the index of the widest column that can still be shortened in one of these ways.
-fn widest(sized: &[(usize, Column)], cuts: &[Cut]) -> Option<usize> {
-    let can_be_cut =
-        |index: &usize| sized[*index].0 > SHORTEST && cuts.contains(&sized[*index].1.cut);
-    (0..sized.len()).filter(can_be_cut).max_by_key(|index| sized[*index].0)
+/// Returns the widest column that can still be truncated in one of these ways.
+fn widest<'a>(columns: &'a mut [Column], ways: &[Shrink]) -> Option<&'a mut Column> {
+    let candidates =
+        columns.iter_mut().filter(|it| it.width > SHORTEST && ways.contains(&it.shrink));
+    candidates.max_by_key(|column| column.width)
 }
 
-fn shortened(text: &str, width: usize, cut: Cut) -> String {
+fn shortened(text: &str, width: usize, shrink: Shrink) -> String {
     // The ellipsis takes one place.
     let mut used = 1;
     let fits = |letter: &char| {
         used += letter.width().unwrap_or(0);
         used <= width
     };
-    if cut == Cut::Start {
+    if shrink == Shrink::TruncateStart {
         let end: Vec<char> = text.chars().rev().take_while(fits).collect();
         format!("…{}", String::from_iter(end.iter().rev()))
     } else {

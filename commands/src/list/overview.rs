@@ -11,7 +11,7 @@ use presenced_api::{State, View, reply::Session, request::ProcessQuery, text::pa
 use presenced_client::{Client, Server};
 use serde_json::Value;
 
-use super::fit::{Column, Cut, fit};
+use super::fit::{Column, Shrink, fit};
 use crate::narrate::{self, text, text_or_dash};
 
 /// A list is wanted at once, so it goes without the memory if that takes longer than this to read.
@@ -25,30 +25,30 @@ pub async fn print(client: &Client, sessions: &[Session], width: usize) -> io::R
     let entries: Vec<Entry> = sessions.iter().map(Entry::new).collect();
     let mut columns = Vec::new();
     // A column that has nothing to say about any session is left out.
-    let mut add = |title, cut, cell: &dyn Fn(&Entry) -> Option<String>| {
+    let mut add = |title, shrink, cell: &dyn Fn(&Entry) -> Option<String>| {
         let cells: Vec<_> = entries.iter().map(cell).collect();
         if cells.iter().any(Option::is_some) || entries.is_empty() {
             let cells = cells.into_iter().map(|cell| cell.unwrap_or("-".to_owned())).collect();
-            columns.push(Column { title, cells, cut });
+            columns.push(Column::new(title, cells, shrink));
         }
     };
     if sessions.iter().any(|session| session.host.is_some()) {
-        add("HOST", Cut::End, &|entry| entry.session.host.as_ref().map(text));
+        add("HOST", Shrink::TruncateEnd, &|entry| entry.session.host.as_ref().map(text));
     }
-    add("SESSION", Cut::EndAtLast, &|entry| Some(narrate::session_name(entry.session)));
+    add("SESSION", Shrink::TruncateEndLast, &|entry| Some(narrate::session_name(entry.session)));
     if sessions.iter().any(|session| session.view.uid != sessions[0].view.uid) {
-        add("UID", Cut::Whole, &|entry| Some(entry.view.uid.to_string()));
+        add("UID", Shrink::DropColumn, &|entry| Some(entry.view.uid.to_string()));
     }
-    add("NAME", Cut::End, &|entry| entry.field("name").map(text));
-    add("STATUS", Cut::End, &|entry| Some(entry.status()));
-    add("DIRECTORY", Cut::Start, &|entry| entry.directory());
-    add("AGE", Cut::Nothing, &|entry| entry.age().map(narrate::span));
-    add("MEMORY", Cut::Nothing, &|entry| {
+    add("NAME", Shrink::TruncateEnd, &|entry| entry.field("name").map(text));
+    add("STATUS", Shrink::TruncateEnd, &|entry| Some(entry.status()));
+    add("DIRECTORY", Shrink::TruncateStart, &|entry| entry.directory());
+    add("AGE", Shrink::Never, &|entry| entry.age().map(narrate::span));
+    add("MEMORY", Shrink::Never, &|entry| {
         memory.get(&entry.view.generation).map(|it| narrate::bytes(*it))
     });
     if !entries.is_empty() {
-        add("PID", Cut::Whole, &|entry| entry.view.pid.map(text));
-        add("DETAILS", Cut::End, &|entry| entry.details());
+        add("PID", Shrink::DropColumn, &|entry| entry.view.pid.map(text));
+        add("DETAILS", Shrink::TruncateEnd, &|entry| entry.details());
     }
 
     let columns = fit(columns, width);

@@ -27,8 +27,8 @@ use crate::{
     etcd::{Condition, Op, Txn},
     event::{self, withdrawn},
     keys::{Claim, Host, Key, Keys, TXN_BYTES, TXN_WRITES},
-    new_symptoms,
     replica::Replica,
+    symptom_compat,
 };
 
 pub struct HostKeys {
@@ -157,7 +157,7 @@ impl HostKeys {
                 }
             }
         }
-        new_symptoms::encode_event(&mut json);
+        symptom_compat::encode_event(&mut json);
         self.events += &json_line(&json);
         Ok(envelope.event)
     }
@@ -182,7 +182,7 @@ impl HostKeys {
         let generation = session.generation;
         let key = self.keys.name(Key::Session(&self.config.host, generation));
         if session.state != State::Dead {
-            self.writes.insert(key, Some(new_symptoms::encode(&session, |session| session)));
+            self.writes.insert(key, Some(symptom_compat::encode(&session, |session| session)));
             self.sessions.insert(generation, session);
         } else if self.sessions.remove(&generation).is_some() {
             self.writes.insert(key, None);

@@ -30,7 +30,7 @@ use crate::{
     etcd::KeyValue,
     event::{self, HOST_UNREACHABLE},
     keys::{Claim, Host, Key, Keys},
-    new_symptoms,
+    symptom_compat,
 };
 
 #[derive(Default)]
@@ -140,7 +140,7 @@ impl Replica {
         let Ok(mut event) = Envelope::parse(line.as_bytes()) else { return String::new() };
         if matches!(event.event, Event::Unresponsive { .. })
             && let Ok(mut value) = parse_own_json(line.as_bytes())
-            && new_symptoms::decode_event(&mut value)
+            && symptom_compat::decode_event(&mut value)
         {
             return self.apply_event(&json_line(&value), revision, now);
         }
@@ -184,7 +184,7 @@ impl Replica {
             Key::Session(host, _) => {
                 let mut session =
                     serde_json::from_slice(&stored.value).context("it is not a session")?;
-                new_symptoms::decode(&mut session, &stored.value);
+                symptom_compat::decode(&mut session, &stored.value);
                 let known = self.hosts.get_key_value(host).map(|(name, _)| name.clone());
                 self.table.put(Row { host: known.unwrap_or_else(|| host.into()), session }, now);
             }

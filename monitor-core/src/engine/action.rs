@@ -104,10 +104,16 @@ pub enum Action {
     ListFilesAgain,
     /// Have the processes that the registry finds by name listed again.
     ListProcessesAgain,
-    /// Some of this user's files are unread because of a limit, or none are any more. The same is said
-    /// separately of their processes, so each `true` is undone by one `false`.
-    SetOverLimit(bool),
+    /// Some of this user's files or processes are unread because of a limit, or none are any more.
+    SetOverLimit(Limited, bool),
     Reply(RequestId, Reply),
+}
+
+/// What a user can have too many of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limited {
+    Files,
+    Processes,
 }
 
 /// A file that the registry's globs match, and that is no session yet.

@@ -38,6 +38,8 @@ pub struct GlobMatches {
     pub files: Vec<GlobMatch>,
     /// Some process has the pid, and is not the session's owner in the middle of its exit.
     pub is_pid_in_use: bool,
+    /// A process with the pid may run out of sight, in another container or on another host.
+    pub may_miss_processes: bool,
 }
 
 impl GlobMatches {
@@ -126,7 +128,7 @@ impl Search {
             let file = LoggedFile { session, path: path.clone(), kind: FileKind::Companion };
             scheduler.emit(Action::LogKept(file, why, Some(detail.into())));
         };
-        let Ok(GlobMatches { files, is_pid_in_use }) = found else {
+        let Ok(GlobMatches { files, is_pid_in_use, may_miss_processes }) = found else {
             let detail = "this file's companions stay, because the search for them has failed";
             keep(&self.main_file, KeepReason::Unverifiable, detail);
             return Vec::new();
@@ -139,10 +141,18 @@ impl Search {
             return Vec::new();
         }
 
+        // The dead owner accounts for one match. A second may be that of an unseen process with its pid.
+        let may_be_shared = may_miss_processes && files.len() > 1;
         let mut steps = Vec::new();
         for GlobMatch { path, version, changed_at } in files {
             if is_pid_in_use {
                 keep(&path, KeepReason::Successor, "a process has the record's pid");
+            } else if may_be_shared {
+                keep(
+                    &path,
+                    KeepReason::Unverifiable,
+                    "an unseen process may have the record's pid",
+                );
             } else if changed_at > self.died_at {
                 keep(&path, KeepReason::Successor, "it has changed since the session's death");
             } else {

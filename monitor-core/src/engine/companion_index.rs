@@ -43,7 +43,7 @@ pub(super) struct CompanionIndex {
     by_session: BTreeMap<SessionKey, Vec<u64>>,
     /// These belong to files that will not become sessions.
     unread: BTreeSet<u64>,
-    /// The same, for the beginnings of their globs.
+    /// These are the hashes of those files' globs, each up to its first wildcard.
     unread_prefixes: BTreeSet<u64>,
     is_incomplete: bool,
 }

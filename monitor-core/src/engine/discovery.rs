@@ -134,7 +134,7 @@ impl Discovery {
         self.unreadable.remove(path);
         match identity {
             Identity::Session { info, socket_inode } => {
-                let quota = if kind.is_shown() { Quota::Shown } else { Quota::NotShown };
+                let quota = if kind.can_be_shown() { Quota::Shown } else { Quota::NotShown };
                 if self.room(quota, cx.config, cx.table) > 0 {
                     return Some(NewSession { kind, info, carry_over, socket_inode });
                 }

@@ -44,7 +44,9 @@ mod unreadable;
 use alloc::vec::Vec;
 
 pub use self::{
-    action::{Action, Added, Inspect, LoggedFile, NewFile, OwnerCheck, Query, QuickCheck, Reply},
+    action::{
+        Action, Added, Inspect, Limited, LoggedFile, NewFile, OwnerCheck, Query, QuickCheck, Reply,
+    },
     companion_globs::{GlobMatch, GlobMatches, GlobQuery},
     hold::HOLD,
     input::{

@@ -22,7 +22,7 @@ use super::{
     step::{Step, WhenToCheck},
 };
 use crate::{
-    Action, Added, Moment, Process, Session, SessionInfo, SessionKey, Withdrawal,
+    Action, Added, Limited, Moment, Process, Session, SessionInfo, SessionKey, Withdrawal,
     session::SessionInput,
 };
 
@@ -353,7 +353,7 @@ impl Programs {
     fn set_over_limit(&mut self, is_over_limit: bool, cx: &mut Context) {
         if self.is_over_limit != is_over_limit {
             self.is_over_limit = is_over_limit;
-            cx.scheduler.emit(Action::SetOverLimit(is_over_limit));
+            cx.scheduler.emit(Action::SetOverLimit(Limited::Processes, is_over_limit));
         }
     }
 }

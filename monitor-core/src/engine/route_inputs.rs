@@ -91,7 +91,8 @@ impl Engine {
             Outcome::Identified(path, role, identity) => self.admit(path, role, identity),
             Outcome::Observed { key, seen, mut neighbours } => {
                 // A stray socket at the same name may be this session's, and then is no stray.
-                neighbours.retain(|key| self.table.get(*key).is_some_and(|s| !s.kind().is_shown()));
+                neighbours
+                    .retain(|key| self.table.get(*key).is_some_and(|s| !s.kind().can_be_shown()));
                 self.queue_checks(neighbours);
                 self.take_observation(key, seen);
             }
@@ -281,10 +282,9 @@ impl Engine {
         // The old copy lies among short-lived ones, and would keep their memory pages resident.
         let path = FilePath::from(&*path);
         let now = self.scheduler.now();
-        // A program that has just died would otherwise be found dead a second time, by its record.
-        let is_programs = new.info.pid.is_some_and(|pid| self.programs.has_owner_with(pid));
+        let has_session = self.has_program_session(&new.info);
         let mut session = Session::new(self.uid, path, new.kind, new.info, new.carry_over, now);
-        if is_programs {
+        if has_session {
             session.make_part_of_program();
         }
         let key = self.table.add(session);
@@ -294,6 +294,19 @@ impl Engine {
             Some(inode) => self.scheduler.queue_mut().push_sorted_check(key, kernel_list_of(inode)),
             None => self.scheduler.check_first(key),
         }
+    }
+
+    /// Whether the program that wrote this record is a session already, by its name or by another record.
+    /// Its death would otherwise be found once more for each record.
+    fn has_program_session(&self, record: &SessionInfo) -> bool {
+        let Some(pid) = record.pid else { return false };
+        if self.config.rules.process_patterns().is_none() {
+            return false;
+        }
+        let mut namesakes =
+            self.table.with_id(&record.id).into_iter().flat_map(|key| self.table.get(key));
+        self.programs.has_owner_with(pid)
+            || namesakes.any(|other| other.info().pid == Some(pid) && !other.has_ended())
     }
 
     fn restore(&mut self, mut sessions: Vec<StoredSession>) {

@@ -4,7 +4,7 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use core::time::Duration;
 
 use super::{deadlines::Timer, queries::Waiter, scheduler::Scheduler};
-use crate::{Action, Config, FilePath, KeepReason, LoggedFile, Moment, Query, Role};
+use crate::{Action, Config, FilePath, KeepReason, Limited, LoggedFile, Moment, Query, Role};
 
 /// The pause before a user's files are listed again starts at the first of these, and doubles up to
 /// the second while the user keeps flooding us.
@@ -162,7 +162,7 @@ impl SkippedFiles {
         let is_over_limit = !self.is_empty();
         if is_over_limit != self.is_reported {
             self.is_reported = is_over_limit;
-            scheduler.emit(Action::SetOverLimit(is_over_limit));
+            scheduler.emit(Action::SetOverLimit(Limited::Files, is_over_limit));
         }
         if is_over_limit && !scheduler.deadlines().is_set(&Timer::SkippedFiles) {
             scheduler.set_timer_after(Timer::SkippedFiles, SHORTEST_PAUSE);

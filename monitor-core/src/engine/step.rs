@@ -53,7 +53,7 @@ pub(super) enum Step {
     EndHold(HoldId),
     AddLeftover(Box<Leftover>),
     InspectLeftover(LeftoverId),
-    /// Nothing more will be logged about this session by the part that has retained it.
+    /// Undo one `Scheduler::retain`, so that the session can be forgotten.
     Release(SessionKey),
     /// Check again whoever else has this companion.
     CheckUsersOf(FilePath),

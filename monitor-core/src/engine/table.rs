@@ -35,7 +35,8 @@ pub(super) struct SessionTable {
     by_path: BTreeMap<FilePath, SessionKey>,
     /// The number is the hash of the id, which never changes during a session.
     by_id: BTreeSet<(u64, SessionKey)>,
-    /// How many of the sessions are shown to users. The rest are stray sockets and detached records.
+    /// How many of the sessions are of a kind that users see, which includes a program's hidden records. The
+    /// rest are stray sockets and detached records.
     shown_count: usize,
     /// The few policies that are in use, so that a session needs no copy of its own.
     policies: Vec<Arc<Policy>>,
@@ -50,7 +51,7 @@ impl SessionTable {
             self.by_path.entry(session.path().clone()).or_insert(key);
         }
         self.by_id.insert((path::hash(session.info().id.as_bytes()), key));
-        if session.kind().is_shown() {
+        if session.kind().can_be_shown() {
             self.shown_count += 1;
         }
         let entry = Entry {
@@ -69,7 +70,7 @@ impl SessionTable {
         self.release_path(key);
         let Some(entry) = self.entries.remove(&key) else { return };
         self.by_id.remove(&(path::hash(entry.session.info().id.as_bytes()), key));
-        if entry.session.kind().is_shown() {
+        if entry.session.kind().can_be_shown() {
             self.shown_count -= 1;
         }
     }

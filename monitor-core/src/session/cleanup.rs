@@ -133,7 +133,7 @@ impl Session {
     }
 
     fn remove_companions(&self, role: Role, origin: Origin, step: &mut Step) {
-        let ended_at = may_remove::ended_at(self, step.now());
+        let ended_at = self.ended().map_or(step.now(), Ended::first_seen_at);
         step.push(SessionAction::RemoveCompanions { role, origin, ended_at });
     }
 

@@ -6,6 +6,8 @@ use crate::{Death, Ending, KeepReason, Kind, Moment, Origin, SessionFile};
 #[derive(Clone, Debug)]
 pub struct Ended {
     ending: Ending,
+    /// This is earlier than `since` if an earlier run of the monitor has seen the ending.
+    first_seen_at: Moment,
     since: Moment,
     /// The same time in clock ticks since boot, for comparing with start times. It is 0 if unknown.
     tick: u64,
@@ -45,6 +47,7 @@ impl Ended {
     pub fn new(kind: Kind, ending: Ending, since: Moment, tick: u64) -> Self {
         Self {
             ending,
+            first_seen_at: since,
             since,
             tick,
             retraction: None,
@@ -68,6 +71,14 @@ impl Ended {
 
     pub fn since(&self) -> Moment {
         self.since
+    }
+
+    pub fn first_seen_at(&self) -> Moment {
+        self.first_seen_at
+    }
+
+    pub fn backdate(&mut self, first_seen_at: Moment) {
+        self.first_seen_at = first_seen_at;
     }
 
     pub fn tick(&self) -> u64 {

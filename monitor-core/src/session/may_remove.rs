@@ -54,7 +54,7 @@ fn check_policy(session: &Session, origin: Origin, now: Moment) -> Result<(), Ke
 }
 
 /// An operator can reap a session that has not ended. It then counts as ending now.
-pub fn ended_at(session: &Session, now: Moment) -> Moment {
+fn ended_at(session: &Session, now: Moment) -> Moment {
     session.ended().map_or(now, Ended::since)
 }
 

@@ -18,7 +18,6 @@
 //! The remaining files have either one of the session's parts, such as `record.rs`, or functions that
 //! answer one question about a session and change nothing, such as `succession.rs`.
 
-mod candidates;
 mod check;
 mod cleanup;
 mod ended;
@@ -32,6 +31,7 @@ mod messages;
 mod observe;
 mod owner;
 mod polling;
+mod possible_writers;
 mod record;
 mod record_lock;
 mod restore;
@@ -197,7 +197,7 @@ impl Session {
 
     /// Whether users see this as a session. One that they do not see is still removed when it is dead.
     pub fn is_shown(&self) -> bool {
-        self.kind.is_shown() && !self.is_part_of_program
+        self.kind.can_be_shown() && !self.is_part_of_program
     }
 
     /// Keeps a new record from being a second session of a program that was found by its name.

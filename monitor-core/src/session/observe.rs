@@ -83,7 +83,7 @@ fn check_owner(session: &Session, observer: &mut impl Observer) -> Option<Livene
     // Only the later ones, which poll for the exit to complete, need to read /proc.
     let awaits_end_of_exit = session.waits.is_polling() || session.is_handing_over();
     let owner = session.owner.check(observer, session.names_owner(), awaits_end_of_exit)?;
-    if !owner.has_ended() || session.has_ended() {
+    if !owner.has_ended() || session.record.is_none() {
         return Some(owner);
     }
     // The record's real owner may be out of sight, with only its lock to show that it runs.

@@ -7,7 +7,7 @@
 
 use alloc::boxed::Box;
 
-use super::{candidates::Candidates, record_lock::RecordLock};
+use super::{possible_writers::PossibleWriters, record_lock::RecordLock};
 use crate::{
     Doubt, FileVersion, Moment, Observation, OwnerSearch, Process, SearchContext, StoredFacts,
     owner::Finding,
@@ -30,7 +30,7 @@ pub struct Record {
     /// written it, so it does not become the survivor's when the others exit.
     contested_version: Option<Box<FileVersion>>,
     /// This is set only in a registry with `containers`, and only while the owner is in doubt.
-    candidates: Option<Box<Candidates>>,
+    possible_writers: Option<Box<PossibleWriters>>,
     /// What the last search found out, if it was made after the owner's death and settled nothing.
     last_writer: Option<LastWriter>,
     /// A search has shown that the file belongs to a successor.
@@ -56,7 +56,7 @@ impl Record {
             owners_version: NO_VERSION,
             searched_version: NO_VERSION,
             contested_version: contested_version.map(Box::new),
-            candidates: None,
+            possible_writers: None,
             last_writer: None,
             is_successors: false,
             lock,
@@ -145,7 +145,7 @@ impl Record {
 
     /// Returns one of the processes that may have written the record, if it is not known which did.
     pub fn candidate_to_watch(&self) -> Option<Process> {
-        self.candidates.as_ref()?.one_to_watch()
+        self.possible_writers.as_ref()?.one_to_watch()
     }
 
     /// Takes the result of a search for the process that the record names, and returns whom it shows.
@@ -160,13 +160,13 @@ impl Record {
     ) -> Finding {
         let version = context.version.unwrap_or(self.owners_version);
         let mut search = search.clone();
-        let mut candidates = self.candidates.take().map(|candidates| *candidates);
+        let mut writers = self.possible_writers.take().map(|writers| *writers);
         if is_from_container && let OwnerSearch::Pid(search) = &mut search {
-            candidates = Candidates::narrow(candidates, search, version);
+            writers = PossibleWriters::narrow(writers, search, version);
         }
         let finding = search.conclude(context, holder, self.contested_version() == Some(version));
         if matches!(finding, Finding::Unsure(_)) {
-            self.candidates = candidates.map(Box::new);
+            self.possible_writers = writers.map(Box::new);
         }
         if finding == Finding::Unsure(Doubt::PidAmbiguous) {
             self.contested_version = Some(Box::new(version));

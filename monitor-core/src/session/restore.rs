@@ -31,10 +31,13 @@ pub fn facts_to_store(session: &Session) -> StoredFacts {
 pub fn from_stored(uid: u32, stored: StoredSession, view: PidView, now: Moment) -> Session {
     let owner = stored.owner_seen_from(view);
     let state = stored.trusted_state();
-    let StoredSession { kind, path, info, facts, .. } = stored;
+    let StoredSession { kind, path, info, facts, age, .. } = stored;
 
     let mut session = Session::new(uid, path, kind, info, CarryOver::default(), now);
     session.phase = restored_phase(kind, state, facts.stuck, now);
+    if let Some(ended) = session.ended_mut() {
+        ended.backdate(now - age);
+    }
     session.owner = restored_owner(kind, state, owner);
     session.socket = facts.socket.map(|id| Socket::known_from_before(id, facts.own_socket, now));
 

@@ -70,12 +70,15 @@ fn describes_another_session(
     version: FileVersion,
 ) -> bool {
     let old = &session.info;
-    if new.id != old.id || new.pid != old.pid {
-        return true;
-    }
     // An unchanged file can be read differently after an upgrade or a reload, as when the parser has
     // learnt a new form of endpoint. A field that only appears in that way is no sign of a successor.
     let is_same_file = version == record.owners_version();
+
+    let has_gained_pid =
+        is_same_file && old.pid.is_none() && new.pid == session.owner().map(|owner| owner.pid);
+    if new.id != old.id || (new.pid != old.pid && !has_gained_pid) {
+        return true;
+    }
 
     // A program may also write its record first, and add its endpoint once it has bound that.
     let is_same_run = new.start_time.is_some() && new.start_time == old.start_time;

@@ -5,12 +5,12 @@
 mod discover;
 mod doctor;
 mod explain;
+mod home_directories;
 mod inspect;
 mod journald;
 mod presets;
 mod run;
 mod sweep;
-mod traces;
 mod watchdog;
 
 use std::{

@@ -22,7 +22,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::{Completion, Exit, block_on, journald::JournaldForwarder, traces, usage};
+use super::{Completion, Exit, block_on, home_directories, journald::JournaldForwarder, usage};
 use crate::{
     api,
     config::{Config, ConfigArgs, paths},
@@ -32,7 +32,7 @@ use crate::{
     monitor::{Handle, Monitor},
     pool::is_making_progress,
     process_finder::ProcessFinder,
-    registry::writer::EARLIER_BOOTS,
+    registry::provenance::KNOWN_BOOTS,
     sources::{Source, Sources},
     sys::{identity, priority, raw, waker::Waker},
     trees::Trees,
@@ -105,7 +105,7 @@ async fn serve_until_stopped(
     let audience = if identity::is_root() { Audience::Everyone } else { Audience::OwnUser };
     let socket = ApiSocket::bind(&socket_path, audience)?;
     let event_store = Arc::new(EventStore::open(state_dir, config.settings.limits)?);
-    EARLIER_BOOTS.get_or_init(|| note_boot(state_dir));
+    KNOWN_BOOTS.get_or_init(|| note_boot(state_dir));
     let sources =
         Arc::new(Sources::start(args.sources.as_deref(), config.settings.limits.ring_bytes)?);
     // Before Linux 5.19, `unprivileged_bpf_disabled` also forbids the use of a map that is open.
@@ -143,7 +143,7 @@ async fn serve_until_stopped(
     if args.watched.is_empty() {
         let watched: Vec<String> = monitor.names().iter().map(|name| name.to_string()).collect();
         let thread = std::thread::Builder::new().name("preset-hint".into());
-        thread.spawn(move || traces::mention_unwatched_agents(&watched))?;
+        thread.spawn(move || home_directories::mention_unwatched_agents(&watched))?;
     }
     tokio::spawn(reload_on_request(monitor.clone(), args.watched, reload_requests));
     if let Some(limit) = sd_notify::watchdog_enabled() {

@@ -279,12 +279,12 @@ impl Registry {
             }
         }
         if !self.has_fields() {
-            let (content, reason) = if self.format == Format::Pidfile {
-                ("a pidfile holds a pid and nothing else", "a pidfile has nothing to point into")
+            let reason = if self.format == Format::Pidfile {
+                "a pidfile holds a pid and nothing else"
             } else {
-                ("the content is not read", "the content is not read")
+                "the content is not read"
             };
-            mark_unused(CONTENT_KEYS, content);
+            mark_unused(CONTENT_KEYS, reason);
             mark_unused(&["pid"], reason);
             if self.id.is_some() {
                 mark_unused(&["id"], reason);

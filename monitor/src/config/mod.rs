@@ -36,19 +36,6 @@ use serde::Deserialize;
 const FILE_SIZE_LIMIT: u64 = 1 << 20;
 /// With a shorter `sweep_interval`, the periodic check would take a whole core.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
-/// These keys mean the same for every tool, so they can be given once for a group of presets.
-const GROUP_KEYS: [&str; 10] = [
-    "users",
-    "tree",
-    "orphans_after",
-    "spare",
-    "unresponsive_after",
-    "reap",
-    "grace",
-    "close_grace",
-    "protected",
-    "assume_local",
-];
 
 /// Where the configuration comes from. A reload reads it again.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -80,8 +67,6 @@ pub struct Config {
     pub claims: Arc<Registry>,
     /// The uids that may read what root may.
     pub observers: Vec<u32>,
-    /// The registries that the preset `agents` stands for, until they are added to `registries`.
-    agents: Vec<Registry>,
 }
 
 /// The settings that apply to every registry.
@@ -142,20 +127,11 @@ impl Config {
             None => Self::parse("[[registry]]\npreset = 'gentle-pi'")?,
         };
         config.file = path;
-        for name in BTreeSet::from_iter(&args.presets) {
-            let keys = toml::Table::from_iter([("preset".to_owned(), name.as_str().into())]);
-            config.add_table(keys).with_context(|| format!("--preset {name}"))?;
-        }
+        config.add_presets(&args.presets)?;
         for dir in &args.dirs {
             let registry =
                 Registry::for_directory(dir).with_context(|| dir.display().to_string())?;
             config.registries.push(Arc::new(registry));
-        }
-        // A registry of the same name stands in for one of the group's, so that one can have other keys.
-        for registry in std::mem::take(&mut config.agents) {
-            if config.registries.iter().all(|other| other.name != registry.name) {
-                config.registries.push(Arc::new(registry));
-            }
         }
         let mut names = HashSet::new();
         for registry in &config.registries {
@@ -167,32 +143,35 @@ impl Config {
         Ok(config)
     }
 
-    fn add_table(&mut self, table: toml::Table) -> Result<()> {
-        if table.get("preset").and_then(toml::Value::as_str) != Some(AGENTS.name) {
+    /// Adds a registry for each `--preset`.
+    fn add_presets(&mut self, names: &[String]) -> Result<()> {
+        let mut of_group = Vec::new();
+        for name in BTreeSet::from_iter(names) {
+            let table = toml::Table::from_iter([("preset".to_owned(), name.as_str().into())]);
+            self.add_table(table, &mut of_group).with_context(|| format!("--preset {name}"))?;
+        }
+        self.add_unless_replaced(of_group);
+        Ok(())
+    }
+
+    /// Adds a table's registry, or puts the registries of a group of presets into `of_group`.
+    fn add_table(&mut self, table: toml::Table, of_group: &mut Vec<Registry>) -> Result<()> {
+        if table.get("preset").and_then(toml::Value::as_str) == Some(AGENTS.name) {
+            ensure!(of_group.is_empty(), "two registries have the preset `{}`", AGENTS.name);
+            *of_group = AGENTS.registries(&table)?;
+        } else {
             self.registries.push(Arc::new(Registry::from_table(table)?));
-            return Ok(());
-        }
-        for key in table.keys() {
-            ensure!(
-                key == "preset" || GROUP_KEYS.contains(&key.as_str()),
-                "`{key}` needs a registry with one tool's preset. Beside `{}`, there can be {}",
-                AGENTS.name,
-                GROUP_KEYS.join(", ")
-            );
-        }
-        for preset in AGENTS.members() {
-            let mut table = table.clone();
-            table.insert("preset".to_owned(), preset.name.into());
-            // The group may forbid removals, but must not allow them where a tool needs its stale files.
-            if table.get("reap") == Some(&true.into()) {
-                table.remove("reap");
-            }
-            let mut registry = Registry::from_table(table)?;
-            // A key is worth writing for the group even if some of its members have no use for it.
-            registry.written_keys.clear();
-            self.agents.push(registry);
         }
         Ok(())
+    }
+
+    /// A tool's own table replaces the group's registry of that name, so that one tool can have other keys.
+    fn add_unless_replaced(&mut self, of_group: Vec<Registry>) {
+        for registry in of_group {
+            if self.registries.iter().all(|other| other.name != registry.name) {
+                self.registries.push(Arc::new(registry));
+            }
+        }
     }
 
     /// Companions and the files in a lock directory are removed with a record, unless they are another
@@ -248,15 +227,16 @@ impl Config {
             registries: Vec::new(),
             claims: Arc::new(Registry::local(unresponsive_after)),
             observers: observers.iter().map(uid_of).collect::<Result<_>>().context("observers")?,
-            agents: Vec::new(),
         };
+        let mut of_group = Vec::new();
         for (index, table) in registry.into_iter().enumerate() {
             let label = match table.get("name").or(table.get("preset")).and_then(|v| v.as_str()) {
                 Some(name) => format!("registry `{name}`"),
                 None => format!("registry number {}", index + 1),
             };
-            config.add_table(table).context(label)?;
+            config.add_table(table, &mut of_group).context(label)?;
         }
+        config.add_unless_replaced(of_group);
         Ok(config)
     }
 }

@@ -56,8 +56,7 @@ impl Registry {
         str::from_utf8(find_group(record, self.path_pattern.as_ref(), "pid")?.as_bytes()).ok()
     }
 
-    /// Returns the paths of the files that are removed with this record or socket, but for those that
-    /// take a glob.
+    /// Returns this record's or socket's companions that have a fixed name. Globs are left out.
     pub fn companions_of(&self, file: &Path, role: Role) -> impl Iterator<Item = PathBuf> {
         let templates = self.companion_templates(file, role).filter(|it| !it.is_glob());
         templates.filter_map(|template| self.companion_path(file, template))
@@ -78,8 +77,8 @@ impl Registry {
             || self.companion_globs_of(file, role).any(|glob| glob.matches(name))
     }
 
-    /// Returns the templates whose files belong to `file` alone. The other sessions in the directory
-    /// would have the same companion by any other, and may be alive.
+    /// Returns the templates that name a file of `file`'s alone. Any other names a file that the
+    /// directory's other sessions share, and they may be alive.
     fn companion_templates(&self, file: &Path, role: Role) -> impl Iterator<Item = &Template> {
         let templates = match role {
             Role::Record => &self.companions,

@@ -3,8 +3,10 @@
 //! Each is a TOML file in `monitor/presets`, compiled into the binary. The file starts with the keys
 //! of a `[[registry]]` table. An `[about]` table follows, for `presenced presets` and `discover`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+
+use super::Registry;
 
 macro_rules! presets {
     ($($name:literal),*) => {
@@ -38,6 +40,20 @@ pub const AGENTS: PresetGroup = PresetGroup {
     members: &["claude-code", "codex", "copilot", "gemini", "gentle-pi", "opencode", "qwen-code"],
 };
 
+/// These keys mean the same for every tool, so they can be given once for a group of presets.
+const GROUP_KEYS: [&str; 10] = [
+    "users",
+    "tree",
+    "orphans_after",
+    "spare",
+    "unresponsive_after",
+    "reap",
+    "grace",
+    "close_grace",
+    "protected",
+    "assume_local",
+];
+
 /// One name for several presets. Each of them becomes a registry of its own name.
 pub struct PresetGroup {
     pub name: &'static str,
@@ -47,6 +63,32 @@ pub struct PresetGroup {
 impl PresetGroup {
     pub fn members(&self) -> Vec<Preset> {
         PRESETS.into_iter().filter(|preset| self.members.contains(&preset.name)).collect()
+    }
+
+    /// Returns a registry for each member, with the keys of the group's table.
+    pub fn registries(&self, table: &toml::Table) -> Result<Vec<Registry>> {
+        for key in table.keys() {
+            ensure!(
+                key == "preset" || GROUP_KEYS.contains(&key.as_str()),
+                "`{key}` needs a registry with one tool's preset. Beside `{}`, there can be {}",
+                self.name,
+                GROUP_KEYS.join(", ")
+            );
+        }
+        let mut registries = Vec::new();
+        for preset in self.members() {
+            let mut table = table.clone();
+            table.insert("preset".to_owned(), preset.name.into());
+            // The group may forbid removals, but must not allow them where a tool needs its stale files.
+            if table.get("reap") == Some(&true.into()) {
+                table.remove("reap");
+            }
+            let mut registry = Registry::from_table(table)?;
+            // A key is worth writing for the group even if some of its members have no use for it.
+            registry.written_keys.clear();
+            registries.push(registry);
+        }
+        Ok(registries)
     }
 
     pub fn summary(&self) -> String {

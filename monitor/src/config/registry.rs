@@ -288,7 +288,9 @@ impl Registry {
 
     /// Whether `path_pattern` can name the owner of a record whose content does not.
     pub fn has_pid_in_path(&self) -> bool {
-        let reads_no_pid = self.pid.is_empty() && self.written_keys.contains("pid");
+        // With `owner_env`, the group is often the pid of a launcher that exits.
+        let reads_no_pid =
+            self.owner_env.is_some() || (self.pid.is_empty() && self.written_keys.contains("pid"));
         let has_group = self.path_pattern.iter().flat_map(Regex::groups).any(|name| name == "pid");
         match self.format {
             Format::None => has_group,

@@ -52,7 +52,7 @@ pub struct FilesInUse {
     pub assume_local: bool,
 }
 
-/// Both of these are about the files that a dead session has left.
+/// A question for the `usage` thread about the files that a dead session has left.
 enum LeftoverQuery {
     InUse(FilesInUse),
     Globs(GlobJob),

@@ -222,7 +222,7 @@ impl Driver {
             }
             Action::ListFilesAgain => tools.list_files_again(uid),
             Action::ListProcessesAgain => tools.threads.finder.list_again(),
-            Action::SetOverLimit(is_over) => tools.set_over_limit(uid, is_over),
+            Action::SetOverLimit(what, is_over) => tools.set_over_limit(uid, what, is_over),
             Action::Reply(id, reply) => {
                 let sessions =
                     explain::Sessions::of(&self.engine, &self.reporter, &self.watches, uid);
@@ -307,20 +307,21 @@ impl Driver {
         } else {
             Thresholds { unresponsive_after: registry.unresponsive_after.0, heartbeat }
         };
-        let mut record_version = session.stored_facts().version;
-        let mut is_record_rewritten =
-            earlier_version.is_some_and(|earlier| earlier != record_version);
         let has_heartbeat_file =
             registry.heartbeat_file.is_some() && !thresholds.heartbeat.is_zero();
-        if has_heartbeat_file {
-            record_version = observer::heartbeat_version(session, registry).unwrap_or(0);
-            is_record_rewritten = false;
-        }
+        let heartbeat_version = if has_heartbeat_file {
+            // A missing file counts as version 0, so that its creation is a heartbeat.
+            observer::heartbeat_version(session, registry).unwrap_or(0)
+        } else {
+            session.stored_facts().version
+        };
+        let is_record_rewritten = !has_heartbeat_file
+            && earlier_version.is_some_and(|earlier| earlier != heartbeat_version);
         let announced = Announced {
             thresholds,
             owner: profile.visible_owner().and(session.owner()),
             listener: session.bound_socket(),
-            record_version,
+            heartbeat_version,
             has_heartbeat_file,
             is_record_rewritten,
             symptom: details.row().and_then(|row| row.session.unresponsive),

@@ -230,10 +230,8 @@ impl Observer for SessionObserver<'_> {
     fn owner_lock(&mut self) -> Usage {
         let record = hidden::original_of(as_path(self.session.path()));
         match self.tools.registry().owner_lock_at(&record) {
-            Some(lock) if self.session.kind().has_record() => {
-                usage_of_lock(&lock, self.session.uid())
-            }
-            _ => Usage::Unused,
+            Some(lock) => usage_of_lock(&lock, self.session.uid()),
+            None => Usage::Unused,
         }
     }
 

@@ -7,7 +7,7 @@
 use std::os::fd::OwnedFd;
 
 use presenced_api::text::BytePath;
-use presenced_core::{Answer, FilePath, Query, QueryId, SearchRequest, SessionKey, Usage};
+use presenced_core::{Answer, FilePath, Query, QueryId, SearchRequest, Session, SessionKey, Usage};
 use rustix::{io::Errno, time::ClockId};
 
 use super::{
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     catch_up::Depth,
     pool::{Inbox, Message},
+    registry::record::FileId,
     search::{SearchJob, companions::GlobJob, usage::UsageQuery},
     sys::{self, as_path, clock, dir::Dir, doubt, identity::as_user},
 };
@@ -115,6 +116,7 @@ fn search_job(
         uid: driver.reporter.details(key).profile().proxy_for.unwrap_or(driver.uid),
         written: written - booted,
         record,
+        owner_lock: owner_lock_of(session, tools),
         endpoint: BytePath(endpoint.clone()),
         socket_file: socket.map_or((0, 0), |(_, file)| (file.stat.st_dev, file.stat.st_ino)),
         socket_dir,
@@ -122,6 +124,12 @@ fn search_job(
         named: session.names_owner(),
         is_one_of_many: has_many && driver.engine.is_in_first_scan(),
     }
+}
+
+fn owner_lock_of(session: &Session, tools: &Tools) -> Option<FileId> {
+    let path = tools.registry().owner_lock_at(as_path(session.path()))?;
+    let stat = as_user(session.uid(), || Dir::stat_at(&path)).ok()?;
+    Some(FileId { device: stat.st_dev, inode: stat.st_ino })
 }
 
 /// The files are not kept open during the search. The engine uses the answer only if it then finds the

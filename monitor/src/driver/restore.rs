@@ -70,6 +70,7 @@ pub fn stored_session(row: &Row) -> StoredSession {
         path: memory.path.0.0.clone(),
         info,
         state,
+        age: view.since.age(),
         owner,
         facts,
         has_dubious_start_time: memory.named_start.is_some_and(start_time::may_be_wall_clock_time),

@@ -4,9 +4,9 @@
 //! A *driver* carries out the decisions for one user's files in one *registry*, which is one
 //! configured set of globs. The *sources* are the kernel's ways to report a death.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use presenced_core::{CarryOver, Config, FilePath, Role};
+use presenced_core::{CarryOver, Config, FilePath, Limited, Role};
 
 use super::{background::Background, rules::RegistryRules};
 use crate::{
@@ -65,8 +65,8 @@ pub struct Tools {
     pub background: Background,
     /// The directories that the directory watcher leaves to us, because their filesystem can hang.
     pub remote_dirs: DirTree,
-    /// These users have files or processes that are unread because of a limit. The number is 2 for both.
-    users_over_limit: BTreeMap<u32, u8>,
+    /// These users have files or processes that are unread because of a limit.
+    users_over_limit: BTreeSet<(u32, Limited)>,
 }
 
 impl Tools {
@@ -82,7 +82,7 @@ impl Tools {
             watcher: Watcher::new(services.sources.clone(), inbox.reports.clone())?,
             background: Background::start(&inbox)?,
             remote_dirs: DirTree::new(config.plan.clone(), limit, inotify, false),
-            users_over_limit: BTreeMap::new(),
+            users_over_limit: BTreeSet::new(),
             services,
             threads,
             inbox,
@@ -146,19 +146,18 @@ impl Tools {
         self.threads.watcher.list_again(Relist::Of(uid));
     }
 
-    /// An engine says this separately of its files and of its processes.
-    pub fn set_over_limit(&mut self, uid: u32, is_over_limit: bool) {
-        let count = self.users_over_limit.remove(&uid).unwrap_or(0);
-        let count = if is_over_limit { count + 1 } else { count.saturating_sub(1) };
-        if count > 0 {
-            self.users_over_limit.insert(uid, count);
+    pub fn set_over_limit(&mut self, uid: u32, what: Limited, is_over_limit: bool) {
+        if is_over_limit {
+            self.users_over_limit.insert((uid, what));
+        } else {
+            self.users_over_limit.remove(&(uid, what));
         }
         self.publish_health();
     }
 
     pub fn publish_health(&self) {
         let mut health = Health::of(&self.remote_dirs);
-        for &uid in self.users_over_limit.keys() {
+        for uid in BTreeSet::from_iter(self.users_over_limit.iter().map(|(uid, _)| *uid)) {
             health.note_behind(uid, "is past limits.sessions_per_user");
         }
         self.inbox.set_health(health);

@@ -14,13 +14,13 @@ use presenced_api::{FORMAT, text::json_line};
 use presenced_core::{Uuid, find_uuid};
 use serde::{Deserialize, Serialize};
 
-use crate::registry::writer::{BOOT_ID, MACHINE_ID, host_name};
+use crate::registry::provenance::{BOOT_ID, MACHINE_ID, host_name};
 
 const FILE_NAME: &str = "boots.json";
 /// Only the latest boots are kept.
 const LIMIT: usize = 256;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Stored {
     v: u32,
     boots: Vec<Boot>,
@@ -43,8 +43,10 @@ pub fn note_boot(dir: &Path) -> Vec<Uuid> {
         Boot { boot_id: hex(boot_id), machine_id: MACHINE_ID.map(hex), host: host_name() };
 
     let path = dir.join(FILE_NAME);
-    let content = fs::read(&path).unwrap_or_default();
-    let mut boots = serde_json::from_slice::<Stored>(&content).unwrap_or_default().boots;
+    let mut boots = read(&path).unwrap_or_else(|error| {
+        log::warn!("{} is begun again, because it cannot be read: {error}", path.display());
+        Vec::new()
+    });
     if !boots.contains(&present) {
         boots.push(present.clone());
         boots.drain(..boots.len().saturating_sub(LIMIT));
@@ -54,6 +56,13 @@ pub fn note_boot(dir: &Path) -> Vec<Uuid> {
     }
     boots.retain(|boot| boot.machine_id == present.machine_id && boot.host == present.host);
     boots.iter().filter_map(|boot| find_uuid(&boot.boot_id)).collect()
+}
+
+fn read(path: &Path) -> io::Result<Vec<Boot>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        content => Ok(serde_json::from_slice::<Stored>(&content?)?.boots),
+    }
 }
 
 fn write(path: &Path, stored: &Stored) -> io::Result<()> {

@@ -21,7 +21,7 @@ pub struct Announced {
     /// This is the inode number of the socket on which the session listens.
     pub listener: Option<u32>,
     /// This is the version of the session's record, or of its heartbeat file. Each new one is a heartbeat.
-    pub record_version: FileVersion,
+    pub heartbeat_version: FileVersion,
     /// Another file than the record has the heartbeat. Nothing reports its changes, so each check reads it.
     pub has_heartbeat_file: bool,
     /// The record has changed since it was last stored, perhaps by an earlier run of the monitor.
@@ -38,7 +38,7 @@ pub struct CheckedSession {
     /// The owner may go this long without a heartbeat. Zero means that none is expected.
     heartbeat_threshold: Duration,
     /// This is the last version of the record, or of the heartbeat file, that was seen.
-    record_version: FileVersion,
+    heartbeat_version: FileVersion,
     has_heartbeat_file: bool,
 }
 
@@ -54,7 +54,7 @@ impl CheckedSession {
             owner: None,
             listener: None,
             heartbeat_threshold: Duration::ZERO,
-            record_version: session.record_version,
+            heartbeat_version: session.heartbeat_version,
             has_heartbeat_file: false,
         }
     }
@@ -87,8 +87,8 @@ impl CheckedSession {
         if self.has_heartbeat_file {
             return false;
         }
-        let is_new = version != self.record_version;
-        self.record_version = version;
+        let is_new = version != self.heartbeat_version;
+        self.heartbeat_version = version;
         is_new
     }
 
@@ -106,7 +106,7 @@ impl CheckedSession {
         let mut observer = HostObserver {
             owner: self.owner,
             listener: self.listener,
-            record_version: &mut self.record_version,
+            heartbeat_version: &mut self.heartbeat_version,
             listeners,
             waits,
             read_version,
@@ -122,7 +122,7 @@ impl CheckedSession {
 struct HostObserver<'a> {
     owner: Option<Process>,
     listener: Option<u32>,
-    record_version: &'a mut FileVersion,
+    heartbeat_version: &'a mut FileVersion,
     listeners: &'a Listeners,
     waits: Option<&'a Waits>,
     read_version: &'a dyn Fn() -> Option<FileVersion>,
@@ -156,8 +156,8 @@ impl HangObserver for HostObserver<'_> {
 
     fn has_beaten(&mut self) -> bool {
         let Some(version) = (self.read_version)() else { return false };
-        let is_new = version != *self.record_version;
-        *self.record_version = version;
+        let is_new = version != *self.heartbeat_version;
+        *self.heartbeat_version = version;
         is_new
     }
 }

@@ -92,7 +92,7 @@ impl Listeners {
             *self.latest.lock() = Some((Instant::now(), waits));
             let cost = clock(ClockId::ThreadCPUTime) - cpu_time_before;
 
-            // A search of /proc has a rest of its own, so that it does not hold up the next readings.
+            // The search of /proc has its own CPU budget, so that its cost does not delay the next reading.
             if Instant::now() >= next_search {
                 let search_cost = self.find_holders();
                 next_search = Instant::now() + (search_cost * ONE_PART_IN).min(LONGEST_REST);

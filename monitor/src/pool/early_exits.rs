@@ -35,7 +35,8 @@ impl EarlyExitWarnings {
 fn warning(uid: u32, exits: EarlyExits) -> Option<String> {
     Some(format!(
         "the last {} owners of uid {uid} died just after they wrote their records. If a helper writes \
-        its own pid for its caller, the record is taken for dead while the caller still needs it",
+        its own pid for its caller, the record is taken for dead while the caller still needs it. \
+        The record must then name the caller",
         exits.count()?
     ))
 }

@@ -262,6 +262,7 @@ fn search(request: &SearchRequest) -> SearchResult {
                 is_host_init: false,
                 can_reach_record: true,
                 is_found_by_name: false,
+                has_owner_lock: None,
             });
         }
         result.owner = Some(OwnerSearch::Pid(Search { found, gap: None }));
@@ -368,6 +369,10 @@ impl Observer for TestObserver<'_> {
         Ok(None)
     }
 
+    fn owner_lock(&mut self) -> Usage {
+        Usage::Unused
+    }
+
     fn directory(&mut self, path: &FilePath) -> DirectoryState {
         self.files.list(path)
     }
@@ -426,6 +431,14 @@ impl Rules for RulesByName {
 
     fn companions_of(&self, _: Role, _: &[u8]) -> Vec<FilePath> {
         Vec::new()
+    }
+
+    fn companion_glob_prefixes(&self, _: Role, _: &[u8]) -> Vec<FilePath> {
+        Vec::new()
+    }
+
+    fn matches_companion_glob(&self, _: Role, _: &[u8], _: &[u8]) -> bool {
+        false
     }
 
     fn policy(&self, _: &SessionInfo, _: &[u8]) -> Policy {

@@ -16,10 +16,9 @@ use rustix::io::Errno;
 use serde_json::Value;
 
 use super::{
-    hidden,
+    hidden, provenance,
     record::{RecordFile, SIZE_LIMIT},
     start_time::{self, Plausibility},
-    writer,
 };
 use crate::config::{Format, Registry};
 
@@ -235,10 +234,10 @@ fn read_fields(
         let pid = number(value, "").and_then(as_pid);
         info.pid = Some(pid.ok_or_else(|| wrong_field(&registry.pid, "a pid"))?);
     }
-    info.host = writer::read_host(registry, record)?;
+    info.host = provenance::read_host(registry, record)?;
     // The pid of another host's record is never looked for, and that host may not even run Linux.
     if info.host != NamedHost::Other {
-        info.pid_namespace = writer::read_pid_namespace(registry, record)?;
+        info.pid_namespace = provenance::read_pid_namespace(registry, record)?;
     }
     if let Some(pointer) = &registry.start_time
         && let Some(value) = field(record, pointer)
@@ -268,7 +267,7 @@ fn read_endpoint(value: &Value, pointer: &str) -> Result<Option<Arc<[u8]>>, File
 
 fn read_start_time(value: &Value, pointer: &str, written: i64) -> Result<u64, FileError> {
     let refuse = |why| Err(FileError::StartTime(pointer.to_owned(), why));
-    let ticks = match writer::split_boot_id(value) {
+    let ticks = match provenance::split_boot_id(value) {
         Some((_, ticks)) => ticks.parse().ok(),
         None => number(value, "linux:"),
     };

@@ -10,7 +10,7 @@ pub mod content;
 pub mod hidden;
 pub mod inventory;
 pub mod plan;
+pub mod provenance;
 pub mod record;
 pub mod start_time;
 pub mod tree;
-pub mod writer;

@@ -16,7 +16,10 @@ use rustix::{
     time::ClockId,
 };
 
-use super::pid_index::{self, Refresh};
+use super::{
+    may_miss_processes,
+    pid_index::{self, Refresh},
+};
 use crate::{
     config::Registry,
     evidence::process,
@@ -49,19 +52,25 @@ pub fn search(jobs: &[GlobJob], progress: &dyn Fn()) -> Vec<Result<GlobMatches>>
         });
     }
 
-    let mut refreshed = None;
-    let mut answers = Vec::new();
-    for (job, files) in jobs.iter().zip(found) {
-        answers.push(files.and_then(|files| {
-            let Some(pid) = job.query.pid.filter(|_| !files.is_empty()) else {
-                return Ok(GlobMatches { files, is_pid_in_use: false });
-            };
-            (*refreshed
-                .get_or_insert_with(|| pid_index::refresh(Refresh::AllProcesses, progress)))?;
-            Ok(GlobMatches { files, is_pid_in_use: is_in_use(pid, &job.query)? })
-        }));
+    let has_matches = found.iter().flatten().any(|files| !files.is_empty());
+    let refreshed =
+        if has_matches { pid_index::refresh(Refresh::AllProcesses, progress) } else { Ok(()) };
+    jobs.iter().zip(found).map(|(job, files)| answer(job, files?, refreshed)).collect()
+}
+
+/// Adds what is known of the record's pid to its matches. `refreshed` says whether /proc could be listed.
+fn answer(job: &GlobJob, files: Vec<GlobMatch>, refreshed: Result<()>) -> Result<GlobMatches> {
+    let mut matches = GlobMatches { files, ..GlobMatches::default() };
+    if let Some(pid) = job.query.pid
+        && let Some(first) = matches.files.first()
+    {
+        refreshed?;
+        matches.is_pid_in_use = is_in_use(pid, &job.query)?;
+        let file = as_user(job.uid, || RecordFile::open(as_path(&first.path)));
+        let is_local = job.registry.assume_local || file.is_ok_and(|file| file.filesystem.is_local);
+        matches.may_miss_processes = !is_local || may_miss_processes(&job.registry);
     }
-    answers
+    Ok(matches)
 }
 
 fn sorted_names(dir: &Path, uid: u32, progress: &dyn Fn()) -> Result<Vec<OsString>> {

@@ -46,6 +46,7 @@ pub use self::{
 use crate::{
     config::Registry,
     evidence::{HOST, process},
+    registry::record::FileId,
     sys::doubt,
 };
 
@@ -59,6 +60,8 @@ pub struct SearchJob {
     pub written: i128,
     /// The record's path, with no symbolic link in it. It is read only in a registry with `containers`.
     pub record: Result<PathBuf>,
+    /// The file that the record's owner keeps open, if the registry has `owner_lock` and that file exists.
+    pub owner_lock: Option<FileId>,
     /// The path of the session's socket file.
     pub endpoint: BytePath,
     /// The device and inode of that file.
@@ -214,7 +217,9 @@ impl<'a> Batch<'a> {
         match self.bound_names.get_or_insert_with(|| netns::bound_names(self.progress)) {
             Err(error) => NameSearch::Failed(doubt(*error)),
             Ok(bound) if bound.names.contains(name) => NameSearch::Bound,
-            Ok(bound) if !bound.is_complete || may_miss_processes(job) => NameSearch::NoneSeen,
+            Ok(bound) if !bound.is_complete || may_miss_processes(&job.registry) => {
+                NameSearch::NoneSeen
+            }
             // /proc cannot list a name that has a newline in it.
             Ok(_) if name.contains(&b'\n') => NameSearch::NoneSeen,
             Ok(_) => NameSearch::Free,
@@ -236,13 +241,13 @@ fn with_ancestors(job: &SearchJob, found: Option<Holder>) -> HolderSearch {
 }
 
 /// Whether the record's writer may be in a pid namespace that the monitor cannot see into.
-fn may_miss_processes(job: &SearchJob) -> bool {
-    HOST.in_container() && !job.registry.assume_local
+fn may_miss_processes(registry: &Registry) -> bool {
+    HOST.in_container() && !registry.assume_local
 }
 
 /// Marks the search as incomplete if the monitor cannot see every process.
 fn note_hidden_processes<T>(mut search: Search<T>, job: &SearchJob) -> Search<T> {
-    if search.gap.is_none() && may_miss_processes(job) {
+    if search.gap.is_none() && may_miss_processes(&job.registry) {
         search.gap = Some(Doubt::PidInvisible);
     }
     search

@@ -13,6 +13,7 @@ use super::{
     named::matching_arguments,
     pid_index::{self, Refresh},
     reach::Reach,
+    usage,
 };
 use crate::{
     evidence::{
@@ -170,6 +171,7 @@ fn describe(stat: &Stat, query: &PidQuery, job: &SearchJob) -> Option<Candidate>
         is_host_init: process.pid == 1 && !HOST.in_container(),
         can_reach_record: true,
         is_found_by_name: matching_arguments(stat, job.uid, &job.registry).is_some(),
+        has_owner_lock: job.owner_lock.and_then(|lock| usage::is_open_in(process.pid, lock)),
     })
 }
 

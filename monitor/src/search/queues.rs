@@ -112,7 +112,7 @@ fn read_queues(mut on_idle: impl FnMut(u32)) -> Result<Vec<(u32, Queue)>> {
     Ok(queues)
 }
 
-/// Asks about a listener that the listing has missed, as it does all from a very long queue onwards.
+/// Asks about one listener. The kernel's listing stops at a very long queue, and misses all after it.
 fn clients_of(listener: &diag::Listener, diag: &Diag) -> Vec<u32> {
     let mut found = None;
     match diag.waiting(Some(listener.socket), |_, clients| found = Some(clients)) {

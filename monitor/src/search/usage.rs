@@ -53,7 +53,7 @@ impl UsageQuery {
 /// promise that no process out of sight uses its files. `progress` is called between small steps, to
 /// show that the search is not stuck.
 pub fn search(queries: &[UsageQuery], assume_local: bool, progress: &dyn Fn()) -> Vec<Usage> {
-    let mut scan = Scan::new(queries, progress);
+    let mut scan = Scan::new(queries.iter().map(|query| query.in_stat), progress);
     scan.inspect_all_processes();
     // Reading /proc/locks takes milliseconds, so it is skipped if every answer is known.
     let mut lock_table = None;
@@ -67,6 +67,13 @@ pub fn search(queries: &[UsageQuery], assume_local: bool, progress: &dyn Fn()) -
         answers.push(usage_of_unopened(locks, scan.failure, assume_local));
     }
     answers
+}
+
+/// Whether this process has the file open. Returns `None` if its descriptors cannot all be read.
+pub fn is_open_in(pid: u32, file: FileId) -> Option<bool> {
+    let mut scan = Scan::new([file], &|| ());
+    scan.inspect_process(pid).ok()?;
+    if scan.failure.is_some() { None } else { Some(scan.is_open[&file]) }
 }
 
 /// The answer for a file that no process was seen to have open.
@@ -94,8 +101,8 @@ struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    fn new(queries: &[UsageQuery], progress: &'a dyn Fn()) -> Self {
-        let is_open = queries.iter().map(|query| (query.in_stat, false)).collect();
+    fn new(files: impl IntoIterator<Item = FileId>, progress: &'a dyn Fn()) -> Self {
+        let is_open = files.into_iter().map(|file| (file, false)).collect();
         Self { is_open, failure: None, progress }
     }
 

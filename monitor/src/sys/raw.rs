@@ -34,7 +34,8 @@ pub fn set_realtime(realtime: bool) -> bool {
     }
 }
 
-/// Whether a file name matches a glob, as in a shell. Nothing is compiled, so a glob can be used once.
+/// Whether a file name matches a glob, as in a shell. Nothing is compiled, so this is cheap even for
+/// a glob that is used only once.
 pub fn fnmatch(glob: &CStr, name: &CStr) -> bool {
     // SAFETY: both strings end in a zero byte, and outlive the call.
     unsafe { libc::fnmatch(glob.as_ptr(), name.as_ptr(), libc::FNM_PERIOD) == 0 }

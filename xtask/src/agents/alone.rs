@@ -133,21 +133,21 @@ impl Trial<'_> {
     }
 
     fn die(&self, session: &Value, signal: Signal, name: &str) {
+        let servers = self.host.running("server.js");
         self.signal(session, signal, name);
         wait_for_files(self.host, self.tool, false);
         if !self.has_daemon() {
-            self.kill_orphans(session);
+            self.kill_orphans(session, &servers);
             return;
         }
         // The end of a terminal must cost the daemon and its children nothing.
         let daemon = self.daemon();
-        let children = self.processes(&daemon, "");
         self.host.presenced(&["kill-orphans", &name_of(session)]);
         assert_eq!(self.daemon()["generation"], daemon["generation"]);
-        assert!(self.host.running("server.js").iter().all(|pid| children.contains(pid)));
+        assert_eq!(self.host.running("server.js"), servers);
 
         self.signal(&daemon, signal, name);
-        self.kill_orphans(&daemon);
+        self.kill_orphans(&daemon, &servers);
         assert!(signal != Signal::KILL || self.host.files(DAEMON_RECORD).len() == 1);
         assert!(self.host.sandbox.log().iter().all(|event| event["type"] != "removed"));
     }
@@ -168,7 +168,9 @@ impl Trial<'_> {
     }
 
     /// Checks that whichever of the two scripts have outlived the session are its orphans, and kills them.
-    fn kill_orphans(&self, session: &Value) {
+    /// An MCP server may end with its agent, but the `servers` in the background must have survived.
+    fn kill_orphans(&self, session: &Value, servers: &[u32]) {
+        assert_eq!(self.host.running("server.js"), servers);
         let survivors = || SCRIPTS.iter().flat_map(|script| self.host.running(script));
         let orphans = self.processes(session, "&orphans=true");
         assert!(survivors().all(|pid| orphans.contains(&pid)), "{orphans:?} lacks a survivor");

@@ -13,7 +13,7 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -69,6 +69,7 @@ impl Host {
             .arg(format!("{uid}:{uid}"))
             .args([&home, &runtime_dir]));
 
+        // A tool may kill the process group when the shell exits, so the shell must outlast `setsid`.
         let server = format!("setsid nohup node {INSTALLED}/server.js >/dev/null 2>&1 & sleep 1");
         let mut model = sandbox.program(format!("{INSTALLED}/node_modules/.bin/node"));
         model.args([format!("{INSTALLED}/model.js"), MODEL_PORT.to_string(), server]);
@@ -107,16 +108,15 @@ impl Host {
         wait_until(&format!("{text:?} in {terminal}"), || self.screen(terminal).contains(text));
     }
 
-    /// Presses a key once the screen has stopped changing, or has had time to.
+    /// Presses a key once the screen has stopped changing. A spinner never stops, so it is pressed anyway.
     pub fn press(&self, terminal: &str, key: &str) {
-        let began = Instant::now();
-        let mut earlier = self.screen(terminal);
-        wait_until("the screen to settle", || {
+        for _ in 0..8 {
+            let earlier = self.screen(terminal);
             std::thread::sleep(PAUSE_IN_TYPING);
-            let screen = self.screen(terminal);
-            std::mem::replace(&mut earlier, screen.clone()) == screen
-                || began.elapsed() > 8 * PAUSE_IN_TYPING
-        });
+            if self.screen(terminal) == earlier {
+                break;
+            }
+        }
         self.tmux(&["send-keys", "-t", terminal, key]);
     }
 
@@ -183,7 +183,7 @@ impl Host {
 }
 
 impl Drop for Host {
-    /// Every process of the user is one that we have started, since nobody else has that uid.
+    /// Kills the user's processes. We have started each of them, since nobody else has that uid.
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.print_screens_and_logs();
@@ -192,6 +192,7 @@ impl Drop for Host {
             let mut left: Vec<_> =
                 self.users_pids().into_iter().flat_map(Process::try_adopt).collect();
             left.retain(|process| !process.has_ended());
+            // Dropping a `Process` kills it.
             left.is_empty()
         });
     }

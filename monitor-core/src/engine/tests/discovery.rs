@@ -79,7 +79,7 @@ fn skipped_files_wait_until_the_queued_ones_have_taken_their_room() {
     let mut fixture = Fixture::new();
     fixture.config.session_limit = 0;
     assert!(fixture.identify("/a.pid", Role::Record).is_none());
-    assert_eq!(take_actions(&mut fixture.scheduler), ["LogKept", "SetOverLimit(true)"]);
+    assert_eq!(take_actions(&mut fixture.scheduler), ["LogKept", "SetOverLimit(Files, true)"]);
 
     fixture.config.session_limit = 1;
     fixture.scheduler.queue_job(Job::File(path("/b.pid"), Role::Record));

@@ -49,6 +49,7 @@ fn stored(kind: Kind, file: &str) -> StoredSession {
         path: path(file),
         info: SessionInfo { id: "a".into(), pid: Some(OWNER.pid), ..SessionInfo::default() },
         state: StoredState::Alive,
+        age: core::time::Duration::ZERO,
         owner: Some((OWNER, VIEW)),
         facts: StoredFacts::default(),
         has_dubious_start_time: false,

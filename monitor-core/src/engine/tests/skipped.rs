@@ -52,7 +52,7 @@ fn the_limit_is_reported_once_and_lifted_when_no_file_waits() {
     fixture.skip("/b", Quota::Shown);
     fixture.skip("/c", Quota::Shown);
     assert!(fixture.skipped.may_have_records() && fixture.skipped.has_files(Quota::Shown));
-    assert_eq!(fixture.catch_up(), ["LogKept", "SetOverLimit(true)"]);
+    assert_eq!(fixture.catch_up(), ["LogKept", "SetOverLimit(Files, true)"]);
     assert_eq!(fixture.scheduler.deadlines().earliest(), Some(at_ms(1000)));
 
     assert_eq!(fixture.skipped.take(Quota::Shown, 1), [(path("/b"), Role::Record)]);
@@ -62,7 +62,7 @@ fn the_limit_is_reported_once_and_lifted_when_no_file_waits() {
 
     fixture.skipped.forget(b"/a");
     fixture.scheduler.clear_timer(Timer::SkippedFiles);
-    assert_eq!(fixture.catch_up(), ["SetOverLimit(false)"]);
+    assert_eq!(fixture.catch_up(), ["SetOverLimit(Files, false)"]);
     assert_eq!(fixture.scheduler.deadlines().earliest(), None);
 }
 
@@ -73,11 +73,11 @@ fn files_that_were_too_many_to_remember_are_listed_again_when_the_others_are_don
     for number in 0..=limit {
         fixture.skip(&format!("/{number}"), Quota::Shown);
     }
-    assert_eq!(fixture.catch_up(), ["LogKept", "SetOverLimit(true)"]);
+    assert_eq!(fixture.catch_up(), ["LogKept", "SetOverLimit(Files, true)"]);
     assert_eq!(fixture.skipped.take(Quota::Shown, usize::MAX).len(), limit);
     assert_eq!(
         fixture.catch_up(),
-        ["ListFilesAgain", "Query(1, RecordsDelivered)", "SetOverLimit(false)"]
+        ["ListFilesAgain", "Query(1, RecordsDelivered)", "SetOverLimit(Files, false)"]
     );
 }
 
@@ -103,5 +103,5 @@ fn a_new_configuration_clears_everything() {
     fixture.skip("/a", Quota::Shown);
     fixture.skipped.clear(&mut fixture.scheduler);
     assert!(fixture.skipped.is_empty());
-    assert_eq!(fixture.catch_up().last().unwrap(), "SetOverLimit(false)");
+    assert_eq!(fixture.catch_up().last().unwrap(), "SetOverLimit(Files, false)");
 }

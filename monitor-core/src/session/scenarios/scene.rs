@@ -192,6 +192,7 @@ impl Scene {
             path: self.session.path().clone(),
             info: self.session.info().clone(),
             state,
+            age: ms(0),
             owner: self.session.owner().map(|owner| (owner, FIRST_VIEW)),
             facts: self.session.stored_facts(),
             has_dubious_start_time: false,
@@ -352,11 +353,12 @@ impl Scene {
             }
             A::Finish => return Some("finish".into()),
             A::RemoveCompanions { .. } if !self.shows_companions => {}
-            A::RemoveCompanions { .. }
-            | A::RemoveDirectory(_)
-            | A::Stuck
-            | A::PutBack
-            | A::Refuse(_) => return Some(format!("{action:?}")),
+            A::RemoveCompanions { role, origin, .. } => {
+                return Some(format!("RemoveCompanions({role:?}, {origin:?})"));
+            }
+            A::RemoveDirectory(_) | A::Stuck | A::PutBack | A::Refuse(_) => {
+                return Some(format!("{action:?}"));
+            }
         }
         None
     }

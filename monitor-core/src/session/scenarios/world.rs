@@ -28,6 +28,7 @@ pub fn candidate(process: Process) -> Candidate {
         is_host_init: false,
         can_reach_record: true,
         is_found_by_name: false,
+        has_owner_lock: None,
     }
 }
 
@@ -210,6 +211,10 @@ impl Observer for World {
             return Err(FAULT);
         }
         Ok(if self.descriptor_closed { None } else { Some(SOCKET) })
+    }
+
+    fn owner_lock(&mut self) -> Usage {
+        Usage::Unused
     }
 
     fn directory(&mut self, _: &FilePath) -> DirectoryState {

@@ -231,7 +231,7 @@ impl Driver {
             }
             Action::ListFilesAgain => shared.watcher.list_files_of(uid),
             Action::ListProcessesAgain => unreachable!("the simulated registry names no processes"),
-            Action::SetOverLimit(is_over) => {
+            Action::SetOverLimit(_, is_over) => {
                 log(if is_over { "over-limit" } else { "within-limit" }, "", "", shared, world)
             }
             Action::Reply(id, reply) => {
@@ -408,6 +408,7 @@ impl Driver {
             path: session.path().clone(),
             info,
             state,
+            age: std::time::Duration::ZERO,
             owner: details.owner,
             facts: session.stored_facts(),
             has_dubious_start_time: false,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use presenced_core::{
     ConnectProbe, Content, Descriptor, DirectoryState, EndpointIndex, FilePath, FileVersion,
     Liveness, Observer, OsError, OwnerCheck, Process, QuickCheck, Reading, Session, SessionFile,
-    SessionKey, SocketId,
+    SessionKey, SocketId, Usage,
 };
 
 use super::{
@@ -128,6 +128,10 @@ impl Observer for SessionObserver<'_> {
         // In the model, a descriptor's number and a socket's inode are both the socket's `FileId`.
         let is_held = self.world.kernel.files[descriptor.fd as FileId].is_used_by(task);
         Ok(if is_held { Some(descriptor.fd) } else { None })
+    }
+
+    fn owner_lock(&mut self) -> Usage {
+        Usage::Unused
     }
 
     fn directory(&mut self, path: &FilePath) -> DirectoryState {

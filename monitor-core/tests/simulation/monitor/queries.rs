@@ -266,6 +266,7 @@ fn candidates(pid: u32, start_time: Option<u64>, written: Moment, world: &World)
             is_host_init: process == INIT,
             can_reach_record: true,
             is_found_by_name: false,
+            has_owner_lock: None,
         };
     let mut found = Vec::new();
     for (id, task) in world.kernel.present() {

@@ -136,6 +136,14 @@ impl Rules for Registry {
         vec![paths::concat(&[stem, b".lock"]), paths::concat(&[stem, b"-worker.json"])]
     }
 
+    fn companion_glob_prefixes(&self, _: Role, _: &[u8]) -> Vec<FilePath> {
+        Vec::new()
+    }
+
+    fn matches_companion_glob(&self, _: Role, _: &[u8], _: &[u8]) -> bool {
+        false
+    }
+
     fn policy(&self, info: &SessionInfo, _: &[u8]) -> Policy {
         let remove_empty_dir = self.policy.remove_empty_dir && info.endpoint.is_some();
         Policy { remove_empty_dir, ..self.policy.clone() }

@@ -11,7 +11,7 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    REGISTRY_LIMIT, Suggestion, count, is_printable,
+    Suggestion, count, is_printable, limit_suggestions,
     naming::{FileNames, Group, RegistryNames},
     walk::Walk,
 };
@@ -75,11 +75,7 @@ pub fn suggest(walk: &mut Walk, names: &mut RegistryNames) -> Vec<Suggestion> {
             suggestions.push(suggest_registry(&group, is_json, names));
         }
     }
-    if suggestions.len() > REGISTRY_LIMIT {
-        let more = suggestions.len() - REGISTRY_LIMIT;
-        suggestions.truncate(REGISTRY_LIMIT);
-        walk.left_out.push(format!("{more} more directories with records whose owners are gone"));
-    }
+    limit_suggestions(&mut suggestions, "records whose owners are gone", &mut walk.left_out);
     suggestions
 }
 
@@ -92,15 +88,7 @@ fn suggest_registry(group: &Group, is_json: bool, names: &mut RegistryNames) -> 
     } else {
         keys.push(("format", "pidfile".into()));
     }
-    if let Some(id) = id {
-        keys.push(("id", id.into()));
-    }
-    keys.push(("reap", false.into()));
-
-    let found = count(group.file_count(), if is_json { "JSON record" } else { "pidfile" });
-    let comments = vec![
-        format!("Found {found} whose owner is gone, such as {}", group.example()),
-        "No preset knows their program. Delete `reap = false` if it does not need them.".to_owned(),
-    ];
-    Suggestion { comments, keys }
+    let files = count(group.file_count(), if is_json { "JSON record" } else { "pidfile" });
+    let found = format!("{files} with no living owner, such as {}", group.example());
+    Suggestion::for_unknown_program(&found, keys, id)
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    REGISTRY_LIMIT, Suggestion, count, is_printable,
+    Suggestion, count, is_printable, limit_suggestions,
     naming::{FileNames, Group, RegistryNames},
     walk::Walk,
 };
@@ -22,11 +22,7 @@ pub fn suggest(walk: &mut Walk, names: &mut RegistryNames) -> Vec<Suggestion> {
     let groups = Group::all(group_by_directory(&walk.dead_sockets, &mut walk.left_out));
     let mut suggestions: Vec<_> =
         groups.iter().map(|group| suggest_registry(group, names)).collect();
-    if suggestions.len() > REGISTRY_LIMIT {
-        let more = suggestions.len() - REGISTRY_LIMIT;
-        suggestions.truncate(REGISTRY_LIMIT);
-        walk.left_out.push(format!("{more} more directories with dead sockets"));
-    }
+    limit_suggestions(&mut suggestions, "dead sockets", &mut walk.left_out);
     suggestions
 }
 
@@ -64,15 +60,8 @@ fn self_cleaning_program(socket: &Path) -> Option<&'static str> {
 
 fn suggest_registry(group: &Group, names: &mut RegistryNames) -> Suggestion {
     let (sockets, id) = group.globs_and_id("*");
-    let mut keys = vec![("name", names.take(group.top).into()), ("sockets", sockets.into())];
-    if let Some(id) = id {
-        keys.push(("id", id.into()));
-    }
-    keys.push(("reap", false.into()));
-
-    let comments = vec![
-        format!("Found {}, such as {}", count(group.file_count(), "dead socket"), group.example()),
-        "No preset knows their program. Delete `reap = false` if it does not need them.".to_owned(),
-    ];
-    Suggestion { comments, keys }
+    let keys = vec![("name", names.take(group.top).into()), ("sockets", sockets.into())];
+    let found =
+        format!("{}, such as {}", count(group.file_count(), "dead socket"), group.example());
+    Suggestion::for_unknown_program(&found, keys, id)
 }

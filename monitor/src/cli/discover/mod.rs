@@ -43,6 +43,32 @@ struct Suggestion {
     keys: Vec<(&'static str, toml::Value)>,
 }
 
+impl Suggestion {
+    /// Nothing is known of such a program, which may need its stale files. So they are only observed.
+    fn for_unknown_program(
+        found: &str,
+        mut keys: Vec<(&'static str, toml::Value)>,
+        id: Option<&str>,
+    ) -> Self {
+        if let Some(id) = id {
+            keys.push(("id", id.into()));
+        }
+        keys.push(("reap", false.into()));
+        let advice =
+            "No preset knows their program. Delete `reap = false` if it does not need them.";
+        Self { comments: vec![format!("Found {found}"), advice.to_owned()], keys }
+    }
+}
+
+/// Drops the suggestions past the limit, and says so in `left_out`. `files` is what their directories have.
+fn limit_suggestions(suggestions: &mut Vec<Suggestion>, files: &str, left_out: &mut Vec<String>) {
+    if suggestions.len() > REGISTRY_LIMIT {
+        left_out
+            .push(format!("{} more directories with {files}", suggestions.len() - REGISTRY_LIMIT));
+        suggestions.truncate(REGISTRY_LIMIT);
+    }
+}
+
 impl fmt::Display for Suggestion {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for line in &self.comments {

@@ -19,8 +19,8 @@ use toml::Table;
 use super::{Suggestion, count, file_id, is_printable, walk::Walk};
 use crate::{
     cli::{
+        home_directories,
         inspect::{Inspection, may_show},
-        traces,
         watchdog::WatchedThread,
     },
     config::{
@@ -149,7 +149,7 @@ fn search(
         found = globs.find_files(preset, progress)?;
     }
     found.is_partial = tried.len() > EXTRA_DIRECTORY_LIMIT;
-    found.home_directories = traces::directories_of(preset, &homes::all(), dirs);
+    found.home_directories = home_directories::directories_of(preset, &homes::all(), dirs);
     if dirs.is_empty() {
         found.processes = count_processes(preset, progress)?;
     }
@@ -201,7 +201,7 @@ fn suggest_preset(preset: Preset, globs: Globs, found: &FoundFiles) -> Suggestio
     }
 
     let mut keys = vec![("preset", preset.name.into())];
-    // With no file found, the globs that were narrowed to the user's directories would only do less.
+    // No file was found, so the preset keeps its own globs. Narrower ones could miss its later files.
     if found.paths.is_empty() {
         return Suggestion { comments, keys };
     }

@@ -161,7 +161,7 @@ async fn check_monitor(client: &Client, findings: &mut Findings) {
             );
         }
         for warning in &registry.warnings {
-            let remedy = "have the record name the process that needs it, or set `reap = false`";
+            let remedy = "correct the registry or its program, or set `reap = false`";
             findings.warn(&subject, warning, remedy);
         }
         for error in &registry.errors {

@@ -23,7 +23,7 @@ use crate::{
         watchdog::WatchedThread,
     },
     config::{PRESETS, Registry, Role, pattern::Pattern},
-    registry::{content::FileError, inventory::Inventory, start_time, writer},
+    registry::{content::FileError, inventory::Inventory, provenance, start_time},
     sys::dir::Dir,
 };
 
@@ -249,7 +249,7 @@ impl<'a> Checks<'a> {
         if !unknown.is_empty() {
             let examples = list_examples(&unknown);
             self.warn(
-                format!("{} unreadable for an unknown version, and so left alone:{examples}", unknown.len()),
+                format!("{} of an unknown version, and so left alone:{examples}", unknown.len()),
                 "upgrade presenced, or add the value to `supported` if the other fields still mean the same",
             );
         }
@@ -373,19 +373,23 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Returns the other hosts' names that are any host's own, or differ from ours only in their domain.
+    /// Returns the other hosts' names that are any host's own, or are ours with or without a domain.
     fn likely_aliases(&self) -> BTreeSet<&'a str> {
-        let first_label = |name: &str| name.split('.').next().unwrap_or(name).to_ascii_lowercase();
-        let our_label = first_label(&writer::host_name());
+        let ours = provenance::host_name();
+        let is_short_for = |short: &str, full: &str| {
+            full.split_once('.').is_some_and(|(label, _)| label.eq_ignore_ascii_case(short))
+        };
         let mut names = BTreeSet::new();
         for file in self.files {
             if let Inspection::Record(info, content) = &file.inspection
                 && info.host == NamedHost::Other
                 && let Some(pointer) = &self.registry.host
                 && let Some(name) = content.pointer(pointer).and_then(|name| name.as_str())
-                && !name.eq_ignore_ascii_case(&writer::host_name())
+                && !name.eq_ignore_ascii_case(&ours)
                 && !self.registry.host_aliases.iter().any(|alias| alias == name)
-                && (is_any_hosts_name(name) || first_label(name) == our_label)
+                && (is_any_hosts_name(name)
+                    || is_short_for(name, &ours)
+                    || is_short_for(&ours, name))
                 && names.len() < EXAMPLES
             {
                 names.insert(name);

@@ -1,14 +1,14 @@
-//! Keeps `backlog-full` out of the fields in etcd that the release c2a8859 reads.
+//! Stores `backlog-full` in etcd so that a host which does not know that symptom still shows the session.
 //!
-//! A host of that release drops a session whose `unresponsive` it does not know. So the symptom is stored
-//! as `not-accepting`, the nearest that it knows, and the true one in a field that it ignores.
+//! Such a host drops a session whose `unresponsive` it cannot parse. So the symptom is stored as
+//! `not-accepting`, the nearest that every release knows, and the true one in a field of its own.
 
 use presenced_api::{Symptom, View, text::json_line};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const NEW: Symptom = Symptom::BacklogFull;
-const RELEASED: Symptom = Symptom::NotAccepting;
+const ACTUAL: Symptom = Symptom::BacklogFull;
+const STORED_AS: Symptom = Symptom::NotAccepting;
 /// The field that has the true symptom, in a key's value and in an event.
 const FIELD: &str = "symptom";
 
@@ -22,11 +22,11 @@ struct WithSymptom<T> {
 /// Returns the text to store for a session, or for a value that has one. `session` picks that out.
 pub fn encode<T: Clone + Serialize>(value: &T, session: fn(&mut T) -> &mut View) -> String {
     let mut value = value.clone();
-    if session(&mut value).unresponsive != Some(NEW) {
+    if session(&mut value).unresponsive != Some(ACTUAL) {
         return json_line(&value);
     }
-    session(&mut value).unresponsive = Some(RELEASED);
-    json_line(&WithSymptom { value, symptom: NEW })
+    session(&mut value).unresponsive = Some(STORED_AS);
+    json_line(&WithSymptom { value, symptom: ACTUAL })
 }
 
 /// Gives a session that was parsed from the value `stored` its true symptom.
@@ -35,7 +35,7 @@ pub fn decode(session: &mut View, stored: &[u8]) {
     struct OnlySymptom {
         symptom: Symptom,
     }
-    if session.unresponsive == Some(RELEASED)
+    if session.unresponsive == Some(STORED_AS)
         && let Ok(OnlySymptom { symptom }) = serde_json::from_slice(stored)
     {
         session.unresponsive = Some(symptom);
@@ -43,8 +43,8 @@ pub fn decode(session: &mut View, stored: &[u8]) {
 }
 
 pub fn encode_event(event: &mut Value) {
-    if event["type"] == "unresponsive" && event["reason"] == <&str>::from(NEW) {
-        event[FIELD] = std::mem::replace(&mut event["reason"], <&str>::from(RELEASED).into());
+    if event["type"] == "unresponsive" && event["reason"] == <&str>::from(ACTUAL) {
+        event[FIELD] = std::mem::replace(&mut event["reason"], <&str>::from(STORED_AS).into());
     }
 }
 
@@ -57,7 +57,7 @@ pub fn decode_event(event: &mut Value) -> bool {
 }
 
 #[test]
-fn an_event_is_stored_with_a_released_reason_and_read_back_as_it_was() {
+fn an_event_is_stored_with_a_known_reason_and_read_back_as_it_was() {
     let original = serde_json::json!({ "type": "unresponsive", "reason": "backlog-full" });
     let mut event = original.clone();
     encode_event(&mut event);

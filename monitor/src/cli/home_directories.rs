@@ -38,6 +38,9 @@ pub fn mention_unwatched_agents(watched: &[String]) {
     presets.retain(|preset| !directories_of(*preset, &homes, &[]).is_empty());
     if !presets.is_empty() {
         let names = Vec::from_iter(presets.iter().map(|preset| preset.name)).join(", ");
-        log::info!("this host has files of {names}: `--preset agents` would watch those too");
+        log::info!(
+            "this host has files of {names}, which are not watched. Use `--preset agents`, \
+            or add a registry with `preset = \"agents\"` to the configuration file"
+        );
     }
 }

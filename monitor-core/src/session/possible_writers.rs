@@ -1,6 +1,6 @@
 //! The processes that may have written a record, in a registry whose writers run in containers.
 //!
-//! Every container has a process with pid 1, so a pid says little. The *candidates* are those that had
+//! Every container has a process with pid 1, so a pid says little. The possible writers are those that had
 //! the record's pid, and could reach its file, when that version of it was first searched for. A
 //! container that starts later cannot have written it, and does not keep it in place.
 
@@ -9,14 +9,14 @@ use alloc::vec::Vec;
 use crate::{Candidate, FileVersion, Process, Search};
 
 #[derive(Clone, Debug)]
-pub struct Candidates {
+pub struct PossibleWriters {
     version: FileVersion,
     /// Those that the last complete search still found running.
     remaining: Vec<Process>,
 }
 
-impl Candidates {
-    /// Takes the processes that are no candidates out of `search`, which was made for `version`.
+impl PossibleWriters {
+    /// Takes the processes that cannot be the writer out of `search`, which was made for `version`.
     /// Returns what the next search must know.
     pub fn narrow(
         earlier: Option<Self>,

@@ -17,7 +17,7 @@ pub static MACHINE_ID: LazyLock<Option<Uuid>> = LazyLock::new(|| read_id("/etc/m
 pub static BOOT_ID: LazyLock<Option<Uuid>> =
     LazyLock::new(|| read_id("/proc/sys/kernel/random/boot_id"));
 /// The monitor sets this from its state directory. A command that has none knows of no earlier boot.
-pub static EARLIER_BOOTS: OnceLock<Vec<Uuid>> = OnceLock::new();
+pub static KNOWN_BOOTS: OnceLock<Vec<Uuid>> = OnceLock::new();
 
 fn read_id(path: &str) -> Option<Uuid> {
     find_uuid(&fs::read_to_string(path).ok()?)
@@ -35,16 +35,17 @@ pub fn read_host(registry: &Registry, record: &Value) -> Result<NamedHost, FileE
     let mut writer = Writer {
         host_name: read_text(record, &registry.host, "a host's name")?,
         machine_id: read_text(record, &registry.machine_id, "a machine id")?,
-        boot_ids: [None, None],
+        ..Writer::default()
     };
     if let Some(pointer) = &registry.boot_id
         && let Some(value) = field(record, pointer)
     {
         let id = value.as_str().and_then(find_uuid);
-        writer.boot_ids[0] = Some(id.ok_or_else(|| wrong_field(pointer, "a boot id"))?);
+        writer.boot_id = Some(id.ok_or_else(|| wrong_field(pointer, "a boot id"))?);
     }
     if let Some(pointer) = &registry.start_time {
-        writer.boot_ids[1] = field(record, pointer).and_then(split_boot_id).map(|(id, _)| id);
+        writer.boot_id_in_start_time =
+            field(record, pointer).and_then(split_boot_id).map(|(id, _)| id);
     }
     if writer == Writer::default() {
         return Ok(NamedHost::Unnamed);
@@ -54,7 +55,7 @@ pub fn read_host(registry: &Registry, record: &Value) -> Result<NamedHost, FileE
         aliases: &registry.host_aliases,
         machine_id: *MACHINE_ID,
         boot_id: *BOOT_ID,
-        earlier_boots: EARLIER_BOOTS.get().map_or(&[], Vec::as_slice),
+        known_boots: KNOWN_BOOTS.get().map_or(&[], Vec::as_slice),
     };
     Ok(this_host.compare(&writer))
 }
