@@ -411,7 +411,7 @@ components:
         reap: { type: boolean, description: Of a monitor's registry }
         last_scan: { type: [string, "null"], format: date-time, description: Of a monitor's registry }
         errors: { type: array, items: { type: string }, description: Of a monitor's registry }
-        warnings: { type: array, items: { type: string }, description: Of a monitor's registry }
+        warnings: { type: array, items: { type: string }, description: Signs that a monitor's registry does not fit its program }
         reachable: { type: boolean, description: Of a host }
         lost: { type: [string, "null"], format: date-time, description: Of a host }
 
