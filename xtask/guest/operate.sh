@@ -4,7 +4,9 @@ set -eu
 # shellcheck source=xtask/guest/helpers.sh
 . /guest/helpers.sh
 
+# The examples in the packaged configuration name these users.
 useradd --system prometheus
+useradd alice
 
 step "Install"
 dpkg --install /guest/presenced.deb >/dev/null

@@ -112,7 +112,12 @@ impl Trial<'_> {
             assert!(session["meta"][field].is_string(), "no {field} in {session}");
         }
         for event in &host.sandbox.log()[events_before..] {
-            assert_eq!(event["type"], "alive", "{event}");
+            // Codex's new daemon takes the record of a dead one, which is logged for that one.
+            let is_of_earlier_run = event["generation"].as_u64() < generation.as_u64();
+            assert!(
+                event["type"] == "alive" || (is_of_earlier_run && event["type"] == "kept"),
+                "{event}"
+            );
         }
         let parent = if self.has_daemon() { self.daemon() } else { session.clone() };
         for script in SCRIPTS {
