@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.each_source(EITHER, claude_code_loses_its_record_its_socket_and_its_key);
     suite.once(claude_code_that_tidies_up_is_withdrawn);
     suite.once(qwen_code_is_one_session_before_and_after_it_has_a_socket);
+    suite.once(qwen_code_is_one_session_while_it_shuts_down);
     suite.once(qwen_codes_records_can_share_a_socket);
     suite.once(each_codex_terminal_is_a_session_and_its_daemon_one_more);
     suite.once(copilot_is_found_before_its_lock_and_loses_it);
@@ -227,6 +228,33 @@ fn qwen_code_is_one_session_before_and_after_it_has_a_socket(world: World) {
     dev.world.expect_gone(&[path, socket.parent().unwrap().to_owned()]);
     assert_eq!(dev.world.count(json!({ "type": "withdrawn" })), 0);
     dev.assert_no_secret_is_stored();
+}
+
+fn qwen_code_is_one_session_while_it_shuts_down(world: World) {
+    let mut dev = Dev::new(world);
+    let monitor = dev.start_monitor();
+    let mut agent = dev.run("node", &["cli.js"]);
+    let id = agent.pid.to_string();
+    let path = dev.in_home(&format!(".qwen/sessions/{id}.json"));
+    let socket = dev.prepare(dev.runtime_dir.join(format!("qwen-socks/{id}.sock")));
+    let without_socket = Dev::qwen_record(&mut agent);
+    let mut record = without_socket.clone();
+    record["ipcPath"] = json!(socket);
+    agent.listen(&socket);
+    agent.publish(&path, &record);
+    let alive = dev.world.expect_alive(&id, &agent);
+
+    // This is what it does on SIGTERM.
+    agent.run(Op::Unlink(socket));
+    agent.run(Op::Close);
+    agent.publish(&path, &without_socket);
+    let expected = json!({ "generation": alive["generation"], "endpoint": null, "state": "alive" });
+    wait_until("its record to have no socket", || {
+        fits(&monitor.get(&format!("/v1/sessions/qwen-code/{id}")), &expected)
+    });
+    agent.run(Op::Unlink(path));
+    dev.world.expect(json!({ "type": "withdrawn", "generation": alive["generation"] }));
+    assert_eq!(dev.world.count(json!({ "type": "dead" })), 0);
 }
 
 fn qwen_codes_records_can_share_a_socket(world: World) {

@@ -44,8 +44,9 @@ impl Session {
         let locks = self.update_lock(seen, step);
         self.update_socket(seen, step);
         self.update_record(seen, step);
-        // The record has only now been read to have an endpoint, so this check did not probe it.
-        if seen.probe.is_none() && self.info.endpoint.is_some() {
+        // The record has gained or dropped its endpoint, so this check has probed the wrong thing.
+        if seen.probe.is_some() != self.info.endpoint.is_some() {
+            self.socket = None;
             step.push(SessionAction::Reconfigure);
             step.check_again();
             return;

@@ -51,7 +51,7 @@ fn how_record_was_lost(
         }
         Reading::Foreign => true,
         Reading::File { content: Content::Parsed(new), version, .. } => {
-            describes_another_session(session, record, new, *version)
+            describes_another_session(session, record, new, *version, seen.probe)
         }
         Reading::File { .. } | Reading::Failed(_) => false,
     };
@@ -68,6 +68,7 @@ fn describes_another_session(
     record: &Record,
     new: &SessionInfo,
     version: FileVersion,
+    probe: Option<ConnectProbe>,
 ) -> bool {
     let old = &session.info;
     // An unchanged file can be read differently after an upgrade or a reload, as when the parser has
@@ -80,11 +81,13 @@ fn describes_another_session(
         return true;
     }
 
-    // A program may also write its record first, and add its endpoint once it has bound that.
-    let is_same_run = new.start_time.is_some() && new.start_time == old.start_time;
-    let has_gained_endpoint =
-        old.endpoint.is_none() && (is_same_file || (is_same_run && !session.has_ended()));
-    if new.endpoint != old.endpoint && !has_gained_endpoint {
+    // A program may also add its endpoint once it has bound that, and take it out once it has unlinked it.
+    let is_same_run =
+        new.start_time.is_some() && new.start_time == old.start_time && !session.has_ended();
+    let has_gained_endpoint = old.endpoint.is_none() && (is_same_file || is_same_run);
+    let has_dropped_endpoint =
+        new.endpoint.is_none() && is_same_run && probe == Some(ConnectProbe::Missing);
+    if new.endpoint != old.endpoint && !has_gained_endpoint && !has_dropped_endpoint {
         return true;
     }
     let has_changed_host = (new.host == NamedHost::Other) != (old.host == NamedHost::Other);
