@@ -23,6 +23,7 @@ echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 printf '%s\n' root:x:0:0::/root:/bin/sh nobody:x:65534:65534::/nonexistent:/bin/false >/etc/passwd
 printf '%s\n' root:x:0: nobody:x:65534: >/etc/group
 echo 127.0.0.1 localhost >/etc/hosts
+tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
 ip link set lo up
 
 # The kernel looks for modprobe in /sbin when one module asks for another.

@@ -244,6 +244,12 @@ const MUTANTS: &[Mutant] = &[
 pub fn run(sh: &Shell, dirs: &[PathBuf]) -> Result<()> {
     let root = sh.current_dir();
     let copy = sh.create_dir("target/mutants")?;
+    // An earlier copy may have files that have since been renamed, and would break the build.
+    for entry in sh.read_dir(&copy)? {
+        if !entry.ends_with("target") {
+            sh.remove_path(entry)?;
+        }
+    }
     for file in cmd!(sh, "git ls-files").quiet().read()?.lines() {
         sh.write_file(copy.join(file), sh.read_binary_file(file)?)?;
     }
