@@ -122,8 +122,8 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the doubt about another host's record",
         file: "monitor-core/src/session/observe.rs",
-        from: "return Some(Doubt::OtherHost);",
-        to: "return None;",
+        from: "return Whereabouts::Unknown(Doubt::OtherHost);",
+        to: "return Whereabouts::Here;",
         test: "--test simulation random_runs",
     },
     Mutant {
