@@ -29,9 +29,9 @@ pub enum NamedHost {
 }
 
 impl NamedHost {
-    /// Whether no other host can have written the record.
-    pub fn is_certainly_this(self) -> bool {
-        matches!(self, Self::This | Self::ThisInEarlierBoot)
+    /// Whether the record has this host's name, its machine id or the id of one of its boots.
+    pub fn names_this_host(self) -> bool {
+        matches!(self, Self::This | Self::ThisInEarlierBoot | Self::SameMachineId)
     }
 }
 
@@ -70,9 +70,8 @@ impl ThisHost<'_> {
             return NamedHost::Other;
         }
         // A record that has this boot's id anywhere may have a living owner.
-        let is_of_this_boot = [writer.boot_id, writer.boot_id_in_start_time]
-            .contains(&self.boot_id)
-            && self.boot_id.is_some();
+        let is_of_this_boot = self.boot_id.is_some()
+            && (writer.boot_id == self.boot_id || writer.boot_id_in_start_time == self.boot_id);
         if has(NamedHost::ThisInEarlierBoot) && !is_of_this_boot {
             return NamedHost::ThisInEarlierBoot;
         }

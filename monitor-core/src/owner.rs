@@ -62,7 +62,7 @@ impl Candidate {
     }
 
     /// Whether the process lacks the owner's lock, and has nothing but its pid to tie it to the record.
-    fn seems_stranger(&self) -> bool {
+    fn fits_by_pid_only(&self) -> bool {
         self.has_owner_lock == Some(false) && !self.is_found_by_name && self.start_matches.is_none()
     }
 
@@ -144,10 +144,12 @@ fn choose_by_pid(
         }
     }
 
-    // A process that seems a stranger is no rival to one that the registry knows by its name.
-    let has_program = search.found.iter().any(|it| it.is_found_by_name && it.may_be_owner());
-    let mut candidates =
-        search.found.iter().filter(|it| it.may_be_owner() && !(has_program && it.seems_stranger()));
+    // If the registry's `processes` match one candidate, the others count only if more than a pid fits.
+    let has_match_by_name = search.found.iter().any(|it| it.is_found_by_name && it.may_be_owner());
+    let mut candidates = search
+        .found
+        .iter()
+        .filter(|it| it.may_be_owner() && !(has_match_by_name && it.fits_by_pid_only()));
     let Some(candidate) = candidates.next() else {
         return nobody_unless_missed(search);
     };
@@ -166,8 +168,8 @@ fn choose_by_pid(
     if has_no_start_time && candidate.is_host_init {
         return Finding::Unsure(Doubt::PidAmbiguous);
     }
-    // A process without the owner's lock may only share its pid with a writer in a container.
-    if candidate.seems_stranger() {
+    // The process lacks the owner's lock, so the writer may be a container's process with the same pid.
+    if candidate.fits_by_pid_only() {
         return Finding::Unsure(Doubt::PidAmbiguous);
     }
     // A late process has probably only reused the pid, unless a bound socket shows that the program lives.

@@ -42,7 +42,7 @@ pub enum Naming {
         start_time: Option<u64>,
         /// The pid is the process's own in the pid namespace that has this inode number.
         namespace: Option<NonZeroU32>,
-        /// The record names this host, so a namespace that is not here has ended, and is not another's.
+        /// The record names this host. So if no process here is in its namespace, that has ended.
         names_this_host: bool,
         /// This process is known to have the record's socket open, so it is worth trying first.
         holder: Option<Process>,

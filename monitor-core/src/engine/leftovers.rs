@@ -78,10 +78,11 @@ impl Leftover {
         policy: &Policy,
         rules: &dyn Rules,
     ) -> Vec<Step> {
-        let paths = rules.companions_of(role, main_file).into_iter();
-        paths
-            .map(|path| Self::companion(path, main_file, role, cause, policy).into_step())
-            .collect()
+        let mut steps = Vec::new();
+        for path in rules.companions_of(role, main_file) {
+            steps.push(Self::companion(path, main_file, role, cause, policy).into_step());
+        }
+        steps
     }
 
     pub fn companion(

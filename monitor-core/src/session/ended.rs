@@ -6,7 +6,7 @@ use crate::{Death, Ending, KeepReason, Kind, Moment, Origin, SessionFile};
 #[derive(Clone, Debug)]
 pub struct Ended {
     ending: Ending,
-    /// This is earlier than `since` if an earlier run of the monitor has seen the ending.
+    /// The ending was first seen at this time. After a restart of the monitor, that is before `since`.
     first_seen_at: Moment,
     since: Moment,
     /// The same time in clock ticks since boot, for comparing with start times. It is 0 if unknown.

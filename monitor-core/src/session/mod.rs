@@ -76,7 +76,7 @@ pub struct Session {
     waits: Waits,
     /// The owner was seen running, or the socket was seen bound, since the monitor started.
     was_seen_living: bool,
-    /// The record's owner has a session of its own, which the registry finds by its name.
+    /// The record's program has another session already, by its process name or by another record.
     is_part_of_program: bool,
     /// The evidence from the last check that did not have to wait for a search.
     evidence: Option<Evidence>,
@@ -200,7 +200,7 @@ impl Session {
         self.kind.can_be_shown() && !self.is_part_of_program
     }
 
-    /// Keeps a new record from being a second session of a program that was found by its name.
+    /// Keeps a new record from being a second session of its program.
     pub(crate) fn make_part_of_program(&mut self) {
         if self.is_resolving() {
             self.is_part_of_program = true;

@@ -156,12 +156,12 @@ impl Record {
         search: &OwnerSearch,
         context: SearchContext,
         holder: Option<Process>,
-        is_from_container: bool,
+        writers_are_in_containers: bool,
     ) -> Finding {
         let version = context.version.unwrap_or(self.owners_version);
         let mut search = search.clone();
         let mut writers = self.possible_writers.take().map(|writers| *writers);
-        if is_from_container && let OwnerSearch::Pid(search) = &mut search {
+        if writers_are_in_containers && let OwnerSearch::Pid(search) = &mut search {
             writers = PossibleWriters::narrow(writers, search, version);
         }
         let finding = search.conclude(context, holder, self.contested_version() == Some(version));

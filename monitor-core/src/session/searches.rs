@@ -111,8 +111,7 @@ fn naming(session: &Session, seen: &Observation) -> Naming {
         pid,
         start_time: session.info.start_time,
         namespace: session.info.pid_namespace,
-        names_this_host: session.info.host.is_certainly_this()
-            || session.info.host == NamedHost::SameMachineId,
+        names_this_host: session.info.host.names_this_host(),
         holder: if seen.is_bound() { session.holder_process() } else { None },
         except: if seen.owner_has_ended() { session.owner() } else { None },
     }

@@ -77,8 +77,8 @@ impl Registry {
             || self.companion_globs_of(file, role).any(|glob| glob.matches(name))
     }
 
-    /// Returns the templates that name a file of `file`'s alone. Any other names a file that the
-    /// directory's other sessions share, and they may be alive.
+    /// Returns the templates whose companion belongs to `file` alone. Any other template names a file
+    /// that the directory's other sessions share, and they may be alive.
     fn companion_templates(&self, file: &Path, role: Role) -> impl Iterator<Item = &Template> {
         let templates = match role {
             Role::Record => &self.companions,

@@ -228,6 +228,10 @@ impl Observer for SessionObserver<'_> {
     }
 
     fn owner_lock(&mut self) -> Usage {
+        // Every death comes through here, and most registries have no such lock.
+        if self.tools.registry().owner_lock.is_none() {
+            return Usage::Unused;
+        }
         let record = hidden::original_of(as_path(self.session.path()));
         match self.tools.registry().owner_lock_at(&record) {
             Some(lock) => usage_of_lock(&lock, self.session.uid()),

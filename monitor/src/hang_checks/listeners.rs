@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Two searches for the holders of listeners are never further apart than this.
-const LONGEST_REST: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// This maps the inode number of each listener that has connections waiting to how long the first of
 /// them has waited.
@@ -95,7 +95,7 @@ impl Listeners {
             // The search of /proc has its own CPU budget, so that its cost does not delay the next reading.
             if Instant::now() >= next_search {
                 let search_cost = self.find_holders();
-                next_search = Instant::now() + (search_cost * ONE_PART_IN).min(LONGEST_REST);
+                next_search = Instant::now() + (search_cost * ONE_PART_IN).min(LONGEST_PAUSE);
             }
             // A reading costs more on a host with many sockets, so the sleep keeps it within budget.
             std::thread::sleep(cost * ONE_PART_IN);

@@ -114,9 +114,13 @@ impl RecordFile {
 
     /// Returns how long ago the file was last written, by the wall clock.
     pub fn age(&self) -> Duration {
-        let written =
-            Duration::new(self.stat.st_mtime.max(0) as u64, self.stat.st_mtime_nsec as u32);
-        sys::clock(ClockId::Realtime).saturating_sub(written)
+        time_since(self.stat.st_mtime, self.stat.st_mtime_nsec as u32)
+    }
+
+    /// Returns how long ago the file was made, written or renamed. Unlike [`Self::age`], no program can
+    /// set this back.
+    pub fn time_since_change(&self) -> Duration {
+        time_since(self.stat.st_ctime, self.stat.st_ctime_nsec as u32)
     }
 
     pub fn id(&self) -> FileId {
@@ -152,4 +156,9 @@ impl RecordFile {
             other => other == FileType::RegularFile,
         }
     }
+}
+
+/// Returns how long ago one of a file's timestamps was, by the wall clock.
+fn time_since(seconds: i64, nanoseconds: u32) -> Duration {
+    sys::clock(ClockId::Realtime).saturating_sub(Duration::new(seconds.max(0) as u64, nanoseconds))
 }

@@ -6,14 +6,12 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use presenced_core::{GlobMatch, GlobMatches, GlobQuery};
 use rustix::{
     fs::{FileType, Stat},
     io::{Errno, Result},
-    time::ClockId,
 };
 
 use super::{
@@ -25,7 +23,7 @@ use crate::{
     evidence::process,
     registry::{hidden, record::RecordFile},
     sys::{
-        self, as_path, clock,
+        self, as_path,
         dir::{Dir, file_type, is_absent},
         file_path,
         identity::as_user,
@@ -118,9 +116,8 @@ fn read_match(path: &Path, uid: u32) -> Result<Option<GlobMatch>> {
         Err(error) if is_absent(error) => return Ok(None),
         opened => opened?,
     };
-    // Unlike the time of the last write, this one cannot be set back.
-    let changed = Duration::new(file.stat.st_ctime.max(0) as u64, file.stat.st_ctime_nsec as u32);
-    let age = clock(ClockId::Realtime).saturating_sub(changed);
+    // The age is read before the present time, so that a delay between the two makes the file seem newer.
+    let age = file.time_since_change();
     Ok(Some(GlobMatch {
         path: file_path(path),
         version: file.version,

@@ -149,7 +149,10 @@ fn search(
         found = globs.find_files(preset, progress)?;
     }
     found.is_partial = tried.len() > EXTRA_DIRECTORY_LIMIT;
-    found.home_directories = home_directories::directories_of(preset, &homes::all(), dirs);
+    // Listing the homes asks the name service, and most presets have no directory there.
+    if !preset.about().in_home.is_empty() {
+        found.home_directories = home_directories::directories_of(preset, &homes::all(), dirs);
+    }
     if dirs.is_empty() {
         found.processes = count_processes(preset, progress)?;
     }

@@ -220,16 +220,23 @@ impl<'a> Checks<'a> {
         }
     }
 
-    fn check_unreadable_files(&mut self) {
-        let mut unreadable = Vec::new();
+    /// Returns a line for each file that is unreadable with an error of the wanted kind.
+    fn errors(&self, is_wanted: fn(&FileError) -> bool) -> Vec<String> {
+        let mut lines = Vec::new();
         for file in self.files {
-            // A wrong start time and a later version have findings of their own.
             if let Inspection::Unreadable(error) = &file.inspection
-                && !matches!(error, FileError::StartTime(..) | FileError::Unsupported(_))
+                && is_wanted(error)
             {
-                unreadable.push(format!("{}: {error}", shown(file.path)));
+                lines.push(format!("{}: {error}", shown(file.path)));
             }
         }
+        lines
+    }
+
+    fn check_unreadable_files(&mut self) {
+        // A wrong start time and a later version have findings of their own.
+        let unreadable = self
+            .errors(|error| !matches!(error, FileError::StartTime(..) | FileError::Unsupported(_)));
         if !unreadable.is_empty() {
             let examples = list_examples(&unreadable);
             self.warn(
@@ -240,12 +247,7 @@ impl<'a> Checks<'a> {
     }
 
     fn check_versions(&mut self) {
-        let mut unknown = Vec::new();
-        for file in self.files {
-            if let Inspection::Unreadable(error @ FileError::Unsupported(_)) = &file.inspection {
-                unknown.push(format!("{}: {error}", shown(file.path)));
-            }
-        }
+        let unknown = self.errors(|error| matches!(error, FileError::Unsupported(_)));
         if !unknown.is_empty() {
             let examples = list_examples(&unknown);
             self.warn(
@@ -285,7 +287,7 @@ impl<'a> Checks<'a> {
     }
 
     fn check_shared_ids(&mut self) {
-        // Such records are no sessions while their program runs, and it can have several.
+        // With `processes`, one program can have several records with one id, and is still one session.
         if self.registry.processes.is_some() {
             return;
         }
