@@ -100,6 +100,8 @@ pub enum Action {
     /// The session has left its socket behind, and no glob matches the path that its record gave.
     /// If a glob matches another path to the same file, hand the file over under that one.
     HandOverSocket(SessionKey, CarryOver),
+    /// Give `EndpointChanged` to each other session, of any user, whose socket has the same name.
+    CheckOthersAtEndpoint(SessionKey),
     /// Have all of this user's files reported again.
     ListFilesAgain,
     /// Have the processes that the registry finds by name listed again.

@@ -180,17 +180,20 @@ impl Engine {
         }
     }
 
-    /// The socket at the session's endpoint is a stray from now on, if a glob matches it.
+    /// The socket at the session's endpoint is left to the other sessions that name it. Without any, it is
+    /// a stray from now on, if a glob matches it.
     fn leave_socket(&mut self, key: SessionKey, carry_over: CarryOver) {
         let Some(entry) = self.table.entry_mut(key) else { return };
         let Some(endpoint) = &entry.session.info().endpoint else { return };
-        if !self.config.rules.has_globs(Role::Socket) {
-            return;
-        }
         let path = path::normalize(endpoint);
         // This comes first, or else another user's engine could still find the socket guarded.
         entry.guards_endpoint = false;
         self.scheduler.emit(Action::Guard(key, false));
+        // Another dead session may be waiting for the socket to close, with no source to report that.
+        self.scheduler.emit(Action::CheckOthersAtEndpoint(key));
+        if !self.config.rules.has_globs(Role::Socket) {
+            return;
+        }
         if self.config.rules.role_of(&path) == Some(Role::Socket) {
             self.discovery.keep_carry_over(&path, carry_over, &self.table);
             self.queue_file(path, Role::Socket);

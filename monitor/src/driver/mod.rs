@@ -220,6 +220,9 @@ impl Driver {
                 let path = as_path(self.engine.session(key)?.info().endpoint.as_ref()?);
                 tools.hand_over_socket(uid, path, self.watches.endpoint(key)?, carry_over);
             }
+            Action::CheckOthersAtEndpoint(key) => {
+                tools.check_others_at(self.watches.endpoint(key)?, (uid, key));
+            }
             Action::ListFilesAgain => tools.list_files_again(uid),
             Action::ListProcessesAgain => tools.threads.finder.list_again(),
             Action::SetOverLimit(what, is_over) => tools.set_over_limit(uid, what, is_over),

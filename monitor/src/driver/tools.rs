@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use presenced_core::{CarryOver, Config, FilePath, Limited, Role};
+use presenced_core::{CarryOver, Config, FilePath, Limited, Role, UserSession};
 
 use super::{background::Background, rules::RegistryRules};
 use crate::{
@@ -138,6 +138,17 @@ impl Tools {
             None => {
                 let socket = LeftSocket { uid, path: path.into(), entry, carry_over };
                 self.threads.watcher.hand_over(socket);
+            }
+        }
+    }
+
+    /// Has each session but `own` checked whose socket has this name.
+    pub fn check_others_at(&self, entry: DirEntryId, own: UserSession) {
+        let sessions = self.endpoints().index().sessions_at(entry..=entry);
+        for (uid, key) in sessions {
+            if (uid, key) != own {
+                let message = Message::EndpointChanged(uid, key);
+                self.threads.pool.post(uid, message, Delivery::IfUserHasWorker);
             }
         }
     }

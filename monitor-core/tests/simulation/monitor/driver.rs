@@ -229,6 +229,14 @@ impl Driver {
                 let endpoint = self.engine.session(key).and_then(|it| it.info().endpoint.clone());
                 assert_ne!(world.registry.role_of(&endpoint.unwrap()), Some(Role::Socket));
             }
+            Action::CheckOthersAtEndpoint(key) => {
+                let Some(name) = self.details(key).endpoint else { return };
+                for other in shared.endpoints.sessions_at(name..=name) {
+                    if other != (uid, key) {
+                        shared.post(other.0, Input::EndpointChanged(other.1));
+                    }
+                }
+            }
             Action::ListFilesAgain => shared.watcher.list_files_of(uid),
             Action::ListProcessesAgain => unreachable!("the simulated registry names no processes"),
             Action::SetOverLimit(_, is_over) => {

@@ -53,3 +53,23 @@ fn a_lock_directory_goes_soon_after_an_exit_that_took_very_long() {
     host.run_for(Duration::from_secs(3));
     assert!(host.files().is_empty());
 }
+
+#[test]
+fn a_socket_that_two_dead_sessions_name_goes_with_the_second_death() {
+    let mut host = Host::new(Registry::new(Format::Records));
+    host.sources.close_probe = false;
+    host.crash_and_restart();
+    host.settle();
+    // The first record is read only after its writer has died and the next run has bound the socket.
+    let description = Description::new("a.json").with_socket();
+    host.start(description, &[Step::Bind, Step::Publish, Step::Exit]);
+    let successor = host.start(description, &[Step::Bind]);
+    host.settle();
+    host.perform(successor, &[Step::Publish]);
+    host.settle();
+    assert!(host.take_log().contains(&"kept /sock/a.json/s bound".to_owned()));
+
+    host.perform(successor, &[Step::Exit]);
+    host.settle();
+    assert!(!host.exists("/sock/a.json/s"));
+}
