@@ -44,8 +44,12 @@ paths:
         default: { $ref: "#/components/responses/Error" }
     put:
       operationId: claim
-      summary: Take a claim in the registry local, or fleet. 200 is for the same owner again
+      summary: Take a claim in the registry local, or fleet. 200 is for the same claimant again
       description: If the holder has just died, the reply waits until its exit is complete and the removal of its endpoint has been tried.
+      parameters:
+        - { name: wait, in: query, description: Wait in the queue. Not in the fleet, schema: { type: boolean } }
+        - { name: timeout, in: query, schema: { type: string, examples: [30s] } }
+        - { name: comm, in: query, description: The name to show until the owner changes its own, schema: { type: string } }
       requestBody:
         content: { application/json: { schema: { $ref: "#/components/schemas/Claim" } } }
       responses:
@@ -54,9 +58,11 @@ paths:
         default: { $ref: "#/components/responses/Error" }
     delete:
       operationId: release
-      summary: Release a claim
+      summary: Release a claim. Give exactly one of the three parameters, and to the fleet only generation
       parameters:
-        - { name: generation, in: query, required: true, schema: { type: integer } }
+        - { name: generation, in: query, schema: { type: integer } }
+        - { name: pid, in: query, schema: { type: integer } }
+        - { name: any, in: query, schema: { const: true } }
       responses:
         "204": { description: Released }
         default: { $ref: "#/components/responses/Error" }
@@ -71,6 +77,18 @@ paths:
         - $ref: "#/components/parameters/uid"
       responses:
         "200": { $ref: "#/components/responses/Session" }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/claims:
+    get:
+      operationId: claims
+      summary: Who holds each claim, and who waits for it. Not in the fleet
+      parameters:
+        - $ref: "#/components/parameters/uid"
+      responses:
+        "200":
+          description: The oldest holder and the next waiter come first
+          content: { application/json: { schema: { $ref: "#/components/schemas/Claims" } } }
         default: { $ref: "#/components/responses/Error" }
 
   /v1/processes:
@@ -306,6 +324,17 @@ components:
         record: { type: [string, "null"] }
         since: { $ref: "#/components/schemas/Time" }
         meta: {}
+        slot: { type: integer, description: Of a claim that was taken with slots }
+        last_holder:
+          description: In a monitor's reply to a PUT, if there has been one
+          type: object
+          required: [id, generation, reason, outcome, meta]
+          properties:
+            id: { type: string }
+            generation: { type: integer }
+            reason: { type: [string, "null"] }
+            outcome: { $ref: "#/components/schemas/Outcome" }
+            meta: {}
         unresponsive: { type: [string, "null"] }
         exit: { $ref: "#/components/schemas/Exit" }
         outcome: { $ref: "#/components/schemas/Outcome" }
@@ -317,6 +346,31 @@ components:
         seq: { type: integer }
         sessions: { type: array, items: { $ref: "#/components/schemas/Session" } }
 
+    Claims:
+      type: object
+      required: [claims]
+      properties:
+        claims:
+          type: array
+          items:
+            type: object
+            required: [id, uid, slots, holders, waiters]
+            properties:
+              id: { type: string }
+              uid: { type: integer }
+              slots: { type: integer }
+              holders: { type: array, items: { $ref: "#/components/schemas/Session" } }
+              waiters: { type: array, items: { $ref: "#/components/schemas/Waiter" } }
+
+    Waiter:
+      type: object
+      required: [pid, comm, meta, since]
+      properties:
+        pid: { type: integer }
+        comm: { type: [string, "null"] }
+        meta: {}
+        since: { $ref: "#/components/schemas/Time" }
+
     Claim:
       type: object
       properties:
@@ -326,6 +380,9 @@ components:
         heartbeat: { type: [string, number] }
         inherit: { type: integer }
         tree: { type: boolean }
+        slots: { type: integer, minimum: 1, maximum: 1024, description: Not in the fleet }
+        path: { type: string, description: "It gives the claim its id, in place of the route's. Not in the fleet" }
+        ticket: { type: string }
         proxy:
           type: object
           required: [uid, pid]
@@ -358,6 +415,7 @@ components:
         endpoint: { type: [string, "null"] }
         cwd: { type: [string, "null"] }
         started: { type: [string, "null"], format: date-time }
+        slot: { type: integer }
         count: { type: integer }
         rss_bytes: { type: integer }
         other_users_rss_bytes: { type: integer }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod claim;
 mod event;
 mod exit;
 mod filter;
@@ -17,12 +18,13 @@ pub mod request;
 mod session;
 pub mod text;
 
+pub use claim::{LastHolder, PATH_LIMIT, SLOT_LIMIT, Waiter, id_of_path};
 pub use event::{Appearance, EVENT_TYPES, Envelope, Event, FORMAT, Label, label};
 pub use exit::{Actor, AfterSignal, Ancestor, ExitCause, Outcome, Sender};
 pub use filter::{Filter, Header};
 pub use meta::{META_LIMIT, Meta};
 pub use period::Period;
-pub use presenced_core::Symptom;
+pub use presenced_core::{PATH_PREFIX, Symptom};
 pub use process::{ListedProcess, ORPHANS_IN_EVENT, Orphans, Processes, TreeProcess};
 pub use session::{About, Context, Counts, Outline, State, Time, View};
 

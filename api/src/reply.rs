@@ -11,7 +11,7 @@ use serde::{
 };
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::{State, Time, View};
+use crate::{LastHolder, State, Time, View, Waiter};
 
 /// A session as a monitor or the fleet returns it.
 #[derive(Clone)]
@@ -25,6 +25,8 @@ pub struct Session {
     pub unresponsive: Option<String>,
     /// How its owner ended. Unlike `view`, this keeps an outcome that a newer server added.
     pub outcome: Option<String>,
+    /// How the claim's last holder ended. Only a monitor's reply to a `PUT` gives it.
+    pub last_holder: Option<LastHolder>,
 }
 
 impl Session {
@@ -42,12 +44,13 @@ impl<'de> Deserialize<'de> for Session {
             held_for_ms: Option<u64>,
             unresponsive: Option<String>,
             outcome: Option<String>,
+            last_holder: Option<LastHolder>,
         }
         let json = Box::<RawValue>::deserialize(deserializer)?;
         let view = serde_json::from_str(json.get()).map_err(D::Error::custom)?;
-        let Rest { host, held_for_ms, unresponsive, outcome } =
+        let Rest { host, held_for_ms, unresponsive, outcome, last_holder } =
             serde_json::from_str(json.get()).map_err(D::Error::custom)?;
-        Ok(Self { view, host, held_for_ms, unresponsive, outcome })
+        Ok(Self { view, host, held_for_ms, unresponsive, outcome, last_holder })
     }
 }
 
@@ -57,6 +60,23 @@ pub struct Listing {
     /// The last event that the listing reflects.
     pub seq: u64,
     pub sessions: Vec<Session>,
+}
+
+/// The reply to `GET /v1/claims`.
+#[derive(Deserialize)]
+pub struct Claims {
+    pub claims: Vec<Claim>,
+}
+
+/// A claim that someone holds or waits for.
+#[derive(Deserialize)]
+pub struct Claim {
+    pub id: String,
+    pub uid: u32,
+    pub slots: u16,
+    /// The oldest is first, in both lists.
+    pub holders: Vec<Session>,
+    pub waiters: Vec<Waiter>,
 }
 
 /// The reply to `GET /v1/status`.

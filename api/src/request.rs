@@ -1,6 +1,6 @@
 //! The queries and bodies that the routes take.
 //!
-//! A *claim* is a name that one process holds until it exits. A *generation* is a number that tells
+//! A *claim* is a name or a path that a process holds until it exits. A *generation* is a number that tells
 //! a session or a claim from an earlier one of the same name.
 
 use serde::{Deserialize, Serialize};
@@ -48,11 +48,26 @@ pub struct ProcessQuery {
     pub orphans: bool,
 }
 
-/// The query of a claim's `DELETE`. It names a generation, so that a late request cannot release
-/// the next holder's claim.
-#[derive(Deserialize)]
-pub struct Fence {
-    pub generation: u64,
+/// The query of a claim's `PUT`. A monitor of an earlier release ignores it, and so does the fleet.
+#[derive(Clone, Default, Deserialize)]
+pub struct ClaimQuery {
+    /// Whether to wait in the queue. A client that does not say is refused, and may then stand by.
+    pub wait: Option<bool>,
+    pub timeout: Option<Period>,
+    /// The name to show for the owner until it changes its own, as it does by `exec`.
+    pub comm: Option<String>,
+}
+
+/// The query of a claim's `DELETE`, which has one of these. A generation is the safest, since a late
+/// request then cannot release the next holder's claim. The fleet takes only that.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct ReleaseQuery {
+    pub generation: Option<u64>,
+    /// The holder's pid, in the caller's pid namespace.
+    pub pid: Option<u32>,
+    /// Whoever holds it is to give it up.
+    #[serde(default)]
+    pub any: bool,
 }
 
 /// The body of a claim's `PUT`. Empty fields are not sent, because an older monitor refuses a field
@@ -79,6 +94,15 @@ pub struct ClaimBody {
     /// Whether to follow the processes that the owner starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tree: Option<bool>,
+    /// How many may hold the claim at once. The type is wide so that a refusal can name the limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<i64>,
+    /// The absolute path that is claimed. It gives the claim its id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// Two tickets of one process are two claimants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<String>,
 }
 
 /// The process on whose behalf root or an observer, such as `presenced-fleet`, takes a claim.

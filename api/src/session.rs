@@ -112,6 +112,9 @@ pub struct View {
     /// When the session entered its state.
     pub since: Time,
     pub meta: Option<Meta>,
+    /// Which slot a claim has, if it was taken with `slots`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<u16>,
     #[serde(default, deserialize_with = "none_if_unknown")]
     pub unresponsive: Option<Symptom>,
     pub exit: Option<Arc<ExitCause>>,
@@ -121,7 +124,7 @@ pub struct View {
 
 /// Reads an enum's name. A name that a newer release added becomes `None`, so that the rest of the
 /// session can still be read.
-fn none_if_unknown<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+pub(crate) fn none_if_unknown<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     let name = Option::<String>::deserialize(deserializer)?;

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use hyper::Method;
 use presenced_api::{
     FLEET, Filter, LOCAL, Outline, Processes, State,
-    reply::{Explanation, Listing, Progress, Session, Status},
-    request::{ClaimBody, Position, ProcessQuery, Until},
+    reply::{Claims, Explanation, Listing, Progress, Session, Status},
+    request::{ClaimBody, ClaimQuery, Position, ProcessQuery, ReleaseQuery, Until},
 };
 use serde::de::DeserializeOwned;
 
@@ -50,6 +50,11 @@ fn session_route(registry: &str, id: &str) -> Route {
     Route::new("/v1/sessions").segment(registry).segment(id)
 }
 
+/// Rounds up, so that the server does not give up before its client would.
+fn milliseconds(duration: Duration) -> String {
+    format!("{}ms", duration.as_nanos().div_ceil(1_000_000))
+}
+
 impl Client {
     async fn get<T: DeserializeOwned>(&self, route: Route) -> Result<Reply<T>, Error> {
         self.with_timeout(self.call(Method::GET, route, Bytes::new())).await
@@ -83,7 +88,7 @@ impl Client {
         let route = key
             .route()
             .param("wait", Some(<&str>::from(until)))
-            .param("timeout", limit.map(|limit| format!("{}ms", limit.as_millis())));
+            .param("timeout", limit.map(milliseconds));
         self.call(Method::GET, route, Bytes::new()).await
     }
 
@@ -130,19 +135,38 @@ impl Client {
         }
     }
 
-    /// Takes a claim, or updates one that the same owner holds. If another holds it, the error has
-    /// the code `held`.
-    pub async fn claim(&self, id: &str, body: &ClaimBody) -> Result<Reply<Session>, Error> {
-        let route = session_route(self.claim_registry(), id);
+    /// Takes a claim, or updates one that the same claimant holds. If another holds it, the error has
+    /// the code `held`. The client's timeout does not apply to a request that waits.
+    pub async fn claim(
+        &self,
+        id: &str,
+        query: &ClaimQuery,
+        body: &ClaimBody,
+    ) -> Result<Reply<Session>, Error> {
+        let route = session_route(self.claim_registry(), id)
+            .param("wait", query.wait.map(|wait| wait.to_string()))
+            .param("timeout", query.timeout.map(|limit| milliseconds(limit.0)))
+            .param("comm", query.comm.as_ref());
         let body = serde_json::to_vec(body).expect("a claim's body has only string keys");
-        self.with_timeout(self.call(Method::PUT, route, body.into())).await
+        let call = self.call(Method::PUT, route, body.into());
+        if query.wait == Some(true) { call.await } else { self.with_timeout(call).await }
     }
 
-    /// Releases a claim, if `generation` still holds it.
-    pub async fn release(&self, id: &str, generation: u64) -> Result<(), Error> {
-        let route = session_route(self.claim_registry(), id).number("generation", Some(generation));
+    /// Releases a claim, if the holder that `which` names has it.
+    pub async fn release(&self, id: &str, which: ReleaseQuery) -> Result<(), Error> {
+        let mut route = session_route(self.claim_registry(), id)
+            .number("generation", which.generation)
+            .number("pid", which.pid);
+        if which.any {
+            route = route.param("any", Some("true"));
+        }
         self.with_timeout(self.send(Method::DELETE, route, Bytes::new())).await?;
         Ok(())
+    }
+
+    /// Lists who holds each of a monitor's claims, and who waits for it.
+    pub async fn claims(&self) -> Result<Reply<Claims>, Error> {
+        self.get(Route::new("/v1/claims")).await
     }
 
     /// Has the fleet drop a lost host, and its sessions.

@@ -5,6 +5,7 @@
 
 pub mod check;
 pub mod claim;
+pub mod claims;
 pub mod events;
 mod failure;
 pub mod forget;
@@ -16,6 +17,7 @@ mod options;
 mod process;
 pub mod ps;
 pub mod reap;
+pub mod release;
 pub mod status;
 mod supervise;
 pub mod wait;

@@ -32,6 +32,7 @@ pub fn apply(envelope: &Envelope, earlier: Option<&View>) -> Option<View> {
             }
             session.cwd = fields.cwd.clone();
             session.started = fields.started;
+            session.slot = fields.slot;
         }
         Event::Dead { exit, outcome, .. } | Event::Exited { exit, outcome, .. } => {
             session.exit = exit.clone();
@@ -76,6 +77,7 @@ fn enter_state(state: State, envelope: &Envelope, earlier: Option<&View>) -> Opt
         record: context.record,
         since,
         meta: context.meta,
+        slot: earlier.and_then(|earlier| earlier.slot),
         unresponsive,
         exit: None,
         outcome: None,
@@ -109,6 +111,7 @@ pub fn of_state(time: Time, host: &str, view: &View) -> String {
         meta: view.meta.clone(),
         cwd: view.cwd.clone(),
         started: view.started,
+        slot: view.slot,
     };
     if view.reason.as_deref() == Some(HOST_UNREACHABLE) {
         appearance.detail = Some("its host has let its lease lapse".to_owned());

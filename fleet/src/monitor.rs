@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use presenced_api::{
     Filter, State,
-    request::{ClaimBody, Position},
+    request::{ClaimBody, ClaimQuery, Position, ReleaseQuery},
 };
 use presenced_client::{Client, Error, EventStream};
 use presenced_fleet_core::{
@@ -108,7 +108,7 @@ impl Caller {
     }
 
     async fn claim(&self, name: &str, body: &ClaimBody) -> Result<Claimed, Error> {
-        let refusal = match self.client.claim(name, body).await {
+        let refusal = match self.client.claim(name, &ClaimQuery::default(), body).await {
             Ok(reply) => return Ok(Claimed::Granted(reply.value.view.into())),
             Err(Error::Refused(refusal)) => *refusal,
             Err(error) => return Err(error),
@@ -121,7 +121,8 @@ impl Caller {
     }
 
     async fn release(&self, name: &str, generation: u64) -> Result<(), Error> {
-        match self.client.release(name, generation).await {
+        let which = ReleaseQuery { generation: Some(generation), ..ReleaseQuery::default() };
+        match self.client.release(name, which).await {
             Err(error) if error.has_code("held") || error.has_code("unknown-session") => Ok(()),
             other => other,
         }

@@ -80,10 +80,11 @@ pub use early_exits::{EarlyExits, EndedRecord};
 pub use ending::{CarryOver, Ending, ReapRefusal};
 pub use endpoint_index::{EndpointIndex, UserSession};
 pub use engine::{
-    Action, Added, Answer, ClaimRequest, Claimant, Engine, FoundProcess, GlobMatch, GlobMatches,
-    GlobQuery, HOLD, Identity, Input, Inspect, Inspection, Limited, LoggedFile, NewFile, Notice,
-    Outcome, OwnerCheck, ProcessListing, Query, QueryId, QuickCheck, Reply, Request, RequestId,
-    SessionKey,
+    Action, Added, Answer, ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Engine, Exclusion,
+    FoundProcess, GlobMatch, GlobMatches, GlobQuery, HOLD, Identity, Input, Inspect, Inspection,
+    KEPT_AFTER_RESTART, KEPT_BETWEEN_REQUESTS, Limited, LoggedFile, NewFile, Notice, Outcome,
+    OwnerCheck, PATH_PREFIX, Place, ProcessListing, Query, QueryId, QuickCheck, Releaser, Reply,
+    Request, RequestId, SessionKey, ids_above,
 };
 pub use exit_wait::EXIT_WAIT;
 pub use files::{

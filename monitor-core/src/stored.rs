@@ -2,7 +2,9 @@
 
 use core::time::Duration;
 
-use crate::{FilePath, FileVersion, Inheritance, Kind, Process, SessionInfo, SocketId};
+use serde::{Deserialize, Serialize};
+
+use crate::{Exclusion, FilePath, FileVersion, Inheritance, Kind, Process, SessionInfo, SocketId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredSession {
@@ -17,6 +19,9 @@ pub struct StoredSession {
     /// The owner, and the view in which the monitor saw it.
     pub owner: Option<(Process, PidView)>,
     pub facts: StoredFacts,
+    /// If it is a claim, these are whom it excludes and the slot that it has.
+    pub exclusion: Exclusion,
+    pub slot: u16,
     /// The record's start time may be a wall-clock time. An earlier release compared such a value
     /// with clock ticks, and so could take a living owner for a stranger.
     pub has_dubious_start_time: bool,
@@ -50,8 +55,8 @@ pub struct StoredFacts {
 }
 
 /// A pid and a start time name a process only within one boot, and as seen from one pid namespace and
-/// one time namespace.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// one time namespace. The field names are part of the stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PidView {
     /// A hash of the kernel's boot id, or `None` if that could not be read.
     pub boot: Option<u64>,
@@ -69,18 +74,27 @@ pub(crate) enum StoredOwner {
     OfOtherNamespace,
 }
 
-impl StoredSession {
-    pub(crate) fn owner_seen_from(&self, now: PidView) -> StoredOwner {
-        let Some((process, then)) = self.owner else { return StoredOwner::None };
+impl PidView {
+    /// Returns what a process that was seen in this view is in the view `now`.
+    pub(crate) fn locate(self, process: Process, now: Self) -> StoredOwner {
         // A boot id that could not be read does not show a reboot, so the process itself is checked.
-        if then.boot.is_some() && now.boot.is_some() && then.boot != now.boot {
+        if self.boot.is_some() && now.boot.is_some() && self.boot != now.boot {
             StoredOwner::OfEarlierBoot
-        } else if then.pid_namespace != now.pid_namespace
-            || then.boottime_offset_ns != now.boottime_offset_ns
+        } else if self.pid_namespace != now.pid_namespace
+            || self.boottime_offset_ns != now.boottime_offset_ns
         {
             StoredOwner::OfOtherNamespace
         } else {
             StoredOwner::OfThisBoot(process)
+        }
+    }
+}
+
+impl StoredSession {
+    pub(crate) fn owner_seen_from(&self, now: PidView) -> StoredOwner {
+        match self.owner {
+            Some((process, then)) => then.locate(process, now),
+            None => StoredOwner::None,
         }
     }
 

@@ -3,7 +3,10 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, Wake, Waker},
 };
 
@@ -16,12 +19,28 @@ const LISTINGS: usize = 2;
 /// How many `explain` requests a user may have under way. Each one takes a thread, which a hung
 /// filesystem can block for ever.
 const PATH_WALKS: usize = 4;
+/// How many connections of all users may be waiting before only root's can. Each takes some memory.
+const WAITING_LIMIT: usize = 16_384;
 
 pub struct Account {
     /// This is held while one of the user's connections is polled.
     turn: Mutex<()>,
     listings: Arc<Semaphore>,
     pub path_walks: Arc<Semaphore>,
+    /// How many of the user's connections are waiting, and how many of all users'.
+    waiting: AtomicUsize,
+    all_waiting: Arc<AtomicUsize>,
+}
+
+/// A connection that waits for a claim counts against another limit than the others, for as long as it
+/// has one of these. So a long queue does not keep the user's other commands out.
+pub struct Waiting(Arc<Account>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+        self.0.all_waiting.fetch_sub(1, Relaxed);
+    }
 }
 
 /// A waker that notifies `in_turns`, so that it queues for a turn only when there is work to do.
@@ -34,12 +53,29 @@ impl Wake for WakeSignal {
 }
 
 impl Account {
-    pub(crate) fn new() -> Arc<Self> {
+    pub(crate) fn new(all_waiting: Arc<AtomicUsize>) -> Arc<Self> {
         Arc::new(Self {
             turn: Mutex::new(()),
             listings: Semaphore::new(LISTINGS).into(),
             path_walks: Semaphore::new(PATH_WALKS).into(),
+            waiting: AtomicUsize::new(0),
+            all_waiting,
         })
+    }
+
+    /// Returns `None` if `limit` of this user's connections are waiting already, or too many of all users'.
+    pub fn begin_waiting(self: &Arc<Self>, uid: u32, limit: usize) -> Option<Waiting> {
+        if self.waiting() >= limit || (uid != 0 && self.all_waiting.load(Relaxed) >= WAITING_LIMIT)
+        {
+            return None;
+        }
+        self.waiting.fetch_add(1, Relaxed);
+        self.all_waiting.fetch_add(1, Relaxed);
+        Some(Waiting(self.clone()))
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
     }
 
     /// Waits until the user may open another listing.

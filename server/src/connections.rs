@@ -1,7 +1,15 @@
 //! The server's main loop. It accepts connections, refuses those that are past a limit, and serves
 //! each of the others in a task of its own.
 
-use std::{collections::HashMap, io::ErrorKind, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io::ErrorKind,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::Result;
 use axum::{
@@ -54,6 +62,7 @@ pub async fn serve<S: Service>(
     let mut refusals = JoinSet::new();
     // Each uid's account, with its number of open connections.
     let mut accounts: HashMap<u32, (Arc<Account>, usize)> = HashMap::new();
+    let all_waiting = Arc::new(AtomicUsize::new(0));
     let mut last_error = String::new();
     let mut socket_check = tokio::time::interval(SOCKET_CHECK_INTERVAL);
     socket_check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -95,9 +104,12 @@ pub async fn serve<S: Service>(
             uid: credentials.uid(),
             pid: credentials.pid().map(|pid| pid as u32).filter(|pid| *pid != 0),
         };
-        let (account, count) = accounts.entry(peer.uid).or_insert_with(|| (Account::new(), 0));
+        let (account, count) =
+            accounts.entry(peer.uid).or_insert_with(|| (Account::new(all_waiting.clone()), 0));
         let limit = service.connections_per_user();
-        if *count < limit && (peer.uid == 0 || connections.len() < CONNECTION_LIMIT) {
+        let of_user = count.saturating_sub(account.waiting());
+        let of_all = connections.len().saturating_sub(all_waiting.load(Relaxed));
+        if of_user < limit && (peer.uid == 0 || of_all < CONNECTION_LIMIT) {
             *count += 1;
             connections.spawn(serve_connection::<S>(
                 stream,

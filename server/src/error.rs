@@ -13,7 +13,7 @@ use axum::{
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use presenced_api::View;
+use presenced_api::{PATH_PREFIX, View};
 
 #[derive(Serialize)]
 pub struct Error {
@@ -59,12 +59,27 @@ impl Error {
         Self::new(StatusCode::CONFLICT, "ambiguous", "several users have this id: name one's uid")
     }
 
-    /// Refuses a claim that `holder` has. `shown` is the holder in the form that goes into the
-    /// reply.
+    /// Refuses a claim because of `holder`. `shown` is the holder in the form that goes into the reply.
     pub fn held(holder: &View, host: Option<&str>, shown: &impl Serialize) -> Self {
-        let pid = holder.pid.map_or(String::new(), |pid| format!(" by pid {pid}"));
-        let host = host.map_or(String::new(), |host| format!(" on {host}"));
-        let message = format!("it is held{pid}{host}, as generation {}", holder.generation);
+        // The claim in the way may be on another path than the one that was asked for.
+        let subject = holder.id.strip_prefix(PATH_PREFIX).filter(|path| path.starts_with('/'));
+        let mut message = format!("{} is held", subject.unwrap_or("it"));
+        if let Some(pid) = holder.pid {
+            message += &format!(" by pid {pid}");
+        }
+        if let Some(host) = host {
+            message += &format!(" on {host}");
+        }
+        message += &format!(", as generation {}", holder.generation);
+        if let Some(slot) = holder.slot {
+            message += &format!(", in slot {slot}");
+        }
+        if let Some(comm) = &holder.comm {
+            message += &format!(", running `{comm}`");
+        }
+        if let Some(meta) = &holder.meta {
+            message += &format!(", with meta {}", meta.as_json());
+        }
         Self {
             holder: to_raw_value(shown).ok(),
             ..Self::new(StatusCode::CONFLICT, "held", message)

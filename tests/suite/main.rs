@@ -13,6 +13,8 @@
 mod agents;
 mod api;
 mod causes;
+mod claim_paths;
+mod claim_queue;
 mod claims;
 mod client_errors;
 mod clock;
@@ -51,6 +53,7 @@ mod openapi;
 mod outcomes;
 mod owners;
 mod policy;
+mod predecessors;
 mod presets;
 mod proof;
 mod reclaim;
@@ -188,6 +191,9 @@ fn main() {
         api::register,
         openapi::register,
         claims::register,
+        claim_queue::register,
+        claim_paths::register,
+        predecessors::register,
         handover::register,
         restarts::register,
         jobs::register,

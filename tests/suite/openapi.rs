@@ -14,6 +14,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 use presenced_testkit::{
     Op,
     http::{self, Response},
+    wait_until,
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -174,6 +175,12 @@ fn the_monitor_answers_as_the_document_says(world: World) {
     api.ask("PUT", SESSION, job, claim, 200);
     api.ask("PUT", SESSION, job, Value::Null, 409);
     api.ask("DELETE", SESSION, &format!("{job}?generation={token}"), Value::Null, 204);
+    api.ask("PUT", SESSION, job, json!({ "slots": 1, "ticket": "t" }), 201);
+    let waiting = format!("{job}?wait=true&timeout=1h&comm=make");
+    let _waiter = http::send(&world.api(), "PUT", &waiting, "").unwrap();
+    wait_until("the waiter", || api.get("/v1/claims")["claims"][0]["waiters"][0].is_object());
+    api.ask("PUT", SESSION, "/v1/sessions/local/path?wait=false", json!({ "path": "/a" }), 201);
+    api.ask("DELETE", SESSION, "/v1/sessions/local/path:%2Fa?any=true", Value::Null, 204);
     fs::write(world.record("broken"), "{").unwrap();
     world.expect(json!({ "reason": "unreadable" }));
     for route in ["/v1/events?since=0", "/v1/sessions", "/v1/status", "/v1/progress", "/metrics"] {

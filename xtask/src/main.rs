@@ -33,6 +33,9 @@ enum Task {
     },
     /// Judge the monitor against processes that live and die at random
     Chaos(chaos::Args),
+    /// One of the processes that `chaos` has compete for claims
+    #[command(hide = true)]
+    Contend(chaos::claims::contender::Args),
     /// Judge the fleet's leaders under random faults. Needs root, etcd and strace
     FleetChaos(fleet_chaos::Args),
     /// Try the preset `agents` on the real tools, against a mock model. Needs root, npm, tmux and ip
@@ -76,6 +79,7 @@ fn main() -> Result<()> {
         Task::Demo { fleet: false } => demo::run(&sh),
         Task::Demo { fleet: true } => demo::run_fleet(&sh),
         Task::Chaos(args) => chaos::run(&sh, args),
+        Task::Contend(args) => chaos::claims::contender::run(args),
         Task::FleetChaos(args) => fleet_chaos::run(&sh, args),
         Task::AgentsTest(args) => agents::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),

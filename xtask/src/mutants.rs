@@ -170,6 +170,27 @@ const MUTANTS: &[Mutant] = &[
         test: "--test simulation random_runs",
     },
     Mutant {
+        safeguard: "the rule that a claim on a path excludes those above and below it",
+        file: "monitor-core/src/engine/claims/queue.rs",
+        from: "free == 0 || self.holders_of_other_paths(waiter).next().is_some()",
+        to: "free == 0",
+        test: "--test simulation claims_are_granted_in_turn",
+    },
+    Mutant {
+        safeguard: "the rule that nobody takes what an earlier waiter needs",
+        file: "monitor-core/src/engine/claims/queue.rs",
+        from: "ahead.nth(spare).is_some()",
+        to: "ahead.nth(spare + 1).is_some()",
+        test: "--test simulation claims_are_granted_in_turn",
+    },
+    Mutant {
+        safeguard: "the rule that a holder goes ahead of the waiters that it blocks",
+        file: "monitor-core/src/engine/claims/queue.rs",
+        from: "let mut to_search = self.claims_of(claimant);",
+        to: "let mut to_search = BTreeSet::new();",
+        test: "--test simulation claims_are_granted_in_turn",
+    },
+    Mutant {
         safeguard: "the rule that an orphan which owns a living session is spared",
         file: "monitor-core/src/tree/spare.rs",
         from: "|| process.owns_living_session == Some(true)",

@@ -135,6 +135,8 @@ pub struct Appearance {
     pub meta: Option<Meta>,
     pub cwd: Option<Arc<str>>,
     pub started: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<u16>,
 }
 
 impl Event {

@@ -146,6 +146,7 @@ impl Fields {
             meta: self.get("meta")?,
             cwd: self.get("cwd")?,
             started: self.get("started")?,
+            slot: self.get("slot")?,
         })
     }
 

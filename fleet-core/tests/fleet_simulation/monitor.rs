@@ -44,6 +44,7 @@ impl Monitor {
             meta: None,
             cwd: None,
             started: None,
+            slot: None,
         };
         self.append(&view, Event::Alive(appearance), now);
         self.sessions.insert(generation, view.clone());

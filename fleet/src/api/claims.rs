@@ -9,7 +9,7 @@ use axum::{
 };
 use presenced_api::{
     FLEET,
-    request::{Fence, Proxy},
+    request::{Proxy, ReleaseQuery},
 };
 use presenced_fleet_core::{Grant, Request};
 use presenced_server::{
@@ -53,6 +53,10 @@ pub async fn take(
     if body.tree.take() == Some(true) {
         return Err(Error::bad_request("a fleet claim has no `tree`: trees are for one host"));
     }
+    if body.slots.is_some() || body.path.is_some() {
+        let message = "a fleet claim has no `slots` and no `path`: those are for one host";
+        return Err(Error::bad_request(message));
+    }
     let Some(pid) = caller.peer.pid else {
         return Err(Error::forbidden("the caller is outside the pid namespace of presenced-fleet"));
     };
@@ -74,8 +78,11 @@ pub async fn release(
     State(fleet): WithFleet,
     caller: Caller,
     Path((registry, id)): Name,
-    Query(Fence { generation }): Query<Fence>,
+    Query(query): Query<ReleaseQuery>,
 ) -> Reply {
+    let ReleaseQuery { generation: Some(generation), pid: None, any: false } = query else {
+        return Err(Error::bad_request("a fleet claim is released by its `generation` alone"));
+    };
     let uid = claimant(caller, &registry)?;
     fleet.ask(Request::Release { uid, id, generation }).await.map_err(error_for)?;
     Ok(StatusCode::NO_CONTENT.into_response())

@@ -3,9 +3,9 @@
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 use crate::{
-    CarryOver, Doubt, Ending, FileKind, FilePath, GlobQuery, HiddenFile, Holder, KeepReason,
-    Origin, Process, Proof, QueryId, ReapRefusal, RequestId, Role, SearchRequest, SessionKey,
-    SocketId,
+    CarryOver, ClaimWaiter, Doubt, Ending, FileKind, FilePath, GlobQuery, HiddenFile, Holder,
+    KeepReason, Origin, Place, Process, Proof, QueryId, ReapRefusal, RequestId, Role,
+    SearchRequest, SessionKey, SocketId,
 };
 
 /// The driver carries out each action before it takes the next. Where a comment names an
@@ -31,11 +31,14 @@ pub enum Action {
     ReadHiddenName(FilePath),
     /// Look at the owner of a session that has ended. The outcome is `ExitChecked`.
     CheckExit(SessionKey, Process),
-    /// Find the process for which a claim is asked. The outcome is `Claimant`.
+    /// Find the process for which a claim is asked, which may be one of these sessions' owners. The
+    /// outcome is `Claimant`.
     FindClaimant {
         request: RequestId,
-        holder: Option<SessionKey>,
+        holders: Vec<SessionKey>,
     },
+    /// Watch the process of a waiter for a claim, and then check it. The outcome is `WaiterChecked`.
+    CheckWaiter(Place, Process),
 
     /// Prepare a query for a background thread. Its answer comes later, as an input.
     Query(QueryId, Query),
@@ -61,6 +64,8 @@ pub enum Action {
     Guard(SessionKey, bool),
     /// The holder of this claim has asked for it again, which also counts as a heartbeat.
     Renew(SessionKey, RequestId),
+    /// This claim is about to end, and its claimant has never been told of it. So it is no predecessor.
+    NoteUnused(SessionKey),
     /// The next removals for this session are those that this request's operator has ordered.
     BeginReap(SessionKey, RequestId),
     /// The session's record and socket have been dealt with, so it needs no watches any more.
@@ -89,6 +94,15 @@ pub enum Action {
     LogRemoved(LoggedFile, Origin),
     /// Log that a file stays. The text, if there is one, replaces the reason's usual explanation.
     LogKept(LoggedFile, KeepReason, Option<Arc<str>>),
+
+    /// Keep what a listing will say of this request's claimant, which has this place among the waiters.
+    DescribeWaiter(Place, RequestId),
+    /// Store a waiter that has been described, or that an earlier run has stored.
+    StoreWaiter(ClaimWaiter),
+    /// The waiter has left the queue, so it is no longer watched or stored.
+    RemoveWaiter(Place),
+    /// This request may stay open for days. Cancel it as soon as its caller leaves.
+    Postpone(RequestId),
 
     /// Pass this file on to the engine of the user with this uid.
     HandOver {
@@ -152,7 +166,10 @@ pub enum OwnerCheck {
 pub enum Added {
     /// It is the file that the driver has just identified.
     File,
-    Claim(RequestId),
+    Claim {
+        request: RequestId,
+        slot: u16,
+    },
     /// It is a process that was found by its name.
     Process,
     /// It is the stored session with this generation.
@@ -224,8 +241,14 @@ pub enum Reply {
         key: SessionKey,
         is_new: bool,
     },
-    /// This other session holds the claim.
+    /// This other session holds the claim, or one that is in its way.
     Held(SessionKey),
+    /// The wait has timed out while the claim was being kept for a waiter that has yet to ask again.
+    KeptForWaiter,
+    /// Those who hold the claim or wait for it have given it this number of slots.
+    SlotsDiffer(u16),
+    /// A release has named no holder, and there are several.
+    SeveralHolders,
     /// The claimant exited while its request was handled.
     ClaimantGone,
     /// The user is at `limits.sessions_per_user`.

@@ -3,7 +3,7 @@
 use alloc::collections::{BTreeMap, BTreeSet};
 
 use super::{holds::HoldId, leftovers::LeftoverId};
-use crate::{FilePath, Moment, Role, SessionKey};
+use crate::{FilePath, Moment, Place, Role, SessionKey};
 
 /// What to do when a deadline comes. Each timer has at most one deadline.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,6 +16,10 @@ pub(super) enum Timer {
     Leftover(LeftoverId),
     /// See whether the owner of this ended session has exited.
     ExitWait(SessionKey),
+    /// This waiter for a claim has timed out, or has not asked again in time.
+    WaiterDeadline(Place),
+    /// See whether this waiter's process still runs.
+    WaiterCheck(Place),
     PeriodicCheck,
     /// Try again to read the files that were skipped.
     SkippedFiles,

@@ -3,10 +3,10 @@
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 
 use crate::{
-    CarryOver, Config, DirectoryState, Doubt, Ending, FilePath, FileState, FoundProcess,
-    GlobMatches, HiddenFile, Hint, InheritedSocket, Liveness, LockReport, Observation, Process,
-    ProcessListing, PutBack, Removal, Role, SearchResult, SessionInfo, SessionKey, StoredSession,
-    Unreadable, Usage,
+    CarryOver, ClaimRequest, ClaimWaiter, Claimant, Config, DirectoryState, Doubt, Ending,
+    FilePath, FileState, FoundProcess, GlobMatches, HiddenFile, Hint, Liveness, LockReport,
+    Observation, PidView, Place, Process, ProcessListing, PutBack, Releaser, Removal, Role,
+    SearchResult, SessionInfo, SessionKey, StoredSession, Unreadable, Usage,
 };
 
 /// The engine numbers its queries, so that their answers can come back in any order.
@@ -19,10 +19,14 @@ pub type RequestId = u64;
 pub enum Input {
     /// These sessions were stored by an earlier run of the monitor. This input comes first.
     Restore(Vec<StoredSession>),
+    /// These waiters for claims were stored too, each with the view in which its process was seen.
+    RestoreWaiters(Vec<(ClaimWaiter, PidView)>),
     /// The configuration has changed.
     Configure(Config),
     /// The kernel has reported on a session's owner or socket.
     Hint(SessionKey, Hint),
+    /// The kernel has reported on the process of a waiter for a claim.
+    WaiterHint(Place, Hint),
     /// A file that the registry's globs match may have appeared, changed or gone.
     File(FilePath, Role, Notice),
     /// A file that has one of the reaper's hidden names was found by a listing, or was written to.
@@ -110,6 +114,8 @@ pub enum Outcome {
     },
     /// For `FindClaimant`. It is `None` if the driver has refused the request or the caller has left.
     Claimant(RequestId, Option<Claimant>),
+    /// For `CheckWaiter`. `sees_exit` says whether some source will report the process's exit.
+    WaiterChecked { place: Place, liveness: Liveness, sees_exit: bool },
 }
 
 /// What a file that the registry's globs match turns out to be.
@@ -160,7 +166,7 @@ pub enum Answer {
     Stored(bool),
 }
 
-/// A request gets exactly one [`Reply`], unless the driver itself refuses a claim.
+/// A request gets exactly one [`Reply`], unless it is cancelled or the driver itself refuses a claim.
 #[derive(Clone, Debug)]
 pub enum Request {
     /// Reply once the work that is queued now has been started.
@@ -177,28 +183,15 @@ pub enum Request {
     /// An operator orders the sessions with this id removed.
     Reap(Arc<str>),
     Claim(ClaimRequest),
-    /// Release the claim with this id if `holder` is the session that has it.
+    /// A client waits for the ending of this claim's holder. `callers` are its process and that one's
+    /// nearest ancestors. The reply is `NotFound` unless one of them has just been refused the claim. If
+    /// one has, there is no reply, and it keeps a place in the queue until the request is cancelled.
+    StandBy {
+        id: Arc<str>,
+        callers: Vec<Process>,
+    },
     Release {
         id: Arc<str>,
-        holder: Option<SessionKey>,
+        releaser: Releaser,
     },
-}
-
-#[derive(Clone, Debug)]
-pub struct ClaimRequest {
-    pub id: Arc<str>,
-    pub endpoint: Option<FilePath>,
-    /// The request sets a heartbeat, and so may be meant only to renew one.
-    pub has_heartbeat: bool,
-}
-
-/// The process that asks for a claim, as it is at the moment when the claim is decided.
-#[derive(Clone, Copy, Debug)]
-pub struct Claimant {
-    pub process: Process,
-    pub inherited_socket: Option<InheritedSocket>,
-    /// The request changes the `meta` or the heartbeat that is stored for the present holder.
-    pub changes_details: bool,
-    /// The state directory can be written.
-    pub can_store: bool,
 }

@@ -47,12 +47,13 @@ pub use self::{
     action::{
         Action, Added, Inspect, Limited, LoggedFile, NewFile, OwnerCheck, Query, QuickCheck, Reply,
     },
+    claims::{
+        ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, KEPT_AFTER_RESTART,
+        KEPT_BETWEEN_REQUESTS, PATH_PREFIX, Place, Releaser, ids_above,
+    },
     companion_globs::{GlobMatch, GlobMatches, GlobQuery},
     hold::HOLD,
-    input::{
-        Answer, ClaimRequest, Claimant, Identity, Input, Inspection, Notice, Outcome, QueryId,
-        Request, RequestId,
-    },
+    input::{Answer, Identity, Input, Inspection, Notice, Outcome, QueryId, Request, RequestId},
     programs::{FoundProcess, ProcessListing},
     table::SessionKey,
 };

@@ -2,9 +2,9 @@
 //!
 //! A request waits for its turn in the queue, so that it comes after whatever its caller did to its
 //! files. It then has its sessions checked again, waits until their state is up to date, and only
-//! then is decided. `reaps.rs` and `claims.rs` decide the requests that change something.
+//! then is decided. `reaps.rs` and `claims/` decide the requests that change something.
 
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::{collections::BTreeMap, vec, vec::Vec};
 
 use super::{
     catch_up::{Progress, Rounds, Scope, Wait},
@@ -16,7 +16,7 @@ use super::{
     table::SessionTable,
 };
 use crate::{
-    Answer, Claimant, Config, ReapRefusal, Reply, Request, RequestId, SessionKey,
+    Answer, ClaimWait, Claimant, Config, ReapRefusal, Reply, Request, RequestId, SessionKey,
     session::SessionInput,
 };
 
@@ -32,6 +32,8 @@ pub(super) enum Next {
     Reply(Reply),
     /// It waits until the sessions with its id are up to date.
     CatchUp,
+    /// It has this session checked again, and waits for that.
+    Check(SessionKey),
     /// It has scheduled its own next stage, or waits for an answer or for another session.
     Wait,
 }
@@ -52,7 +54,7 @@ pub(super) struct Requests {
     /// A round is one wait for the queries and jobs that are outstanding now. See `catch_up.rs`.
     rounds: Rounds,
     reaps: Reaps,
-    claims: Claims,
+    pub claims: Claims,
 }
 
 impl Requests {
@@ -78,10 +80,20 @@ impl Requests {
         scheduler.queue_job(Job::Request(id));
     }
 
-    pub fn remove(&mut self, id: RequestId) {
+    pub fn remove(&mut self, id: RequestId, scheduler: &mut Scheduler) {
         self.pending.remove(&id);
         self.reaps.forget(id);
-        self.claims.forget(id);
+        self.claims.forget(id, scheduler);
+    }
+
+    /// Ends a request whose caller has left.
+    pub fn cancel(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        if let Some(Pending { request: Request::Claim(claim), .. }) = self.pending.get(&id)
+            && matches!(claim.wait, ClaimWait::Yes(_))
+        {
+            self.claims.take_back(id, scheduler);
+        }
+        self.remove(id, scheduler);
     }
 
     /// Takes a request one stage further, and returns its reply if that was the last.
@@ -89,7 +101,8 @@ impl Requests {
         let pending = self.pending.get_mut(&id)?;
         let mut progress = Progress::CaughtUp;
         match &mut pending.stage {
-            Stage::Queued if matches!(pending.request, Request::FinishQueue) => {}
+            Stage::Queued
+                if matches!(pending.request, Request::FinishQueue | Request::StandBy { .. }) => {}
             Stage::Queued => {
                 let scope = check_again(&pending.request, cx.table, cx.scheduler);
                 pending.stage = Stage::CatchingUp(Wait::new(scope));
@@ -111,7 +124,12 @@ impl Requests {
             Request::Claim(claim) => {
                 self.claims.advance(id, claim, Context { config, table, scheduler })
             }
-            Request::Release { id, holder } => Claims::release(id, *holder, table, scheduler),
+            Request::StandBy { id: name, callers } => {
+                self.claims.stand_by(id, name, callers, scheduler)
+            }
+            Request::Release { id, releaser } => {
+                self.claims.release(id, *releaser, Context { config, table, scheduler })
+            }
             _ if progress == Progress::Behind => Next::Reply(Reply::Behind),
             _ => Next::Reply(Reply::Done),
         };
@@ -125,18 +143,20 @@ impl Requests {
         table: &SessionTable,
         scheduler: &mut Scheduler,
     ) -> Option<Reply> {
-        match next {
+        let scope = match next {
             Next::Reply(reply) => {
-                self.remove(id);
+                self.remove(id, scheduler);
                 return Some(reply);
             }
-            Next::CatchUp => {
-                let pending = self.pending.get_mut(&id)?;
-                pending.stage = Stage::CatchingUp(Wait::new(scope_of(&pending.request, table)));
-                scheduler.do_later(Step::Request(id));
+            Next::Wait => return None,
+            Next::CatchUp => scope_of(&self.pending.get(&id)?.request, table),
+            Next::Check(key) => {
+                recheck(key, scheduler);
+                Scope::File(vec![key], None)
             }
-            Next::Wait => {}
-        }
+        };
+        self.pending.get_mut(&id)?.stage = Stage::CatchingUp(Wait::new(scope));
+        scheduler.do_later(Step::Request(id));
         None
     }
 
@@ -169,16 +189,6 @@ impl Requests {
         self.rounds.queue_finished(scheduler);
     }
 
-    /// Lets the requests for this claim go on if its last holder is now out of the way.
-    pub fn note_claim_changed(
-        &mut self,
-        name: &str,
-        table: &SessionTable,
-        scheduler: &mut Scheduler,
-    ) {
-        self.claims.wake_waiters(name, table, scheduler);
-    }
-
     /// Returns whether the present check of this session carries an operator's order to reap it, and
     /// if so notes that the order was delivered.
     pub fn deliver_reap_order(&mut self, key: SessionKey) -> bool {
@@ -193,9 +203,10 @@ impl Requests {
 fn scope_of(request: &Request, table: &SessionTable) -> Scope {
     match request {
         Request::FinishQueue | Request::FinishAll => Scope::All(table.last_key()),
-        Request::CheckId(id) | Request::Reap(id) | Request::Release { id, .. } => {
-            Scope::Id(id.clone())
-        }
+        Request::CheckId(id)
+        | Request::Reap(id)
+        | Request::StandBy { id, .. }
+        | Request::Release { id, .. } => Scope::Id(id.clone()),
         Request::Claim(claim) => Scope::Id(claim.id.clone()),
         Request::CheckFile { sessions, file } => {
             Scope::File(sessions.clone(), file.as_ref().map(|(path, _)| path.clone()))
@@ -208,10 +219,14 @@ fn scope_of(request: &Request, table: &SessionTable) -> Scope {
 fn check_again(request: &Request, table: &SessionTable, scheduler: &mut Scheduler) -> Scope {
     let scope = scope_of(request, table);
     for key in scope.sessions(table) {
-        scheduler.do_in_order(Step::Tell(key, SessionInput::Recheck, WhenToCheck::InThisJob));
+        recheck(key, scheduler);
     }
     if let Request::CheckFile { file: Some((path, role)), .. } = request {
         scheduler.do_in_order(Step::Identify(path.clone(), *role));
     }
     scope
+}
+
+fn recheck(key: SessionKey, scheduler: &mut Scheduler) {
+    scheduler.do_in_order(Step::Tell(key, SessionInput::Recheck, WhenToCheck::InThisJob));
 }

@@ -11,9 +11,10 @@ use super::{
     step::{Caller, Step, WhenToCheck},
 };
 use crate::{
-    Action, Added, Answer, Config, FileKind, FilePath, HiddenFile, Hint, Identity, Input,
-    Inspection, Kind, Moment, Notice, Outcome, QueryId, Removal, Reply, Request, RequestId, Role,
-    Session, SessionInfo, SessionKey, StoredSession, path, session::SessionInput,
+    Action, Added, Answer, ClaimWaiter, Config, FileKind, FilePath, HiddenFile, Hint, Identity,
+    Input, Inspection, Kind, Moment, Notice, Outcome, PidView, QueryId, Removal, Reply, Request,
+    RequestId, Role, Session, SessionInfo, SessionKey, StoredSession, path, session::SessionInput,
+    stored::StoredOwner,
 };
 
 /// The engine asks this request of itself, to learn when its first scan is over.
@@ -29,8 +30,12 @@ impl Engine {
             input if self.phase == Phase::Stopping => self.handle_while_stopping(input),
 
             Input::Restore(sessions) => self.restore(sessions),
+            Input::RestoreWaiters(waiters) => self.restore_waiters(waiters),
             Input::Configure(config) => self.reconfigure(config),
             Input::Hint(key, hint) => self.take_hint(key, hint),
+            Input::WaiterHint(place, hint) => {
+                self.requests.claims.take_waiter_hint(place, &hint, &mut self.scheduler);
+            }
             Input::File(path, role, notice) => self.notice_file(path, role, notice),
             Input::FileHandedOver(path, role, carry_over) => {
                 self.discovery.keep_carry_over(&path, carry_over, &self.table);
@@ -64,7 +69,7 @@ impl Engine {
             }
             Input::ListingFinished => self.finish_listing(),
             Input::Request(id, request) => self.requests.add(id, request, &mut self.scheduler),
-            Input::Cancel(id) => self.requests.remove(id),
+            Input::Cancel(id) => self.requests.cancel(id, &mut self.scheduler),
             Input::Stop { withdraw } => self.stop(withdraw),
         }
     }
@@ -131,7 +136,11 @@ impl Engine {
                     self.holds.resume(file, endpoint, &mut self.scheduler);
                 }
             }
-            Outcome::Claimant(id, None) => self.requests.remove(id),
+            Outcome::WaiterChecked { place, liveness, sees_exit } => {
+                let claims = &mut self.requests.claims;
+                claims.take_waiter_check(place, liveness, sees_exit, &mut self.scheduler);
+            }
+            Outcome::Claimant(id, None) => self.requests.remove(id, &mut self.scheduler),
             Outcome::Claimant(id, Some(claimant)) => {
                 let (requests, cx) = self.requests();
                 let reply = requests.take_claimant(id, claimant, cx);
@@ -334,6 +343,21 @@ impl Engine {
         self.scheduler.do_in_order(Step::FindHiddenFiles(records, FileKind::Record));
     }
 
+    fn restore_waiters(&mut self, waiters: Vec<(ClaimWaiter, PidView)>) {
+        for (waiter, view) in waiters {
+            // A waiter loses only its place if its process cannot be known again.
+            if view.locate(waiter.process, self.pid_view) == StoredOwner::OfThisBoot(waiter.process)
+            {
+                self.requests.claims.restore_waiter(waiter, &mut self.scheduler);
+            } else {
+                self.scheduler.emit(Action::RemoveWaiter(waiter.place));
+            }
+        }
+        if self.phase != Phase::FirstScan {
+            self.requests.claims.start_clocks(&mut self.scheduler);
+        }
+    }
+
     fn reconfigure(&mut self, config: Config) {
         if config.rules.process_patterns().is_none() {
             let (programs, cx) = self.programs();
@@ -369,6 +393,7 @@ impl Engine {
         } else if self.phase == Phase::FirstScan {
             self.phase = Phase::Running;
             self.scheduler.queue_mut().shrink();
+            self.requests.claims.start_clocks(&mut self.scheduler);
         }
     }
 
@@ -378,8 +403,9 @@ impl Engine {
         }
         self.phase = Phase::Stopping;
         self.leftovers.stop();
+        self.requests.claims.stop();
         for id in self.requests.ids() {
-            self.requests.remove(id);
+            self.requests.remove(id, &mut self.scheduler);
             self.reply(id, Some(Reply::Stopping));
         }
         for key in self.exit_waits.keys() {

@@ -159,6 +159,12 @@ impl Engine {
             }
             Timer::File(path, role) => self.queue_file(path, role),
             Timer::ExitWait(key) => self.scheduler.do_first(Step::CheckExit(key)),
+            Timer::WaiterDeadline(place) => {
+                self.requests.claims.reach_deadline(place, &mut self.scheduler);
+            }
+            Timer::WaiterCheck(place) => {
+                self.requests.claims.check_waiter(place, &mut self.scheduler)
+            }
             Timer::PeriodicCheck => self.check_periodically(),
             Timer::SkippedFiles => {
                 let (discovery, cx) = self.discovery();
@@ -242,6 +248,7 @@ impl Engine {
                 let reply = requests.advance(id, cx);
                 self.reply(id, reply);
             }
+            Step::RemoveWaiter(place) => scheduler.emit(Action::RemoveWaiter(place)),
             Step::Reply(id, reply) => scheduler.emit(Action::Reply(id, reply)),
         }
     }

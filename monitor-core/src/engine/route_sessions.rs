@@ -135,6 +135,9 @@ impl Engine {
             && ending != Ending::Withdrawn(Withdrawal::Unwatched)
             && self.exit_waits.len() < self.config.session_limit;
         let wait_for = if may_wait { session.owner() } else { None };
+        if self.requests.claims.is_untold(key) {
+            self.scheduler.emit(Action::NoteUnused(key));
+        }
         self.scheduler.emit(Action::End { key, ending, wait_for });
     }
 
@@ -210,8 +213,7 @@ impl Engine {
         }
         self.periodic.classify(key, entry);
         if entry.session.kind() == Kind::Claim {
-            let name = entry.session.info().id.clone();
-            self.requests.note_claim_changed(&name, &self.table, &mut self.scheduler);
+            self.requests.claims.note_session(key, &entry.session, &mut self.scheduler);
         }
     }
 
@@ -279,11 +281,16 @@ impl Engine {
         {
             stored.state = StoredState::Withdrawn;
         }
-        let generation = stored.generation;
+        let StoredSession { generation, exclusion, slot, .. } = stored;
         let forgets_owner = stored.must_find_owner_again(self.pid_view);
         let session = Session::restore(self.uid, stored, self.pid_view, self.scheduler.now());
         let found_owner = if session.kind() == Kind::Process { session.owner() } else { None };
         let key = self.table.add(session);
+        if let Some(session) = self.table.get(key)
+            && session.kind() == Kind::Claim
+        {
+            self.requests.claims.restore_holder(key, session, exclusion, slot);
+        }
         if let Some(owner) = found_owner
             && self.config.rules.process_patterns().is_some()
         {

@@ -7,7 +7,7 @@ use super::{
     leftovers::{Leftover, LeftoverId},
 };
 use crate::{
-    FileKind, FilePath, FileVersion, KeepReason, Origin, Reply, RequestId, Role, SessionKey,
+    FileKind, FilePath, FileVersion, KeepReason, Origin, Place, Reply, RequestId, Role, SessionKey,
     StoredSession,
     session::{Attempt, SessionAction, SessionInput},
 };
@@ -62,6 +62,8 @@ pub(super) enum Step {
     /// Take this request one stage further.
     Request(RequestId),
     Reply(RequestId, Reply),
+    /// Tell the driver that this waiter has left the queue for a claim.
+    RemoveWaiter(Place),
 }
 
 /// When to check a session again, if its input leads it to ask for that.

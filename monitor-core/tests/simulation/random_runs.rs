@@ -19,8 +19,8 @@ use crate::{
     trace::trace,
     world::{
         Conditions, Format, Namespace, Odds, ROOT, Registry, State, USER, World, paths, programs,
-        random_steps::{self, PROGRAMS_IN_A_RUN},
-        registry::IDS,
+        random_steps,
+        registry::{IDS, PATH_IDS},
     },
 };
 
@@ -29,11 +29,15 @@ const USUAL_PATIENCE: Duration = Duration::from_secs(12);
 /// This leaves time for the periodic check, and for the retry of a removal that has failed.
 const LONGEST_PATIENCE: Duration = Duration::from_secs(100);
 
+/// The runs from this seed on all have claims.
+const FIRST_SEED_OF_CLAIMS: u64 = 1_000_000_000;
+
 fn random_world(seed: u64) -> World {
     let mut rng = Rng::with_seed(seed);
     let mut conditions = Conditions { loses_news: rng.bool(), ..Conditions::default() };
     let mut registry = Registry::new(Format::Records);
     match rng.u32(..10) {
+        _ if seed >= FIRST_SEED_OF_CLAIMS => registry = Registry::new(Format::Claims),
         0 => registry = Registry::new(Format::LockDirectories),
         1 => registry = Registry::new(Format::Sockets),
         2 => registry = Registry::new(Format::Claims),
@@ -79,7 +83,7 @@ fn play(world: World) -> Host {
     let mut host = Host::on(world);
     choose_sources(&mut host);
     host.crash_and_restart();
-    while host.world.programs.len() < PROGRAMS_IN_A_RUN {
+    while host.world.programs.len() < random_steps::programs_in_a_run(&host.world) {
         take_busy_step(&mut host);
     }
 
@@ -207,7 +211,7 @@ fn fall_quiet(host: &mut Host) {
 fn reap_everything(host: &mut Host) {
     trace!(host.world, "AN OPERATOR REAPS EVERYTHING");
     for uid in [ROOT, USER] {
-        for id in IDS {
+        for id in IDS.into_iter().chain(PATH_IDS) {
             if !host.monitor.engine(uid).sessions_with_id(id).is_empty() {
                 host.send(uid, Request::Reap(id.into()));
             }
@@ -251,6 +255,15 @@ fn the_runs_that_found_rare_faults_stay_clean() {
     }
 }
 
+/// Only the runs that all have claims are sure to reach these.
+const QUEUE_COUNTS: [Count; 5] = [
+    Count::WaitersServed,
+    Count::WaitersServedAfterRestart,
+    Count::StandbysServed,
+    Count::SlotsShared,
+    Count::HoldersGoneAhead,
+];
+
 /// What the threads that play the runs share.
 #[derive(Default)]
 struct Progress {
@@ -285,7 +298,25 @@ fn the_living_stay_the_dead_go_and_each_session_ends_once() {
         play(world);
         return;
     }
-    let progress = Progress::default();
+    let counts = play_from(0);
+    for (what, count) in Count::VARIANTS.iter().zip(counts) {
+        assert!(count > 0 || QUEUE_COUNTS.contains(what), "the runs are too tame: {what:?}");
+    }
+}
+
+#[test]
+fn claims_are_granted_in_turn_and_never_overlap() {
+    if crate::variable::<u64>("SIMULATION_SEED").is_none() {
+        let counts = play_from(FIRST_SEED_OF_CLAIMS);
+        for what in QUEUE_COUNTS {
+            assert!(counts[what as usize] > 0, "the runs are too tame: {what:?}");
+        }
+    }
+}
+
+/// Plays the runs from this seed on, and returns how often the judge has counted each thing.
+fn play_from(first_seed: u64) -> [usize; Count::COUNT] {
+    let progress = Progress { next_seed: first_seed.into(), ..Progress::default() };
     let wanted_sessions = crate::wanted_sessions();
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
@@ -293,13 +324,11 @@ fn the_living_stay_the_dead_go_and_each_session_ends_once() {
             scope.spawn(|| play_seeds(&progress, wanted_sessions));
         }
     });
-    println!(
-        "{} sessions in {} runs",
-        progress.sessions.load(Relaxed),
-        progress.next_seed.load(Relaxed)
-    );
-    for (what, count) in Count::VARIANTS.iter().zip(&progress.counts) {
-        println!("{what:?}: {}", count.load(Relaxed));
-        assert!(count.load(Relaxed) > 0, "the runs are too tame");
+    let runs = progress.next_seed.into_inner() - first_seed;
+    println!("{} sessions in {runs} runs", progress.sessions.into_inner());
+    let counts = progress.counts.map(AtomicUsize::into_inner);
+    for (what, count) in Count::VARIANTS.iter().zip(counts) {
+        println!("{what:?}: {count}");
     }
+    counts
 }

@@ -1,30 +1,46 @@
 //! The routes that take and release a claim: `PUT` and `DELETE` on `/v1/sessions/local/{id}`.
 //!
-//! A *claim* is a name that one of a user's processes holds until it exits, like a lock that needs
-//! no file. Claims are the sessions of the built-in registry `local`. This file only validates the
+//! A *claim* is a name or a path that one of a user's processes holds until it exits, like a lock that
+//! needs no file. Claims are the sessions of the built-in registry `local`. This file only validates the
 //! request. The user's worker thread decides whether it is granted.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
+    Extension,
     body::Body,
     extract::{Path, Query, State},
     http::StatusCode,
     response::IntoResponse,
 };
 use presenced_api::{
-    LOCAL, Meta, Period,
-    request::{ClaimBody, Fence},
+    LOCAL, LastHolder, Meta, Period, SLOT_LIMIT, View, id_of_path,
+    request::{ClaimBody, ClaimQuery, ReleaseQuery},
+    text::digest,
 };
+use presenced_core::{ClaimWait, Exclusion};
 use presenced_server::request::{Name, read_claim_body};
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{Caller, Error, Reply, WithMonitor, find_registry, json};
+use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, json};
 use crate::{
     monitor::{Handle, Monitor},
-    pool::ClaimRequest,
+    pool::{ClaimRequest, Claimed},
     registry::content::{ID_LIMIT, as_pid, is_endpoint, number},
+    sys::descriptors,
 };
+
+/// The kernel cuts a process's name to this many bytes.
+const COMM_LIMIT: usize = 15;
+
+#[derive(Serialize)]
+struct Granted {
+    #[serde(flatten)]
+    session: View,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_holder: Option<LastHolder>,
+}
 
 /// Returns the registry that holds the claims, and refuses a request that names any other.
 fn claims_registry(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
@@ -35,38 +51,86 @@ fn claims_registry(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
     Ok(handle)
 }
 
-/// Takes a claim and answers 201, or renews one that the same process holds and answers 200.
+/// Takes a claim and answers 201, or renews one that the same claimant holds and answers 200.
 pub async fn take(
     State(monitor): WithMonitor,
+    Extension(account): Extension<Arc<Account>>,
     caller: Caller,
     Path((registry, id)): Name,
+    Query(query): Query<ClaimQuery>,
     body: Body,
 ) -> Reply {
     let claims = claims_registry(&monitor, &registry)?;
     let caller = caller.acting()?;
-    if id.len() > ID_LIMIT {
-        return Err(Error::bad_request("an id is at most 255 bytes"));
+    let request = parse_request(id, query, read_claim_body(body).await?, caller)?;
+    // Root may name another user. Everyone else claims as themselves.
+    let uid = caller.scope.unwrap_or(caller.peer.uid);
+    let trees = &monitor.services.trees;
+    let wants_tree = request.tree == Some(true);
+    if wants_tree {
+        trees.start();
     }
-    let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy, tree } =
-        read_claim_body(body).await?;
+    let mut room_to_wait = None;
+    if matches!(request.wait, ClaimWait::Yes(_)) {
+        let limit = monitor.settings().limits.waiters_per_user;
+        room_to_wait =
+            account.begin_waiting(caller.peer.uid, limit).zip(descriptors::Permit::take());
+    }
+    let Claimed { view, is_new, last_holder } =
+        claims.claim(uid, request, room_to_wait.is_some()).await?;
+    // The holder may fork as soon as it has the reply. If it is older than the fork probe, its tree can
+    // be shown to be complete only before that.
+    if wants_tree && is_new {
+        trees.update().await;
+    }
+    let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
+    Ok(json(status, &Granted { session: view, last_holder }))
+}
+
+fn parse_request(
+    id: Arc<str>,
+    query: ClaimQuery,
+    body: ClaimBody,
+    caller: Caller,
+) -> Result<ClaimRequest, Error> {
+    let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy, tree, slots, path, ticket } =
+        body;
+    let id = match &path {
+        Some(path) => id_of_path(path).map_err(Error::bad_request)?.into(),
+        None if id.len() > ID_LIMIT => {
+            return Err(Error::bad_request("an id is at most 255 bytes"));
+        }
+        None => id,
+    };
+    let exclusion = Exclusion {
+        slots: slots.map(parse_slots).transpose()?,
+        is_path: path.is_some(),
+        ticket: ticket.map(|ticket| digest(&[ticket.as_bytes()])),
+    };
+    if exclusion.is_path && exclusion.slot_count() > 1 {
+        return Err(Error::bad_request(
+            "a claim on a `path` has one holder, so it can have no `slots`",
+        ));
+    }
     // With `proxy`, the caller claims on behalf of another user's process, as the fleet does.
     if proxy.is_some() && !caller.reads_all {
         return Err(Error::forbidden("only root and observers may give `proxy`"));
     }
     let endpoint = endpoint.filter(|path| !path.is_empty());
-    let wants_tree = tree == Some(true);
-    if proxy.is_some() && (endpoint.is_some() || wants_tree) {
+    if proxy.is_some() && (endpoint.is_some() || tree == Some(true)) {
         return Err(Error::bad_request("a claim by `proxy` can have no `endpoint` and no `tree`"));
     }
     if endpoint.as_deref().is_some_and(|path| !is_endpoint(path)) {
         return Err(Error::bad_request("`endpoint` must be an absolute path"));
     }
-    let Some(caller_pid) = caller.peer.pid else {
-        return Err(Error::forbidden("the caller is outside the monitor's pid namespace"));
+    let wait = match (query.wait, query.timeout) {
+        (Some(true), timeout) => ClaimWait::Yes(timeout.map(|period| period.0)),
+        (Some(false), _) => ClaimWait::No,
+        (None, _) => ClaimWait::Unstated,
     };
-    let request = ClaimRequest {
+    Ok(ClaimRequest {
         id,
-        caller: caller_pid,
+        caller: pid_of(caller)?,
         pid: pid.map(parse_pid).transpose()?,
         endpoint: endpoint.map(|path| path.as_bytes().into()),
         meta: meta.map(parse_meta).transpose()?,
@@ -74,21 +138,21 @@ pub async fn take(
         inherit,
         proxy,
         tree,
-    };
-    // Root may name another user. Everyone else claims as themselves.
-    let uid = caller.scope.unwrap_or(caller.peer.uid);
-    let trees = &monitor.services.trees;
-    if wants_tree {
-        trees.start();
+        exclusion,
+        wait,
+        comm: query.comm.map(|name| name[..name.floor_char_boundary(COMM_LIMIT)].into()),
+    })
+}
+
+fn pid_of(caller: Caller) -> Result<u32, Error> {
+    caller.peer.pid.ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))
+}
+
+fn parse_slots(slots: i64) -> Result<u16, Error> {
+    match u16::try_from(slots) {
+        Ok(slots @ 1..=SLOT_LIMIT) => Ok(slots),
+        _ => Err(Error::bad_request(format!("`slots` is from 1 to {SLOT_LIMIT}"))),
     }
-    let (view, is_new) = claims.claim(uid, request).await?;
-    // The holder may fork as soon as it has the reply. If it is older than the fork probe, its tree can
-    // be shown to be complete only before that.
-    if wants_tree && is_new {
-        trees.update().await;
-    }
-    let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
-    Ok(json(status, &view))
 }
 
 fn parse_pid(value: Value) -> Result<u32, Error> {
@@ -111,15 +175,23 @@ fn parse_heartbeat(value: Value) -> Result<Duration, Error> {
     }
 }
 
-/// Releases a claim. The request gives the claim's generation, a number that is new for each
-/// holder, so that a late request cannot release the next holder's claim.
+/// Releases a claim, if the holder that the request names has it.
 pub async fn release(
     State(monitor): WithMonitor,
     caller: Caller,
     Path((registry, id)): Name,
-    Query(fence): Query<Fence>,
+    Query(which): Query<ReleaseQuery>,
 ) -> Reply {
+    let given = [which.generation.is_some(), which.pid.is_some(), which.any];
+    if given.into_iter().filter(|is_given| *is_given).count() != 1 {
+        return Err(Error::bad_request(
+            "a release takes one of `generation`, `pid` and `any=true`",
+        ));
+    }
+    if which.pid.is_some() {
+        pid_of(caller)?;
+    }
     let uid = caller.acting()?.scope.unwrap_or(caller.peer.uid);
-    claims_registry(&monitor, &registry)?.release(id, uid, fence.generation).await?;
+    claims_registry(&monitor, &registry)?.release(id, uid, which, caller.peer.pid).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

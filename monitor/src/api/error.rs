@@ -20,6 +20,23 @@ impl From<Refusal> for Error {
             }
             Refusal::NotFound => Self::unknown_session(),
             Refusal::Held(holder) => Self::held(&holder, None, &holder),
+            Refusal::KeptForWaiter => {
+                let message = "it is being kept for an earlier waiter, which has yet to ask again";
+                Self::new(StatusCode::CONFLICT, "reserved", message)
+            }
+            Refusal::SlotsDiffer(slots) => {
+                let message =
+                    format!("those who hold it or wait for it have set `slots` to {slots}");
+                Self::new(StatusCode::CONFLICT, "slots-differ", message)
+            }
+            Refusal::SeveralHolders => {
+                let message = "it has several holders: name one by its pid or its generation";
+                Self::new(StatusCode::CONFLICT, "several-holders", message)
+            }
+            Refusal::TooManyWaiters => {
+                let message = "too many are waiting for claims: see `limits.waiters_per_user`";
+                Self::new(StatusCode::TOO_MANY_REQUESTS, "too-many-waiters", message)
+            }
             Refusal::NoSuchProcess => {
                 Self::new(StatusCode::BAD_REQUEST, "no-such-process", "that process is not running")
             }

@@ -5,6 +5,7 @@
 //! request first waits for the *first scan*, in which a starting monitor judges the files that
 //! already exist. Its reply then waits until the events that it reflects are on disk.
 
+mod claim_listing;
 mod claims;
 mod error;
 mod events;
@@ -23,6 +24,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
+use presenced_api::LOCAL;
 use presenced_server::{Account, Caller, Error, Reply, Service, json};
 
 use crate::{
@@ -59,6 +61,7 @@ pub fn routes(monitor: Arc<Monitor>) -> Router<Arc<Monitor>> {
             get(sessions::look_up).put(claims::take).delete(claims::release),
         )
         .route("/v1/sessions/{registry}/{id}/reap", post(sessions::reap))
+        .route("/v1/claims", get(claim_listing::list))
         .route("/v1/processes", get(processes::list))
         .route("/v1/events", get(events::stream))
         .route("/v1/explain", get(status::explain))
@@ -79,7 +82,16 @@ async fn after_first_scan(
     request: Request,
     next: Next,
 ) -> Response {
-    monitor.scanned(caller.scope).await;
+    // A waiter for a claim has only seconds to ask again after a restart, so it waits for no files.
+    if request.uri().path().starts_with("/v1/sessions/local/")
+        && !monitor.is_ready()
+        && let Some(claims) = monitor.registry(LOCAL)
+    {
+        // The route itself reports a stall.
+        let _ = claims.scanned(caller.scope).await;
+    } else {
+        monitor.scanned(caller.scope).await;
+    }
     next.run(request).await
 }
 

@@ -43,6 +43,11 @@ pub async fn look_up(
         None => find(&monitor, &handle, &id, caller).await?,
     };
     if let Some(until) = query.wait {
+        // A client that was refused a claim, and waits here for its holder, gets a place in the queue.
+        let _place = match caller.peer.pid {
+            Some(pid) if name == LOCAL => handle.stand_by(id, view.uid, pid).await,
+            _ => None,
+        };
         let timeout = query.timeout.map_or(Duration::MAX, |period| period.0);
         let _ = tokio::time::timeout(timeout, wait(&monitor, &view, until)).await;
         view = latest(&monitor, view);

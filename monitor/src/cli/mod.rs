@@ -25,8 +25,8 @@ use presenced_api::text::Inert;
 
 use presenced_client::Client;
 use presenced_commands::{
-    Common, Completion, Exit, Failure, Named, check, claim, events, forget, kill_orphans, list,
-    metrics, narrate, ps, reap, status, usage, wait, why,
+    Common, Completion, Exit, Failure, Named, check, claim, claims, events, forget, kill_orphans,
+    list, metrics, narrate, ps, reap, release, status, usage, wait, why,
 };
 
 use crate::{
@@ -85,8 +85,12 @@ enum Command {
     KillOrphans(kill_orphans::Args),
     /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
-    /// Take the exclusive claim local/NAME, or with --fleet fleet/NAME, then run COMMAND
+    /// Take a claim on a name or a path, which lasts until its holder exits, then run COMMAND
     Claim(claim::Args),
+    /// Give up a claim
+    Release(release::Args),
+    /// List who holds each claim, and who waits for it
+    Claims(Common),
     /// Remove a session that is protected, in its grace or indeterminate
     Reap(Named),
     /// With --fleet, drop a lost host and its sessions
@@ -143,9 +147,12 @@ impl Cli {
             Claim(_) if self.host.is_some() => {
                 refuse("a claim is taken on this host, so it has no --host")
             }
+            Release(_) if self.host.is_some() => {
+                refuse("a claim is released on its holder's host, so it has no --host")
+            }
             Forget(_) if self.host.is_some() => refuse("`forget` takes the host without --host"),
-            List(_) | Check(_) | Wait(_) | Why(_) | Events(_) | Claim(_) | Forget(_)
-            | Status(_) | Metrics(_) => {
+            List(_) | Check(_) | Wait(_) | Why(_) | Events(_) | Claim(_) | Release(_)
+            | Forget(_) | Status(_) | Metrics(_) => {
                 // clap also fills `socket` from PRESENCED_SOCKET, which names the monitor's socket
                 // and not the fleet's.
                 let variable = std::env::var_os("PRESENCED_SOCKET").map(PathBuf::from);
@@ -171,6 +178,8 @@ impl Cli {
             Command::KillOrphans(args) => block_on(kill_orphans::run(&client, args)),
             Command::Events(args) => block_on(events::run(&client, args, read_log)),
             Command::Claim(args) => block_on(claim::take(&client, args))?.run(),
+            Command::Release(args) => block_on(release::run(&client, args)),
+            Command::Claims(args) => block_on(claims::run(&client, args)),
             Command::Forget(args) => block_on(forget::run(&client, args)),
             Command::Reap(args) => block_on(reap::run(&client, args)),
             Command::Explain(args) => block_on(explain::run(&client, args)),

@@ -82,6 +82,7 @@ pub struct Settings {
 pub struct Limits {
     pub sessions_per_user: usize,
     pub connections_per_user: usize,
+    pub waiters_per_user: usize,
     pub processes_per_user: usize,
     pub log_bytes: u64,
     pub ring_bytes: u32,
@@ -92,6 +93,7 @@ impl Default for Limits {
         Self {
             sessions_per_user: 20_000,
             connections_per_user: 256,
+            waiters_per_user: 4096,
             processes_per_user: 10_000,
             log_bytes: 64 << 20,
             ring_bytes: 512 << 10,

@@ -211,7 +211,12 @@ impl WatcherThread {
     fn users_with_stored_sessions(&self) -> BTreeSet<u32> {
         let name = self.pool.config().plan.registry.name.clone();
         let store = self.event_store.lock();
-        store.table.unfinished(&name, None).map(|row| row.session.uid).collect()
+        let mut users: BTreeSet<_> =
+            store.table.unfinished(&name, None).map(|row| row.session.uid).collect();
+        if *name == *presenced_api::LOCAL {
+            users.extend(store.table.waiters(None).map(|row| row.uid));
+        }
+        users
     }
 
     /// Expands `~` again, and returns whether the set of home directories has changed.

@@ -13,9 +13,13 @@ use crate::{
     search,
 };
 
+/// A standby may wait for a claim's holder through a helper such as `curl`, in a subshell or under
+/// `timeout`. So this many of the waiting process's ancestors may be the standby.
+const STANDBY_ANCESTORS: usize = 3;
+
 /// Returns the running process that the request names. It must belong to `uid`, or with a proxy to the
 /// user that the proxy names.
-pub fn find_process(request: &ClaimRequest, uid: u32) -> Result<Process, Refusal> {
+pub fn find_process(request: &ClaimRequest, uid: u32) -> Result<Stat, Refusal> {
     // Each pid is in the namespace of the process before it: the caller, its proxy, the holder.
     let mut pid = request.caller;
     if let Some(proxy) = request.proxy {
@@ -24,16 +28,39 @@ pub fn find_process(request: &ClaimRequest, uid: u32) -> Result<Process, Refusal
     if let Some(named) = request.pid {
         pid = translate(named, pid)?;
     }
-    let process = Stat::read(pid).map_err(refusal)?.process;
+    let stat = Stat::read(pid).map_err(refusal)?;
     // The uid is read before the check that the process still runs, so it cannot be a later process's.
     let process_uid = process::uid_of(pid);
-    if process::is_over(pid).map_err(refusal)? || process::check(process).0 != Liveness::Runs {
+    if process::is_over(pid).map_err(refusal)? || process::check(stat.process).0 != Liveness::Runs {
         return Err(Refusal::NoSuchProcess);
     }
     if process_uid != Some(request.proxy.map_or(uid, |proxy| proxy.uid)) {
         return Err(Refusal::OtherUsersProcess);
     }
-    Ok(process)
+    Ok(stat)
+}
+
+/// Returns the process that has sent a request for `holder`, or that one if the sender has exited.
+pub fn find_sender(request: &ClaimRequest, holder: Process) -> Process {
+    if request.caller == holder.pid {
+        return holder;
+    }
+    Stat::read(request.caller).map_or(holder, |stat| stat.process)
+}
+
+/// Returns the process with this pid and its nearest ancestors, as far as they can be read.
+pub fn with_ancestors(pid: u32) -> Vec<Process> {
+    let stats = std::iter::successors(Stat::read(pid).ok(), |child| Stat::read(child.parent).ok());
+    stats.take(1 + STANDBY_ANCESTORS).map(|stat| stat.process).collect()
+}
+
+/// Returns the process that `viewer` knows as `pid`, or `None` if there is none.
+pub fn find_by_pid(pid: u32, viewer: u32) -> Result<Option<Process>, Refusal> {
+    match translate(pid, viewer).and_then(|pid| Stat::read(pid).map_err(refusal)) {
+        Ok(stat) => Ok(Some(stat.process)),
+        Err(Refusal::NoSuchProcess) => Ok(None),
+        Err(refusal) => Err(refusal),
+    }
 }
 
 /// Returns the socket that the holder's descendants inherit, if the request names one.

@@ -8,7 +8,7 @@
 use std::{sync::Arc, time::Duration};
 
 use presenced_api::{Actor, ExitCause, Meta, Outcome, Time, text::shared};
-use presenced_core::{Death, EndedRecord, Ending, Process};
+use presenced_core::{Death, EndedRecord, Ending, Exclusion, Process};
 use rustix::time::ClockId;
 
 use super::{exit_status::ExitStatus, token::Tokens, tools::Tools};
@@ -52,6 +52,11 @@ pub struct Profile {
     pub proxy_for: Option<u32>,
     /// A claim asks for its owner's tree to be followed.
     pub tree: bool,
+    /// Whom a claim excludes, and its slot if it was taken with slots.
+    pub exclusion: Exclusion,
+    pub slot: Option<u16>,
+    /// A claim has ended before its claimant was told of it.
+    pub was_unused: bool,
 }
 
 /// Only a session that may be dying has these, so they are allocated apart.
@@ -125,6 +130,9 @@ impl Details {
             failed_process: terms.failed_process,
             proxy_for: terms.proxy_for,
             tree: terms.tree,
+            exclusion: terms.exclusion,
+            slot: row.session.slot,
+            was_unused: terms.was_unused,
         }
     }
 
@@ -151,10 +159,20 @@ impl Details {
         }
     }
 
-    /// Applies what a request for a new claim, or for the renewal of one, has given.
-    pub fn set_claim_terms(&mut self, request: &ClaimRequest) {
-        let is_new = self.row.is_none();
-        if !is_new && !self.profile().is_changed_by(request) {
+    /// Applies what a request for a new claim has given.
+    pub fn begin_claim(&mut self, request: &ClaimRequest, slot: u16) {
+        let profile = self.profile_mut();
+        profile.proxy_for = request.proxy.map(|proxy| proxy.uid);
+        profile.exclusion = request.exclusion;
+        if request.exclusion.slots.is_some() {
+            profile.slot = Some(slot);
+        }
+        self.update_claim(request);
+    }
+
+    /// Applies those of a request's fields that a renewal can change.
+    pub fn update_claim(&mut self, request: &ClaimRequest) {
+        if !self.profile().is_changed_by(request) {
             return;
         }
         let profile = self.profile_mut();
@@ -165,9 +183,6 @@ impl Details {
             profile.heartbeat = heartbeat;
         }
         profile.tree |= request.tree == Some(true);
-        if is_new {
-            profile.proxy_for = request.proxy.map(|proxy| proxy.uid);
-        }
     }
 
     /// With `is_claim`, the last owner's exit becomes the claim's outcome if it is the first failure.

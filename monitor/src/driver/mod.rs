@@ -29,6 +29,7 @@ mod rules;
 mod token;
 mod tools;
 mod tree_roots;
+mod waiters;
 mod watches;
 mod worker;
 
@@ -45,8 +46,14 @@ pub use self::{
     worker::starter,
 };
 use self::{
-    observer::SessionObserver, reporter::Reporter, requests::Requests, token::Slot, tools::Tools,
-    tree_roots::TreeRoots, watches::SessionWatches,
+    observer::SessionObserver,
+    reporter::Reporter,
+    requests::Requests,
+    token::{Slot, Watched},
+    tools::Tools,
+    tree_roots::TreeRoots,
+    waiters::Waiters,
+    watches::SessionWatches,
 };
 use crate::{
     events::Row,
@@ -66,6 +73,7 @@ pub struct Driver {
     watches: SessionWatches,
     reporter: Reporter,
     requests: Requests,
+    waiters: Waiters,
     hang_checks: HangChecks,
     tree_roots: TreeRoots,
     /// The owners, found by name, that have exited with 0. The engine is told when its job is over.
@@ -79,6 +87,7 @@ impl Driver {
     fn start(uid: u32, slot: Slot, is_first_scan: bool, tools: &mut Tools) -> Self {
         let rows = restore::stored_rows(uid, tools);
         let stored = rows.iter().map(|row| restore::stored_session(row)).collect();
+        let (waiters, stored_waiters) = Waiters::restore(uid, slot, tools);
         let config = tools.engine_config(uid);
         let mut driver = Self {
             uid,
@@ -87,6 +96,7 @@ impl Driver {
             watches: SessionWatches::new(slot),
             reporter: Reporter::new(uid, tools),
             requests: Requests::default(),
+            waiters,
             hang_checks: HangChecks::new(&tools.services.hang_state),
             tree_roots: TreeRoots::default(),
             clean_exits: Vec::new(),
@@ -94,6 +104,7 @@ impl Driver {
         };
         driver.feed(Input::Restore(stored), tools);
         driver.restored_rows = HashMap::new();
+        driver.feed(Input::RestoreWaiters(stored_waiters), tools);
         driver
     }
 
@@ -154,10 +165,13 @@ impl Driver {
                 let (owner, has_status) = exit.check(owner, self.watches.tokens(key), tools);
                 return Some(Outcome::ExitChecked { key, owner, has_status });
             }
-            Action::FindClaimant { request, holder } => {
-                let holder = holder.map(|key| self.reporter.details(key).profile());
-                let claimant = self.requests.find_claimant(request, uid, holder.as_ref(), tools);
+            Action::FindClaimant { request, holders } => {
+                let holders = holders.into_iter().map(|key| self.reporter.details(key).profile());
+                let claimant = self.requests.find_claimant(request, uid, holders, tools);
                 return Some(Outcome::Claimant(request, claimant));
+            }
+            Action::CheckWaiter(place, process) => {
+                return self.waiters.check(place, process, &mut tools.watcher);
             }
 
             Action::Query(id, query) => queries::prepare(id, query, self, tools),
@@ -183,7 +197,10 @@ impl Driver {
             }
             Action::Renew(key, request) => {
                 self.hang_checks.note_heartbeat(key);
-                self.reporter.details_mut(key).set_claim_terms(self.requests.claim(request)?);
+                self.reporter.details_mut(key).update_claim(self.requests.claim(request)?);
+            }
+            Action::NoteUnused(key) => {
+                self.reporter.details_mut(key).profile_mut().was_unused = true
             }
             Action::BeginReap(key, request) => {
                 self.reporter.begin_reap(key, self.requests.operator(request)?);
@@ -212,6 +229,13 @@ impl Driver {
             Action::LogKept(file, why, cause) => {
                 self.reporter.log_kept(&file, why, cause.as_deref(), tools.registry());
             }
+
+            Action::DescribeWaiter(place, request) => {
+                self.waiters.describe(place, self.requests.as_waiter(request)?);
+            }
+            Action::StoreWaiter(waiter) => self.waiters.store(waiter, tools),
+            Action::RemoveWaiter(place) => self.waiters.remove(place, tools),
+            Action::Postpone(request) => self.requests.postpone(request, uid, tools),
 
             Action::HandOver { uid, path, role, carry_over } => {
                 tools.hand_over(uid, path, role, carry_over);
@@ -276,9 +300,13 @@ impl Driver {
         let details = self.reporter.add(key);
         match added {
             Added::File | Added::Process => {}
-            Added::Claim(request) => {
-                if let Some(claim) = self.requests.claim(request) {
-                    details.set_claim_terms(claim);
+            Added::Claim { request, slot } => {
+                let Some(claim) = self.requests.claim(request) else { return };
+                details.begin_claim(claim, slot);
+                if let Some(shown) = claim.comm.clone()
+                    && let Some(found) = self.requests.claimant(request)
+                {
+                    self.reporter.show_name_early(key, found.comm.clone(), shown);
                 }
             }
             Added::Restored { generation, forgets_owner } => {
@@ -375,10 +403,15 @@ impl Driver {
         }
     }
 
-    /// Passes on what a kernel source has reported about one session.
-    fn take_report(&mut self, key: SessionKey, report: &Report, tools: &mut Tools) {
-        if self.reporter.note_report(key, report) {
-            self.feed(Input::Hint(key, report.hint()), tools);
+    /// Passes on what a kernel source has reported about one session or waiter.
+    fn take_report(&mut self, watched: Watched, report: &Report, tools: &mut Tools) {
+        match watched {
+            Watched::Session(key) => {
+                if self.reporter.note_report(key, report) {
+                    self.feed(Input::Hint(key, report.hint()), tools);
+                }
+            }
+            Watched::Waiter(place) => self.feed(Input::WaiterHint(place, report.hint()), tools),
         }
     }
 

@@ -25,7 +25,7 @@ use rustix::time::ClockId;
 use super::{details::Details, observer::Extras, restore, row, tools::Tools};
 use crate::{
     config::Registry,
-    events::{EventStore, LockedEventStore, Reason, Row},
+    events::{EventStore, LockedEventStore, Reason, Row, WITHDRAWN},
     evidence::process,
     pool::Pool,
     registry::record::FileId,
@@ -47,6 +47,9 @@ pub struct Reporter {
     new_fields: BTreeMap<SessionKey, (FileVersion, Option<Meta>)>,
     /// The process that holds a session's socket, and its cgroup, as a search has just read them.
     found_cgroups: BTreeMap<SessionKey, (Process, Arc<str>)>,
+    /// A new claim's owner may be shown under the name of the command that it is about to run. These are
+    /// its own name, and the one to show for as long as it has that.
+    early_names: BTreeMap<SessionKey, (String, Arc<str>)>,
     /// When a record was last renamed out of sight, on the monotonic clock.
     last_retraction: Duration,
 }
@@ -62,6 +65,7 @@ impl Reporter {
             sessions: HashMap::new(),
             new_fields: BTreeMap::new(),
             found_cgroups: BTreeMap::new(),
+            early_names: BTreeMap::new(),
             last_retraction: Duration::ZERO,
         }
     }
@@ -75,6 +79,11 @@ impl Reporter {
         shrink_if_sparse(&mut self.sessions);
         self.new_fields.remove(&key);
         self.found_cgroups.remove(&key);
+        self.early_names.remove(&key);
+    }
+
+    pub fn show_name_early(&mut self, key: SessionKey, own: String, shown: Arc<str>) {
+        self.early_names.insert(key, (own, shown));
     }
 
     pub fn details(&self, key: SessionKey) -> &Details {
@@ -122,12 +131,12 @@ impl Reporter {
 
     /// Keeps what an observation has seen on its way that only events need.
     pub fn take_extras(&mut self, key: SessionKey, extras: Extras) {
+        if let Some(owner) = &extras.owner {
+            self.note_comm(key, &owner.comm);
+        }
         let details = self.details_mut(key);
         if let Some(record_id) = extras.record_id {
             details.record_id = record_id;
-        }
-        if let Some(owner) = &extras.owner {
-            details.set_comm(&owner.comm);
         }
         let Some((version, meta)) = extras.fields else { return };
         if meta == details.profile().meta {
@@ -136,6 +145,19 @@ impl Reporter {
             details.profile_mut().meta = meta;
         } else {
             self.new_fields.insert(key, (version, meta));
+        }
+    }
+
+    fn note_comm(&mut self, key: SessionKey, comm: &str) {
+        match self.early_names.get(&key) {
+            Some((own, shown)) if own == comm => {
+                let shown = shown.clone();
+                self.details_mut(key).set_comm(&shown);
+            }
+            _ => {
+                self.early_names.remove(&key);
+                self.details_mut(key).set_comm(comm);
+            }
         }
     }
 
@@ -241,7 +263,7 @@ impl Reporter {
     ) -> bool {
         let reason = match ending {
             Ending::Dead(death) => death.into(),
-            Ending::Withdrawn(_) => row::WITHDRAWN,
+            Ending::Withdrawn(_) => WITHDRAWN,
         };
         let mut row = self.make_row(key, session, State::Dead, Some(shared(reason)));
         let details = self.details(key);
@@ -397,6 +419,7 @@ fn appearance(view: &View, doubt: Option<Doubt>) -> Event {
         meta: view.meta.clone(),
         cwd: view.cwd.clone(),
         started: view.started,
+        slot: view.slot,
     };
     if doubt.is_some() { Event::Indeterminate(appearance) } else { Event::Alive(appearance) }
 }

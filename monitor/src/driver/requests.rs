@@ -1,23 +1,26 @@
 //! Turns the API's requests into the engine's, and the engine's replies into responses. The parts of a
 //! request that the engine has no use for wait here in the meantime.
 //!
-//! The *engine* makes the decisions for one user's sessions. A *claim* is a name that one process
-//! holds until it exits, and a *reap* is an operator's order to remove a session's files.
+//! The *engine* makes the decisions for one user's sessions. A *claim* is a name or a path that a
+//! process holds until it exits, and a *reap* is an operator's order to remove a session's files.
 
 use std::collections::BTreeMap;
 
-use presenced_api::Actor;
-use presenced_core::{self as core, Claimant, Input, Reply, RequestId};
+use presenced_api::{Actor, Time, Waiter, request::ReleaseQuery, text::shared};
+use presenced_core::{self as core, Claimant, Input, Releaser, Reply, RequestId};
 
 use super::{Driver, claimant, details::Profile, explain::Sessions, tools::Tools};
 use crate::{
-    pool::{ClaimRequest, Refusal, Request, Responder, Response, Success},
+    evidence::process::Stat,
+    pool::{ClaimRequest, Claimed, Postponed, Refusal, Request, Responder, Response, Success},
     sys::file_path,
 };
 
 struct Pending {
     request: Request,
     responder: Responder,
+    /// The process for which a claim is asked, once it has been found.
+    claimant: Option<Stat>,
 }
 
 #[derive(Default)]
@@ -59,23 +62,59 @@ impl Driver {
             Request::Reap(id, _) => core::Request::Reap(id.clone()),
             Request::Claim(claim) => core::Request::Claim(core::ClaimRequest {
                 id: claim.id.clone(),
+                exclusion: claim.exclusion,
+                wait: claim.wait,
                 endpoint: claim.endpoint.clone(),
                 has_heartbeat: claim.heartbeat.is_some(),
             }),
-            Request::Release { id, generation } => {
-                let holder =
-                    self.reporter.find_generation(self.engine.sessions_with_id(id), *generation);
-                core::Request::Release { id: id.clone(), holder }
-            }
+            Request::StandBy { id, caller } => core::Request::StandBy {
+                id: id.clone(),
+                callers: claimant::with_ancestors(*caller),
+            },
+            Request::Release { id, which, caller } => match self.releaser(id, *which, *caller) {
+                Ok(releaser) => core::Request::Release { id: id.clone(), releaser },
+                Err(refusal) => {
+                    responder.respond(Err(refusal));
+                    return;
+                }
+            },
         };
         let id = self.requests.add(request, responder);
         self.feed(Input::Request(id, for_engine), tools);
     }
 
-    /// A request for a claim can wait long, and must not take up room once its caller has left.
-    pub(super) fn cancel_abandoned_requests(&mut self, tools: &mut Tools) {
-        for id in self.requests.remove_abandoned() {
+    fn releaser(
+        &self,
+        id: &str,
+        which: ReleaseQuery,
+        caller: Option<u32>,
+    ) -> Result<Releaser, Refusal> {
+        let releaser = match (which.generation, which.pid.zip(caller)) {
+            (Some(generation), _) => {
+                let sessions = self.engine.sessions_with_id(id);
+                self.reporter.find_generation(sessions, generation).map(Releaser::Session)
+            }
+            (None, Some((pid, caller))) => {
+                claimant::find_by_pid(pid, caller)?.map(Releaser::Process)
+            }
+            (None, None) if which.any => Some(Releaser::OnlyHolder),
+            (None, None) => None,
+        };
+        Ok(releaser.unwrap_or(Releaser::Nobody))
+    }
+
+    pub(super) fn cancel_if_abandoned(&mut self, id: RequestId, tools: &mut Tools) {
+        if self.requests.pending.get(&id).is_some_and(|it| it.responder.has_caller_left()) {
+            self.requests.pending.remove(&id);
             self.feed(Input::Cancel(id), tools);
+        }
+    }
+
+    /// A request can wait long for a handover, and must not take up room once its caller has left.
+    pub(super) fn cancel_abandoned_requests(&mut self, tools: &mut Tools) {
+        let ids: Vec<_> = self.requests.pending.keys().copied().collect();
+        for id in ids {
+            self.cancel_if_abandoned(id, tools);
         }
     }
 }
@@ -83,14 +122,32 @@ impl Driver {
 impl Requests {
     fn add(&mut self, request: Request, responder: Responder) -> RequestId {
         self.last_id += 1;
-        self.pending.insert(self.last_id, Pending { request, responder });
+        self.pending.insert(self.last_id, Pending { request, responder, claimant: None });
         self.last_id
     }
 
-    fn remove_abandoned(&mut self) -> Vec<RequestId> {
-        let abandoned =
-            self.pending.extract_if(.., |_, pending| pending.responder.has_caller_left());
-        abandoned.map(|(id, _)| id).collect()
+    /// Tells the caller that the response will take long, and through what it will come.
+    pub fn postpone(&mut self, id: RequestId, uid: u32, tools: &Tools) {
+        let Some(pending) = self.pending.get_mut(&id) else { return };
+        let (postponed, responder) = Postponed::new(tools.inbox.clone(), uid, id);
+        let first = std::mem::replace(&mut pending.responder, responder);
+        first.respond(Ok(Success::Postponed(postponed)));
+    }
+
+    pub fn claimant(&self, id: RequestId) -> Option<&Stat> {
+        self.pending.get(&id)?.claimant.as_ref()
+    }
+
+    /// Returns what a listing would show of this request's claimant, if it began to wait now.
+    pub fn as_waiter(&self, id: RequestId) -> Option<Waiter> {
+        let request = self.claim(id)?;
+        let claimant = self.claimant(id)?;
+        Some(Waiter {
+            pid: claimant.process.pid,
+            comm: Some(request.comm.clone().unwrap_or_else(|| shared(&claimant.comm))),
+            meta: request.meta.clone(),
+            since: Time::now(),
+        })
     }
 
     pub fn claim(&self, id: RequestId) -> Option<&ClaimRequest> {
@@ -108,12 +165,12 @@ impl Requests {
     }
 
     /// Returns `None` if the request is over, because it is refused here or its caller has left.
-    /// `holder` is the profile of the session that holds the claim now.
+    /// `holders` are the profiles of the claims that it may be meant to renew.
     pub fn find_claimant(
         &mut self,
         id: RequestId,
         uid: u32,
-        holder: Option<&Profile>,
+        mut holders: impl Iterator<Item = Profile>,
         tools: &Tools,
     ) -> Option<Claimant> {
         if self.pending.get(&id)?.responder.has_caller_left() {
@@ -121,17 +178,24 @@ impl Requests {
             return None;
         }
         let request = self.claim(id)?;
-        let found = claimant::find_process(request, uid).and_then(|process| {
-            Ok(Claimant {
+        let found = claimant::find_process(request, uid).and_then(|stat| {
+            let process = stat.process;
+            let own = holders.find(|it| it.owner.as_ref().is_some_and(|it| it.process == process));
+            let claimant = Claimant {
                 process,
+                sender: claimant::find_sender(request, process),
                 inherited_socket: claimant::find_inherited_socket(request, process)?,
-                changes_details: holder.is_some_and(|holder| holder.is_changed_by(request)),
+                changes_details: own.is_some_and(|own| own.is_changed_by(request)),
                 can_store: !tools.threads.pool.is_abandoned()
                     && tools.services.event_store.lock().can_store(),
-            })
+            };
+            Ok((claimant, stat))
         });
         match found {
-            Ok(claimant) => Some(claimant),
+            Ok((claimant, stat)) => {
+                self.pending.get_mut(&id)?.claimant = Some(stat);
+                Some(claimant)
+            }
             Err(refusal) => {
                 self.pending.remove(&id)?.responder.respond(Err(refusal));
                 None
@@ -140,7 +204,7 @@ impl Requests {
     }
 
     pub fn reply(&mut self, id: RequestId, reply: Reply, sessions: &Sessions, tools: &Tools) {
-        if let Some(Pending { request, responder }) = self.pending.remove(&id) {
+        if let Some(Pending { request, responder, .. }) = self.pending.remove(&id) {
             responder.respond(response(&request, reply, sessions, tools));
         }
     }
@@ -148,15 +212,24 @@ impl Requests {
 
 fn response(request: &Request, reply: Reply, sessions: &Sessions, tools: &Tools) -> Response {
     // A session has no view until it is announced, which fails only if its owner exits at once.
-    let view = |key| sessions.view(key).map(Box::new).ok_or(Refusal::NoSuchProcess);
+    let view = |key| sessions.view(key).ok_or(Refusal::NoSuchProcess);
     match (reply, request) {
         // An explanation says what the latest check found, which is true even if another is due.
         (Reply::Done | Reply::Behind, Request::Explain(file, _)) => {
             Ok(Success::Explained(sessions.explain(file, tools)))
         }
         (Reply::Done, _) => Ok(Success::Done),
-        (Reply::Granted { key, is_new }, _) => Ok(Success::Claimed { view: view(key)?, is_new }),
-        (Reply::Held(key), _) => Err(Refusal::Held(view(key)?)),
+        (Reply::Granted { key, is_new }, _) => {
+            let view = view(key)?;
+            let table = &tools.services.event_store.lock().table;
+            let last_holder =
+                table.get(&view).and_then(|row| table.last_holders.before(row)).cloned();
+            Ok(Success::Claimed(Box::new(Claimed { view, is_new, last_holder })))
+        }
+        (Reply::Held(key), _) => Err(Refusal::Held(Box::new(view(key)?))),
+        (Reply::KeptForWaiter, _) => Err(Refusal::KeptForWaiter),
+        (Reply::SlotsDiffer(slots), _) => Err(Refusal::SlotsDiffer(slots)),
+        (Reply::SeveralHolders, _) => Err(Refusal::SeveralHolders),
         (Reply::Behind, _) => Err(Refusal::Behind),
         (Reply::Stopping, _) => Err(Refusal::Stopping),
         (Reply::NotFound, _) => Err(Refusal::NotFound),

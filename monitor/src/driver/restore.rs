@@ -12,9 +12,9 @@ use presenced_core::{
     Doubt, NamedHost, PidView, Process, SessionInfo, StoredFacts, StoredSession, StoredState,
 };
 
-use super::{row::WITHDRAWN, tools::Tools};
+use super::tools::Tools;
 use crate::{
-    events::{KnownOwner, Reason, Row},
+    events::{KnownOwner, Reason, Row, WITHDRAWN},
     evidence::HOST,
     registry::start_time,
 };
@@ -73,6 +73,8 @@ pub fn stored_session(row: &Row) -> StoredSession {
         age: view.since.age(),
         owner,
         facts,
+        exclusion: memory.exclusion(),
+        slot: view.slot.unwrap_or(0),
         has_dubious_start_time: memory.named_start.is_some_and(start_time::may_be_wall_clock_time),
     }
 }

@@ -10,10 +10,7 @@ use presenced_api::{
 use presenced_core::{Kind, NamedHost, Session};
 
 use super::details::{Details, Profile};
-use crate::events::{ClaimTerms, Memory, Row};
-
-/// The `reason` of a session that has ended with no proof of death.
-pub const WITHDRAWN: &str = "withdrawn";
+use crate::events::{ClaimTerms, Memory, Row, WITHDRAWN};
 
 pub fn make(
     registry: &Arc<str>,
@@ -45,6 +42,7 @@ pub fn make(
         record: if is_record { Some(ShownPath(BytePath(session.path().clone()))) } else { None },
         since,
         meta: profile.meta.clone(),
+        slot: profile.slot,
         unresponsive: if state == State::Dead {
             None
         } else {
@@ -77,6 +75,8 @@ fn memory_of(session: &Session, profile: Profile, began: u64) -> Memory {
         failed_process: profile.failed_process,
         proxy_for: profile.proxy_for,
         tree: profile.tree,
+        exclusion: profile.exclusion,
+        was_unused: profile.was_unused,
     };
     Memory {
         kind: session.kind(),

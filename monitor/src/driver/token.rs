@@ -1,17 +1,19 @@
 //! The number that comes back with each of the kernel's reports, as `data` does with an epoll event.
-//! It says which of a worker's engines the report is for, and which of that engine's sessions.
+//! It says which of a worker's engines the report is for, and which of that engine's sessions or waiters.
 
-use presenced_core::SessionKey;
+use presenced_core::{Place, SessionKey};
 
 use crate::sources::Key;
 
 /// A worker numbers its users. It has only one, unless there are more users than workers.
 pub type Slot = u32;
 
-/// From the top, a token has 20 bits of slot, the exit-wait bit, and 43 bits of session key.
-const KEY_BITS: u32 = 43;
-const EXIT_WAIT: Key = 1 << KEY_BITS;
-const SLOT_SHIFT: u32 = KEY_BITS + 1;
+/// From the top, a token has 20 bits of slot, the waiter bit, the exit-wait bit, and 42 bits of session
+/// key or of place.
+const NUMBER_BITS: u32 = 42;
+const EXIT_WAIT: Key = 1 << NUMBER_BITS;
+const WAITER: Key = EXIT_WAIT << 1;
+const SLOT_SHIFT: u32 = NUMBER_BITS + 2;
 pub const SLOT_LIMIT: Slot = 1 << (Key::BITS - SLOT_SHIFT);
 
 /// The two tokens of one session. The wait for an ended session's owner to exit has its own watch,
@@ -29,17 +31,32 @@ impl Tokens {
     }
 }
 
-/// Returns the slot and the session that either of a session's tokens stands for.
-pub fn split(token: Key) -> (Slot, SessionKey) {
-    ((token >> SLOT_SHIFT) as Slot, token & (EXIT_WAIT - 1))
+/// Returns the token of a process that waits for a claim.
+pub fn of_waiter(slot: Slot, place: Place) -> Key {
+    Key::from(slot) << SLOT_SHIFT | WAITER | (place % EXIT_WAIT)
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Watched {
+    Session(SessionKey),
+    Waiter(Place),
+}
+
+/// Returns the slot, and what the token stands for in that slot's engine.
+pub fn split(token: Key) -> (Slot, Watched) {
+    let number = token % EXIT_WAIT;
+    let watched =
+        if token & WAITER == 0 { Watched::Session(number) } else { Watched::Waiter(number) };
+    ((token >> SLOT_SHIFT) as Slot, watched)
 }
 
 #[test]
-fn both_tokens_lead_back_to_their_session() {
-    for (slot, key) in [(0, 1), (SLOT_LIMIT - 1, EXIT_WAIT - 1)] {
-        let tokens = Tokens::new(slot, key);
+fn each_token_leads_back_to_what_it_stands_for() {
+    for (slot, number) in [(0, 1), (SLOT_LIMIT - 1, EXIT_WAIT - 1)] {
+        let tokens = Tokens::new(slot, number);
         assert_ne!(tokens.session, tokens.exit_wait);
-        assert_eq!(split(tokens.session), (slot, key));
-        assert_eq!(split(tokens.exit_wait), (slot, key));
+        assert_eq!(split(tokens.session), (slot, Watched::Session(number)));
+        assert_eq!(split(tokens.exit_wait), (slot, Watched::Session(number)));
+        assert_eq!(split(of_waiter(slot, number)), (slot, Watched::Waiter(number)));
     }
 }

@@ -90,6 +90,7 @@ impl Worker {
         if self.tools.threads.pool.is_abandoned() {
             for driver in self.drivers.values_mut() {
                 driver.watches.remove_all(&mut self.tools.watcher);
+                driver.waiters.unwatch_all(&mut self.tools.watcher);
             }
         }
         self.tools.inbox.close();
@@ -132,9 +133,9 @@ impl Worker {
 
     fn serve_reports(&mut self) {
         for report in self.tools.inbox.reports.take_all() {
-            let (slot, key) = token::split(report.key);
+            let (slot, watched) = token::split(report.key);
             if let Some(driver) = self.drivers.get_mut(&slot) {
-                driver.take_report(key, &report, &mut self.tools);
+                driver.take_report(watched, &report, &mut self.tools);
             }
         }
         if self.tools.inbox.reports.take_overflowed() {
@@ -224,6 +225,11 @@ impl Worker {
                 Some((driver, tools)) => driver.take_request(request, responder, tools),
                 None => responder.respond(Err(Refusal::Stalled)),
             },
+            Message::CallerLeft(uid, request) => {
+                if let Some((driver, tools)) = self.driver_of(uid) {
+                    driver.cancel_if_abandoned(request, tools);
+                }
+            }
             Message::Stop { withdraw } => {
                 self.is_stopping = true;
                 self.feed_all(|| Input::Stop { withdraw });

@@ -12,11 +12,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use parking_lot::Condvar;
 use presenced_api::{About, Event, ExitCause, State, Time, View, label};
-use presenced_core::Withdrawal;
+use presenced_core::{Place, Withdrawal};
 use tokio::sync::watch;
 
 use super::{
-    Row,
+    Row, WITHDRAWN, WaiterRow,
     metrics::Metrics,
     queue::{Batch, Destination, Entry, EventLine, Queue},
     table::Table,
@@ -81,7 +81,7 @@ impl LockedEventStore {
     /// Logs an event that changes no session.
     pub fn note(&mut self, about: Option<&About>, event: &Event) {
         let event = self.number(about, event);
-        self.enqueue(Entry { event: Some(event), row: None, is_ending: false });
+        self.enqueue(Entry { event: Some(event), ..Entry::default() });
     }
 
     /// Stores a change to a session that has no event of its own.
@@ -91,6 +91,13 @@ impl LockedEventStore {
             self.edits += 1;
         }
         self.store(row, None, false)
+    }
+
+    /// Stores a waiter for a claim, or with `None` that it has left the queue. There is no event for that.
+    pub fn set_waiter(&mut self, uid: u32, place: Place, row: Option<Arc<WaiterRow>>) {
+        if self.table.set_waiter((uid, place), row.clone()) {
+            self.enqueue(Entry { waiter: Some(((uid, place), row)), ..Entry::default() });
+        }
     }
 
     /// Ends a session that no worker will look at again.
@@ -103,7 +110,7 @@ impl LockedEventStore {
         }
         row.session = View {
             state: State::Dead,
-            reason: Some("withdrawn".into()),
+            reason: Some(WITHDRAWN.into()),
             since: Time::now(),
             unresponsive: None,
             ..row.session
@@ -212,7 +219,7 @@ impl LockedEventStore {
     fn store(&mut self, row: Row, event: Option<EventLine>, is_ending: bool) -> Arc<Row> {
         let row = Arc::new(row);
         self.table.put(row.clone());
-        self.enqueue(Entry { event, row: Some(row.clone()), is_ending });
+        self.enqueue(Entry { event, row: Some(row.clone()), is_ending, waiter: None });
         if row.memory.finished.is_some() {
             self.wake_upkeep.notify_one();
         }

@@ -36,6 +36,7 @@ pub mod exit;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod last_holders;
 mod locked;
 pub mod log;
 mod metrics;
@@ -66,7 +67,7 @@ pub use locked::LockedEventStore;
 use parking_lot::{Mutex, MutexGuard};
 pub use reader::Reader;
 pub use reservation::stored_log_id;
-pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row};
+pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row, WITHDRAWN, WaiterRow};
 use tokio::sync::watch;
 pub use words::Reason;
 

@@ -12,8 +12,9 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Condvar;
+use presenced_core::Place;
 
-use super::{Row, session_file::OpenFile};
+use super::{Row, WaiterRow, session_file::OpenFile};
 
 /// The most memory that the queued entries may take.
 pub const QUEUE_BYTES: usize = 64 << 20;
@@ -30,12 +31,18 @@ pub struct EventLine {
     pub line: Bytes,
 }
 
-/// One change: an event, a session's new row, or both.
+/// A uid, and a place in that user's queue for claims.
+pub type WaiterKey = (u32, Place);
+
+/// One change: an event, a session's new row, both of those, or a waiter's new row.
+#[derive(Default)]
 pub struct Entry {
     pub event: Option<EventLine>,
     pub row: Option<Arc<Row>>,
     /// The event ends the row's session, so it may use the room that is reserved for a full disk.
     pub is_ending: bool,
+    /// A waiter that has no row has left the queue.
+    pub waiter: Option<(WaiterKey, Option<Arc<WaiterRow>>)>,
 }
 
 impl Entry {
@@ -48,6 +55,7 @@ impl Entry {
             Some(row) if row.session.meta.is_some() && line == 0 => ROW_BYTES + LARGEST_META,
             // An event repeats its row's `meta` and paths, so its length stands for theirs.
             Some(_) => ROW_BYTES + line,
+            None if matches!(self.waiter, Some((_, Some(_)))) => ROW_BYTES + LARGEST_META,
             None => 0,
         };
         size_of::<Self>() + line + row

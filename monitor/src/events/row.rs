@@ -1,15 +1,21 @@
-//! One session, as the event store's table holds it and `sessions.jsonl` stores it.
+//! One session, or one waiter for a claim, as the event store's table holds it and `sessions.jsonl`
+//! stores it.
 //!
 //! Workers make a new `Row` for each change. The field names are part of the stored format.
 
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use presenced_api::{
-    ExitCause, Time, View,
+    ExitCause, Time, View, Waiter,
     text::{BytePath, StoredPath},
 };
-use presenced_core::{FileVersion, Inheritance, Kind, Process, SocketId};
+use presenced_core::{
+    ClaimWaiter, Exclusion, FileVersion, Inheritance, Kind, PidView, Process, SocketId,
+};
 use serde::{Deserialize, Serialize};
+
+/// The `reason` of a session that has ended with no proof of death.
+pub const WITHDRAWN: &str = "withdrawn";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {
@@ -57,6 +63,12 @@ pub struct Memory {
     pub finished: Option<Box<Time>>,
 }
 
+impl Memory {
+    pub fn exclusion(&self) -> Exclusion {
+        self.terms.as_ref().map(|terms| terms.exclusion).unwrap_or_default()
+    }
+}
+
 /// The options of a claim. They are stored only if it has any.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClaimTerms {
@@ -74,6 +86,22 @@ pub struct ClaimTerms {
     /// Whether its owner's tree of processes is followed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tree: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exclusion: Exclusion,
+    /// It ended before its claimant was told of it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was_unused: bool,
+}
+
+/// A process that has a place in the queue for a claim.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct WaiterRow {
+    pub uid: u32,
+    pub waiter: ClaimWaiter,
+    /// The boot and the namespaces in which its process has its meaning.
+    pub view: PidView,
+    /// What the API shows.
+    pub shown: Waiter,
 }
 
 /// The process that owns a session.
@@ -84,15 +112,15 @@ pub struct KnownOwner {
     pub boot: u64,
     pub pid_namespace: u64,
     /// What the monitor's time namespace added to the start time in `process`.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub boottime_offset_ns: i64,
     /// Whether the process is another user's. If so, the session's user is told nothing about it.
     pub foreign: bool,
     pub cgroup: Option<Arc<str>>,
 }
 
-fn is_zero(number: &i64) -> bool {
-    *number == 0
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -27,8 +27,9 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Row, files,
-    queue::{Entry, EventLine},
+    Row, WaiterRow, files,
+    last_holders::EndedClaim,
+    queue::{Entry, EventLine, WaiterKey},
     table::{Snapshot, Table, TableSize},
 };
 use crate::sys::dir::is_still_at;
@@ -51,7 +52,8 @@ const SHRINK_SLACK: u64 = 64 << 10;
 /// A rewrite that only shrinks the file comes at most this often.
 const SHRINK_PERIOD: Duration = Duration::from_secs(60);
 
-/// One line of the file. It has `v`, `row` and perhaps `event`, `lineage`, or `ended`.
+/// One line of the file. It has one of these fields, except that `row` may come with `event`. An
+/// earlier release passes over a line whose field it does not know.
 #[derive(Default, Serialize, Deserialize)]
 struct Line<'a> {
     /// The format version, on the first line.
@@ -68,12 +70,25 @@ struct Line<'a> {
     /// The generation of a session that ended while the disk was full, and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     ended: Option<(u64, Option<Arc<str>>)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waiter: Option<Arc<WaiterRow>>,
+    /// This waiter has left the queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    left: Option<WaiterKey>,
+    /// Only a snapshot has these. Until the next one, they follow from the rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_holder: Option<Arc<EndedClaim>>,
 }
 
 impl<'a> Line<'a> {
     fn of_row(row: &'a Row, event: Option<&'a EventLine>) -> Self {
         let event = event.map(|event| String::from_utf8_lossy(&event.line));
         Self { row: Some(Cow::Borrowed(row)), event, ..Self::default() }
+    }
+
+    fn of_waiter(key: WaiterKey, row: Option<Arc<WaiterRow>>) -> Self {
+        let left = if row.is_none() { Some(key) } else { None };
+        Self { waiter: row, left, ..Self::default() }
     }
 
     fn write_to(&self, mut out: impl Write) -> io::Result<()> {
@@ -187,6 +202,7 @@ pub struct SessionFile {
 struct Rewrite {
     /// The rows that have changed since it began, by generation. They are added to the snapshot.
     changed: BTreeMap<u64, Arc<Row>>,
+    changed_waiters: BTreeMap<WaiterKey, Option<Arc<WaiterRow>>>,
     /// Some changes never reached `changed`, so the new file will be incomplete too.
     has_missed_changes: bool,
 }
@@ -214,12 +230,20 @@ impl SessionFile {
         let unlogged = contents.events_after(logged_seq);
         let last_generation = contents.rows.keys().next_back().copied().unwrap_or(0);
         files::check_seq(last_generation, "generation", &path)?;
+        let last_place = contents.waiters.keys().map(|(_, place)| *place).max().unwrap_or(0);
+        files::check_seq(last_place, "place", &path)?;
         files::check_seq(unlogged.last().map_or(0, |event| event.seq), "seq", &path)?;
 
         // The table forgets finished sessions in the order in which it is given them.
         let mut rows: Vec<_> = contents.rows.into_values().map(Arc::new).collect();
         rows.sort_by_key(|row| row.memory.finished.as_deref().copied());
-        table.restore(Snapshot { rows, forgotten_ids: contents.forgotten_ids, forgotten: 0 });
+        table.restore(Snapshot {
+            rows,
+            forgotten_ids: contents.forgotten_ids,
+            waiters: contents.waiters.into_values().collect(),
+            last_holders: contents.last_holders,
+            forgotten: 0,
+        });
 
         // The old file must take endings even if the disk has no room for the rewrite.
         if let Ok(file) = files::open_for_appending(&path)
@@ -257,6 +281,12 @@ impl SessionFile {
     ) -> io::Result<()> {
         let mut lines = Vec::new();
         for entry in entries {
+            if let Some((key, row)) = &entry.waiter {
+                if let Some(rewrite) = &mut self.rewrite {
+                    rewrite.changed_waiters.insert(*key, row.clone());
+                }
+                lines.push(Line::of_waiter(*key, row.clone()));
+            }
             let Some(row) = &entry.row else { continue };
             if let Some(rewrite) = &mut self.rewrite {
                 rewrite.changed.insert(row.session.generation, row.clone());
@@ -316,8 +346,11 @@ impl SessionFile {
     ) -> io::Result<Option<File>> {
         let rewrite = self.rewrite.take().expect("a snapshot is written only for a rewrite");
         let installed = snapshot.and_then(|mut new| {
-            let lines: Vec<_> =
+            let mut lines: Vec<_> =
                 rewrite.changed.values().map(|row| Line::of_row(row, None)).collect();
+            for (key, row) in &rewrite.changed_waiters {
+                lines.push(Line::of_waiter(*key, row.clone()));
+            }
             new.append_rows(&lines, sessions)?;
             fs::rename(self.new_path(), &self.path)?;
             Ok(new)
@@ -358,6 +391,12 @@ pub fn write_snapshot(path: &Path, snapshot: Snapshot) -> io::Result<OpenFile> {
     }
     out.flush()?;
     let row_bytes = out.get_ref().metadata()?.len();
+    for row in snapshot.waiters {
+        Line { waiter: Some(row), ..Line::default() }.write_to(&mut out)?;
+    }
+    for claim in snapshot.last_holders {
+        Line { last_holder: Some(claim), ..Line::default() }.write_to(&mut out)?;
+    }
     for id in snapshot.forgotten_ids {
         Line { forgotten_id: Some(id), ..Line::default() }.write_to(&mut out)?;
     }
@@ -379,6 +418,8 @@ struct Contents {
     /// Each session's latest row, by generation.
     rows: BTreeMap<u64, Row>,
     forgotten_ids: Vec<(u64, u64)>,
+    waiters: BTreeMap<WaiterKey, Arc<WaiterRow>>,
+    last_holders: Vec<Arc<EndedClaim>>,
     /// The last `ENTRIES_PER_WRITE` events, oldest first.
     last_events: VecDeque<String>,
     /// The file's length, without the torn last line that a crash can leave.
@@ -420,6 +461,13 @@ impl Contents {
         if let Some(id) = line.forgotten_id {
             self.forgotten_ids.push(id);
         }
+        if let Some(row) = line.waiter {
+            self.waiters.insert((row.uid, row.waiter.place), row);
+        }
+        if let Some(key) = line.left {
+            self.waiters.remove(&key);
+        }
+        self.last_holders.extend(line.last_holder);
         if let Some(event) = line.event {
             if self.last_events.len() == ENTRIES_PER_WRITE {
                 self.last_events.pop_front();

@@ -2,12 +2,13 @@
 //!
 //! The API answers from it, and a worker that starts finds its stored sessions in it. An ended
 //! session stays for ten minutes. After that only its id and generation are kept, so that the next
-//! session with that id can name its predecessor.
+//! session with that id can name its predecessor. The table also has the waiters for claims, and each
+//! claim's last holder.
 
 use std::{
     borrow::Borrow,
     cmp::Ordering,
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     num::NonZeroU64,
     ops::Bound::{Included, Unbounded},
     sync::Arc,
@@ -16,7 +17,11 @@ use std::{
 
 use presenced_api::{View, text::digest};
 
-use super::Row;
+use super::{
+    Row, WaiterRow,
+    last_holders::{EndedClaim, LastHolders},
+    queue::WaiterKey,
+};
 
 /// At least this many ids of forgotten sessions are kept, and at most twice as many.
 const FORGOTTEN_IDS: usize = 50_000;
@@ -90,12 +95,16 @@ pub struct Table {
     forgotten_ids: HashMap<u64, u64>,
     /// How many sessions have been forgotten since the start.
     forgotten: u64,
+    waiters: BTreeMap<WaiterKey, Arc<WaiterRow>>,
+    pub last_holders: LastHolders,
 }
 
 /// A copy of the table, which is what `sessions.jsonl` stores.
 pub struct Snapshot {
     pub rows: Vec<Arc<Row>>,
     pub forgotten_ids: Vec<(u64, u64)>,
+    pub waiters: Vec<Arc<WaiterRow>>,
+    pub last_holders: Vec<Arc<EndedClaim>>,
     /// How many sessions had been forgotten since the start.
     pub forgotten: u64,
 }
@@ -103,6 +112,7 @@ pub struct Snapshot {
 /// The counts from which the writer decides whether `sessions.jsonl` is worth compacting.
 #[derive(Clone, Copy)]
 pub struct TableSize {
+    /// This counts the sessions, the waiters and the last holders.
     pub rows: u64,
     pub forgotten_ids: u64,
     /// How many sessions have been forgotten since the start.
@@ -172,16 +182,40 @@ impl Table {
         self.rows.get::<dyn Keyed>(view).map(|entry| &entry.0)
     }
 
-    /// Returns the generation of the last session that had the same user and name.
+    /// Returns the generation of the last session that had the same user and name, and the same slot.
     pub fn predecessor(&self, view: &View) -> Option<NonZeroU64> {
+        if let Some(slot) = view.slot {
+            return NonZeroU64::new(
+                self.last_holders.of_slot(view.uid, &view.id, slot)?.generation,
+            );
+        }
         let latest_row = self.generations(view.uid, &view.registry, &view.id).next_back();
         let in_table = latest_row.map(|row| row.session.generation);
         let forgotten = self.forgotten_ids.get(&name_digest(view)).copied();
         in_table.max(forgotten).and_then(NonZeroU64::new)
     }
 
+    /// Returns one user's waiters for claims, or for `None` everyone's, in the order of their arrival.
+    pub fn waiters(&self, user: Option<u32>) -> impl Iterator<Item = &Arc<WaiterRow>> {
+        let first = (user.unwrap_or(0), 0);
+        let last = (user.unwrap_or(u32::MAX), u64::MAX);
+        self.waiters.range(first..=last).map(|(_, row)| row)
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_waiter(&mut self, key: WaiterKey, row: Option<Arc<WaiterRow>>) -> bool {
+        let earlier = match &row {
+            Some(row) => self.waiters.insert(key, row.clone()),
+            None => self.waiters.remove(&key),
+        };
+        earlier != row
+    }
+
     /// Adds a session's row, or replaces its earlier one.
     pub(super) fn put(&mut self, row: Arc<Row>) {
+        if let Some(claim) = EndedClaim::of(&row) {
+            self.last_holders.add(Arc::new(claim));
+        }
         let earlier = self.rows.replace(Entry(row.clone()));
         let was_finished = earlier.is_some_and(|Entry(row)| row.memory.finished.is_some());
         if let Some(finished) = &row.memory.finished
@@ -235,7 +269,7 @@ impl Table {
 
     pub(super) fn size(&self) -> TableSize {
         TableSize {
-            rows: self.rows.len() as u64,
+            rows: (self.rows.len() + self.waiters.len() + self.last_holders.len()) as u64,
             forgotten_ids: self.forgotten_ids.len() as u64,
             forgotten: self.forgotten,
         }
@@ -245,6 +279,8 @@ impl Table {
         Snapshot {
             rows: self.rows(None).cloned().collect(),
             forgotten_ids: self.forgotten_ids.iter().map(|(name, last)| (*name, *last)).collect(),
+            waiters: self.waiters.values().cloned().collect(),
+            last_holders: self.last_holders.all().cloned().collect(),
             forgotten: self.forgotten,
         }
     }
@@ -252,6 +288,12 @@ impl Table {
     /// Adds what an earlier run stored.
     pub(super) fn restore(&mut self, snapshot: Snapshot) {
         self.forgotten_ids.extend(snapshot.forgotten_ids);
+        for row in snapshot.waiters {
+            self.waiters.insert((row.uid, row.waiter.place), row);
+        }
+        for claim in snapshot.last_holders {
+            self.last_holders.add(claim);
+        }
         for row in snapshot.rows {
             self.put(row);
         }

@@ -12,17 +12,18 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use presenced_api::{Actor, Time, View};
+use presenced_api::{Actor, Time, request::ReleaseQuery};
+use presenced_core::ClaimWait;
 use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
-    catch_up::{Depth, RegistryThreads},
+    catch_up::{Depth, RegistryThreads, unless_stalled},
     config::{Registry, Settings},
     dir_watcher::{self, DirWatcher},
     driver::{self, Services},
     pool::{
-        ClaimRequest, Delivery, Explanation, Health, Located, Pool, Refusal, Request, Success,
-        WatchConfig,
+        ClaimRequest, Claimed, Delivery, Explanation, Health, Located, Pool, Postponed, Refusal,
+        Request, Success, WatchConfig,
     },
     registry::plan::Plan,
 };
@@ -173,16 +174,54 @@ impl Handle {
         self.ask_existing(uid, Request::Reap(id, operator)).await
     }
 
-    /// Returns the claim's session, and whether it is new.
-    pub async fn claim(&self, uid: u32, request: ClaimRequest) -> Result<(View, bool), Refusal> {
-        match self.threads.ask(uid, Request::Claim(Box::new(request)), Delivery::Always).await? {
-            Some(Success::Claimed { view, is_new }) => Ok((*view, is_new)),
+    /// Asks for a claim. Unless `may_wait`, a request that would have to wait in the queue is refused.
+    pub async fn claim(
+        &self,
+        uid: u32,
+        request: ClaimRequest,
+        may_wait: bool,
+    ) -> Result<Claimed, Refusal> {
+        let wait = request.wait;
+        let request = Request::Claim(Box::new(request));
+        let mut success = self.threads.ask(uid, request, Delivery::Always).await?;
+        if let Some(Success::Postponed(mut postponed)) = success {
+            if !may_wait {
+                return Err(Refusal::TooManyWaiters);
+            }
+            // The worker keeps the timeout. Looking for a stall before that would wake every waiter.
+            let limit = if let ClaimWait::Yes(Some(limit)) = wait { limit } else { Duration::MAX };
+            let response = match timeout(limit, postponed.response()).await {
+                Ok(response) => response,
+                Err(_) => {
+                    unless_stalled(|| self.is_stalled(Some(uid)), postponed.response()).await?
+                }
+            };
+            success = Some(response?);
+        }
+        match success {
+            Some(Success::Claimed(claimed)) => Ok(*claimed),
             _ => unreachable!("a worker answers a claim with a session or a refusal"),
         }
     }
 
-    pub async fn release(&self, id: Arc<str>, uid: u32, generation: u64) -> Result<(), Refusal> {
-        self.ask_existing(uid, Request::Release { id, generation }).await
+    /// Says that the process `caller` waits for the ending of this claim's holder. If it has just been
+    /// refused the claim, it has a place in the queue for as long as the result is kept.
+    pub async fn stand_by(&self, id: Arc<str>, uid: u32, caller: u32) -> Option<Postponed> {
+        let request = Request::StandBy { id, caller };
+        match self.threads.ask(uid, request, Delivery::IfUserHasWorker).await {
+            Ok(Some(Success::Postponed(postponed))) => Some(postponed),
+            _ => None,
+        }
+    }
+
+    pub async fn release(
+        &self,
+        id: Arc<str>,
+        uid: u32,
+        which: ReleaseQuery,
+        caller: Option<u32>,
+    ) -> Result<(), Refusal> {
+        self.ask_existing(uid, Request::Release { id, which, caller }).await
     }
 
     /// Sends a request about a session that must exist already.

@@ -1,18 +1,23 @@
 //! Every message that a worker can be sent, and the responses to those that are requests.
 //!
 //! A *worker* is a thread that judges one user's files, and its *engine* is the part of it that
-//! decides. A *claim* is a name that one process holds until it exits.
+//! decides. A *claim* is a name or a path that a process holds until it exits.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use presenced_api::{Actor, Meta, View, request::Proxy};
+use presenced_api::{
+    Actor, LastHolder, Meta, View,
+    request::{Proxy, ReleaseQuery},
+};
 use presenced_core::{
-    Answer, CarryOver, FileKind, FilePath, Process, QueryId, ReapRefusal, Role, SessionKey,
+    Answer, CarryOver, ClaimWait, Exclusion, FileKind, FilePath, Process, QueryId, ReapRefusal,
+    RequestId, Role, SessionKey,
 };
 use rustix::io::Errno;
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
+use super::Postponed;
 use crate::{registry::tree::Change, sys::dir::DirEntryId};
 
 /// Where a variant has a uid, the message is for that user's engine.
@@ -47,6 +52,8 @@ pub enum Message {
     /// A background thread has answered some of the engines' queries.
     Answers(Vec<Answered>),
     Request(u32, Request, Responder),
+    /// The caller of this postponed request has left.
+    CallerLeft(u32, RequestId),
     /// With `withdraw`, the registry is no longer watched. Otherwise the whole monitor is stopping.
     Stop {
         withdraw: bool,
@@ -90,9 +97,16 @@ pub enum Request {
     /// Remove the files of the sessions with this id, on the order of this operator.
     Reap(Arc<str>, Actor),
     Claim(Box<ClaimRequest>),
+    /// The process with this pid waits for the ending of a claim's holder, and may be a standby.
+    StandBy {
+        id: Arc<str>,
+        caller: u32,
+    },
+    /// `caller` is the pid of the process that asks, if that is in our pid namespace.
     Release {
         id: Arc<str>,
-        generation: u64,
+        which: ReleaseQuery,
+        caller: Option<u32>,
     },
 }
 
@@ -110,6 +124,16 @@ pub struct ClaimRequest {
     /// The caller acts for this process of another user, which then counts as the caller.
     pub proxy: Option<Proxy>,
     pub tree: Option<bool>,
+    pub exclusion: Exclusion,
+    pub wait: ClaimWait,
+    /// The name to show for the holder until it changes its own.
+    pub comm: Option<Arc<str>>,
+}
+
+pub struct Claimed {
+    pub view: View,
+    pub is_new: bool,
+    pub last_holder: Option<LastHolder>,
 }
 
 /// What one registry makes of a file, as `GET /v1/explain` shows it.
@@ -157,7 +181,9 @@ pub type Response = Result<Success, Refusal>;
 
 pub enum Success {
     Done,
-    Claimed { view: Box<View>, is_new: bool },
+    Claimed(Box<Claimed>),
+    /// The request waits in the queue for a claim, and its real response comes through this.
+    Postponed(Postponed),
     Explained(Vec<Explanation>),
 }
 
@@ -172,6 +198,14 @@ pub enum Refusal {
     NotFound,
     /// This other session holds the claim.
     Held(Box<View>),
+    /// The wait has timed out while the claim was being kept for a waiter that has yet to ask again.
+    KeptForWaiter,
+    /// The claim has this number of slots, and the request gives another.
+    SlotsDiffer(u16),
+    /// A release names no holder, and there are several.
+    SeveralHolders,
+    /// The request would have to wait, and too many do already.
+    TooManyWaiters,
     NoSuchProcess,
     OtherUsersProcess,
     /// The descriptor that `inherit` names is no UNIX socket.

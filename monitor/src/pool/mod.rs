@@ -8,6 +8,7 @@ mod early_exits;
 mod health;
 mod inbox;
 mod message;
+mod postponed;
 mod progress;
 
 use std::{
@@ -25,9 +26,10 @@ pub use self::{
     health::Health,
     inbox::Inbox,
     message::{
-        Answered, ClaimRequest, Explanation, Located, Message, Refusal, Request, Responder,
-        Response, Success,
+        Answered, ClaimRequest, Claimed, Explanation, Located, Message, Refusal, Request,
+        Responder, Response, Success,
     },
+    postponed::Postponed,
     progress::{Progress, STALL, is_making_progress},
 };
 use crate::{

@@ -6,10 +6,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     os::fd::OwnedFd,
-    sync::{
-        LazyLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
 };
 
 use presenced_core::Process;
@@ -20,19 +16,13 @@ use rustix::{
         poll,
     },
     io::{Errno, Result},
-    process::{Resource, getrlimit},
 };
 
 use super::Key;
-use crate::{evidence::process::open_pidfd, sys::raw};
-
-/// All workers together may hold this many pidfds, which leaves descriptors for checks and for the API.
-static LIMIT: LazyLock<u64> = LazyLock::new(|| {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors - (descriptors / 2).min(5000)
-});
-/// All workers together hold this many now.
-static OPEN: AtomicU64 = AtomicU64::new(0);
+use crate::{
+    evidence::process::open_pidfd,
+    sys::{descriptors::Permit, raw},
+};
 
 /// A pidfd's epoll token names its process. The start time is in this many low bits, and the pid is
 /// above them. No pid is 0, so the `Watcher` can use small tokens for its other descriptors.
@@ -40,7 +30,7 @@ const START_BITS: u32 = 41;
 
 #[derive(Default)]
 pub struct Pidfds {
-    by_process: BTreeMap<Process, OwnedFd>,
+    by_process: BTreeMap<Process, (OwnedFd, Permit)>,
     watches: BTreeSet<(Process, Key)>,
 }
 
@@ -49,16 +39,13 @@ impl Pidfds {
     /// `ESRCH` means that the process has been reaped already.
     pub fn add(&mut self, key: Key, process: Process, epoll: &OwnedFd) -> Result<()> {
         if let Entry::Vacant(entry) = self.by_process.entry(process) {
-            if OPEN.load(Relaxed) >= *LIMIT {
-                return Err(Errno::MFILE);
-            }
+            let permit = Permit::take().ok_or(Errno::MFILE)?;
             let pidfd = open_pidfd(process.pid)?;
             let token = EventData::new_u64((u64::from(process.pid) << START_BITS) | process.start);
             // One shot would not do: an `exec` by a thread can make a pidfd readable for an instant,
             // and the real exit must still be reported after that.
             epoll::add(epoll, &pidfd, token, EventFlags::IN | EventFlags::ET)?;
-            OPEN.fetch_add(1, Relaxed);
-            entry.insert(pidfd);
+            entry.insert((pidfd, permit));
         }
         self.watches.insert((process, key));
         Ok(())
@@ -66,9 +53,8 @@ impl Pidfds {
 
     pub fn remove(&mut self, key: Key, process: Process) {
         self.watches.remove(&(process, key));
-        let is_unused = self.keys_of(process).next().is_none();
-        if is_unused && self.by_process.remove(&process).is_some() {
-            OPEN.fetch_sub(1, Relaxed);
+        if self.keys_of(process).next().is_none() {
+            self.by_process.remove(&process);
         }
     }
 
@@ -81,22 +67,17 @@ impl Pidfds {
 
     /// Whether there is a pidfd for `process`, and it is readable now.
     pub fn is_readable(&self, process: Process) -> bool {
-        let Some(pidfd) = self.by_process.get(&process) else { return false };
+        let Some((pidfd, _)) = self.by_process.get(&process) else { return false };
         poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Returns the wait status of a process that has been reaped, if its pidfd has kept it.
     pub fn exit_status(&self, process: Process) -> Option<u32> {
-        raw::pidfd_exit_status(self.by_process.get(&process)?)
+        let (pidfd, _) = self.by_process.get(&process)?;
+        raw::pidfd_exit_status(pidfd)
     }
 
     fn keys_of(&self, process: Process) -> impl Iterator<Item = Key> {
         self.watches.range((process, 0)..=(process, Key::MAX)).map(|(_, key)| *key)
-    }
-}
-
-impl Drop for Pidfds {
-    fn drop(&mut self) {
-        OPEN.fetch_sub(self.by_process.len() as u64, Relaxed);
     }
 }

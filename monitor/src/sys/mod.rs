@@ -1,6 +1,7 @@
 //! Wrappers for the system calls that need more care than one line. Every other module of the monitor
 //! may use them, and they use none of those. All of the monitor's `unsafe` is in [`raw`].
 
+pub mod descriptors;
 pub mod diag;
 pub mod dir;
 mod groups;

@@ -35,7 +35,7 @@ const ETCD: &str = "etcd: watcher told";
 const CLOSED: &str = "presenced: record gone after a close";
 
 /// This pause before a kill lets the victim's start-up threads come to rest.
-const SETTLE: Duration = Duration::from_millis(30);
+pub const SETTLE: Duration = Duration::from_millis(30);
 /// etcd gets few samples, because each takes two seconds.
 const ETCD_SAMPLES: usize = 5;
 

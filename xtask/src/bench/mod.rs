@@ -4,6 +4,7 @@
 //! are called its peers. Each part of the benchmark has a module, and prints a Markdown table for
 //! `docs/performance.md`.
 
+mod claims;
 mod cost;
 mod dbus;
 mod delay;
@@ -54,6 +55,7 @@ enum Part {
     Isolation,
     Cost,
     Forks,
+    Claims,
     Fleet,
 }
 
@@ -141,6 +143,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     }
     if wanted(Part::Forks) {
         forks::measure(&binary, &mut scores)?;
+    }
+    if wanted(Part::Claims) {
+        claims::measure(&binary, args.samples, &mut scores)?;
     }
     if wanted(Part::Fleet) {
         fleet::measure(&binary, &crate::product::fleet_binary(sh)?, args.samples, &mut scores)?;

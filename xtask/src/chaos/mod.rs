@@ -3,8 +3,9 @@
 //! Processes of several users bind, lock, fork, close, exit and replace each other, while an operator
 //! reaps, and the monitor is killed or stopped and restarted. What really happened is written down, and
 //! at the end `judge.rs` compares the monitor's event log with it. A second part, in `trees/`, does the
-//! same for the processes that sessions start.
+//! same for the processes that sessions start, and a third, in `claims/`, for claims.
 
+pub mod claims;
 mod judge;
 mod locks;
 mod operator;
@@ -53,6 +54,9 @@ pub struct Args {
     /// How many sessions grow trees of processes, in the second part
     #[arg(long, default_value_t = 1000)]
     trees: usize,
+    /// How many claims are granted, in the third part
+    #[arg(long, default_value_t = 100_000)]
+    grants: usize,
     /// The seed for the random choices. It does not fix the timing
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -88,7 +92,8 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let sources = args.sources.clone().map_or_else(|| source_choices(&binary), |given| vec![given]);
     println!("users: {}", users().len());
     run_with_files(&binary, &args, sources.clone())?;
-    trees::run(&binary, &args, sources)
+    trees::run(&binary, &args, sources.clone())?;
+    claims::run(&binary, &args, sources)
 }
 
 /// Returns the values for `--sources` that work on this host.

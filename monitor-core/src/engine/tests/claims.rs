@@ -2,10 +2,10 @@
 
 use alloc::{format, string::String};
 
-use super::{config, restore, restored, stored};
+use super::{config, restored};
 use crate::{
-    ClaimRequest, Claimant, Config, Inheritance, InheritedSocket, Kind, Process, Reply, SessionKey,
-    StoredFacts, StoredSession, StoredState,
+    ClaimRequest, ClaimWait, Claimant, Config, Exclusion, Inheritance, InheritedSocket, Kind,
+    Process, Releaser, Reply, SessionKey, StoredFacts,
     engine::{
         claims::Claims,
         requests::{Context, Next},
@@ -18,40 +18,80 @@ use crate::{
 const SOCKET: InheritedSocket = InheritedSocket { socket: 1, namespace: 1 };
 const HOLDER: SessionKey = 1;
 
+const TWO_SLOTS: Exclusion = Exclusion { slots: Some(2), is_path: false, ticket: None };
+
 fn request() -> ClaimRequest {
-    ClaimRequest { id: "a".into(), endpoint: None, has_heartbeat: false }
-}
-
-fn claimant(process: Process) -> Claimant {
-    Claimant { process, inherited_socket: None, changes_details: false, can_store: true }
-}
-
-/// Returns a table in which `OWNER` holds the claim `a`.
-fn held(inheritance: Option<Inheritance>) -> SessionTable {
-    let mut table = SessionTable::default();
-    table.add(restored(Kind::Claim, "", StoredFacts { inheritance, ..StoredFacts::default() }));
-    table
-}
-
-fn in_words(next: Next) -> String {
-    match next {
-        Next::Reply(reply) => format!("{reply:?}"),
-        Next::CatchUp => "renewed".into(),
-        Next::Wait => "granted".into(),
+    ClaimRequest {
+        id: "a".into(),
+        exclusion: Exclusion::default(),
+        wait: ClaimWait::No,
+        endpoint: None,
+        has_heartbeat: false,
     }
 }
 
-fn decide(mut table: SessionTable, request: &ClaimRequest, claimant: Claimant) -> String {
+fn claimant(process: Process) -> Claimant {
+    Claimant {
+        process,
+        sender: process,
+        inherited_socket: None,
+        changes_details: false,
+        can_store: true,
+    }
+}
+
+struct Holders {
+    claims: Claims,
+    table: SessionTable,
+}
+
+fn free() -> Holders {
+    Holders { claims: Claims::new(UID), table: SessionTable::default() }
+}
+
+impl Holders {
+    /// Has `OWNER` hold the claim `a`.
+    fn with(mut self, exclusion: Exclusion, inheritance: Option<Inheritance>) -> Self {
+        let facts = StoredFacts { inheritance, ..StoredFacts::default() };
+        let key = self.table.add(restored(Kind::Claim, "", facts));
+        self.claims.restore_holder(key, self.table.get(key).unwrap(), exclusion, key as u16 - 1);
+        self
+    }
+
+    fn release(mut self, name: &str, releaser: Releaser) -> Reply {
+        let cx = Context {
+            config: &config(),
+            table: &mut self.table,
+            scheduler: &mut Scheduler::default(),
+        };
+        let Next::Reply(reply) = self.claims.release(name, releaser, cx) else {
+            panic!("a release is answered at once");
+        };
+        reply
+    }
+}
+
+fn held(inheritance: Option<Inheritance>) -> Holders {
+    free().with(Exclusion::default(), inheritance)
+}
+
+fn decide(mut holders: Holders, request: &ClaimRequest, claimant: Claimant) -> String {
     let config = Config { session_limit: 1, ..config() };
-    let cx = Context { config: &config, table: &mut table, scheduler: &mut Scheduler::default() };
-    in_words(Claims::new(UID).decide(1, request, claimant, cx))
+    let scheduler = &mut Scheduler::default();
+    let cx = Context { config: &config, table: &mut holders.table, scheduler };
+    match holders.claims.decide(1, request, claimant, cx) {
+        Next::Reply(reply) => format!("{reply:?}"),
+        Next::CatchUp => "renewed".into(),
+        Next::Wait => "granted".into(),
+        Next::Check(key) => format!("checks {key}"),
+    }
 }
 
 #[test]
 fn a_free_claim_is_granted_only_if_there_is_room_and_it_can_be_stored() {
-    assert_eq!(decide(SessionTable::default(), &request(), claimant(OTHER)), "granted");
+    assert_eq!(decide(free(), &request(), claimant(OTHER)), "granted");
     let no_disk = Claimant { can_store: false, ..claimant(OTHER) };
-    assert_eq!(decide(SessionTable::default(), &request(), no_disk), "NotStored");
+    assert_eq!(decide(free(), &request(), no_disk), "NotStored");
     let second = ClaimRequest { id: "b".into(), ..request() };
     assert_eq!(decide(held(None), &second, claimant(OTHER)), "TooManyClaims");
 }
@@ -89,29 +129,38 @@ fn a_renewal_needs_the_disk_only_if_it_changes_the_claim() {
 }
 
 #[test]
-fn a_claim_is_released_only_by_one_who_names_its_holder() {
-    let release = |name, expected| {
-        let next = Claims::release(name, expected, &held(None), &mut Scheduler::default());
-        let Next::Reply(reply) = next else { panic!("a release is answered at once") };
-        reply
+fn another_ticket_of_the_holders_process_is_another_claimant() {
+    let ticket = |number| Exclusion { ticket: Some(number), ..Exclusion::default() };
+    let ask = |exclusion| {
+        decide(
+            free().with(ticket(1), None),
+            &ClaimRequest { exclusion, ..request() },
+            claimant(OWNER),
+        )
     };
-    assert_eq!(release("a", Some(HOLDER)), Reply::Done);
-    assert_eq!(release("a", Some(HOLDER + 1)), Reply::Held(HOLDER));
-    assert_eq!(release("a", None), Reply::Held(HOLDER));
-    assert_eq!(release("b", Some(HOLDER)), Reply::NotFound);
+    assert_eq!(ask(ticket(1)), "renewed");
+    assert_eq!(ask(ticket(2)), "Held(1)");
+    assert_eq!(ask(Exclusion::default()), "Held(1)");
 }
 
 #[test]
-fn a_standby_is_not_woken_while_the_dead_holder_is_still_exiting() {
-    let mut table = SessionTable::default();
-    table.add(restore(StoredSession { state: StoredState::Dead, ..stored(Kind::Claim, "") }));
-    let mut claims = Claims::new(UID);
-    let scheduler = &mut Scheduler::default();
-    claims.advance(1, &request(), Context { config: &config(), table: &mut table, scheduler });
-    claims.wake_waiters("a", &table, scheduler);
-    assert!(scheduler.queue().is_empty());
+fn only_a_renewal_may_leave_out_the_number_of_slots() {
+    let shared = || free().with(TWO_SLOTS, None);
+    assert_eq!(decide(shared(), &request(), claimant(OWNER)), "renewed");
+    assert_eq!(decide(shared(), &request(), claimant(OTHER)), "SlotsDiffer(2)");
+    let three = ClaimRequest { exclusion: Exclusion { slots: Some(3), ..TWO_SLOTS }, ..request() };
+    assert_eq!(decide(shared(), &three, claimant(OWNER)), "SlotsDiffer(2)");
+}
 
-    table.remove(HOLDER);
-    claims.wake_waiters("a", &table, scheduler);
-    assert!(!scheduler.queue().is_empty());
+#[test]
+fn a_claim_is_released_only_by_one_who_names_its_holder() {
+    for releaser in [Releaser::Session(HOLDER), Releaser::Process(OWNER), Releaser::OnlyHolder] {
+        assert_eq!(held(None).release("a", releaser), Reply::Done);
+        assert_eq!(held(None).release("b", releaser), Reply::NotFound);
+    }
+    for releaser in [Releaser::Session(HOLDER + 1), Releaser::Process(OTHER), Releaser::Nobody] {
+        assert_eq!(held(None).release("a", releaser), Reply::Held(HOLDER));
+    }
+    let shared = free().with(TWO_SLOTS, None).with(TWO_SLOTS, None);
+    assert_eq!(shared.release("a", Releaser::OnlyHolder), Reply::SeveralHolders);
 }

@@ -52,6 +52,8 @@ fn stored(kind: Kind, file: &str) -> StoredSession {
         age: core::time::Duration::ZERO,
         owner: Some((OWNER, VIEW)),
         facts: StoredFacts::default(),
+        exclusion: Default::default(),
+        slot: 0,
         has_dubious_start_time: false,
     }
 }

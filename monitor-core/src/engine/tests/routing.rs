@@ -79,7 +79,10 @@ fn an_engine_is_in_use_while_any_of_its_parts_has_something() {
 #[test]
 fn a_release_is_passed_to_the_claims() {
     let mut engine = engine();
-    feed(&mut engine, Input::Request(1, Request::Release { id: "a".into(), holder: None }));
+    feed(
+        &mut engine,
+        Input::Request(1, Request::Release { id: "a".into(), releaser: crate::Releaser::Nobody }),
+    );
     engine.start_job(Moment::ZERO);
     assert_eq!(actions(&mut engine), ["Reply(1, NotFound)"]);
 }

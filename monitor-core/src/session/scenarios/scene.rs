@@ -195,6 +195,8 @@ impl Scene {
             age: ms(0),
             owner: self.session.owner().map(|owner| (owner, FIRST_VIEW)),
             facts: self.session.stored_facts(),
+            exclusion: Default::default(),
+            slot: 0,
             has_dubious_start_time: false,
         };
         self.session = Session::restore(UID, stored, view, self.now);

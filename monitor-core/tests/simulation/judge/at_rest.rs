@@ -20,7 +20,8 @@ fn require(holds: bool, path: &[u8], complaint: &str) -> Verdict {
 
 /// Checks that every request is answered, nothing stays hidden, and the log agrees with the truth.
 pub fn check_at_rest(world: &World, monitor: &Monitor) -> Verdict {
-    require(monitor.requests().are_all_answered(), b"a request", "is never answered")?;
+    require(monitor.requests().are_all_answered_or_postponed(), b"a request", "is never answered")?;
+    super::claims::check_waiters(world, monitor)?;
     for uid in [ROOT, USER] {
         require(!monitor.engine(uid).is_in_first_scan(), b"the first scan", "never ends")?;
     }

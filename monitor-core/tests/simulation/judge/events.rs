@@ -1,4 +1,4 @@
-//! Judges what the monitor says: its events, and its replies to claims.
+//! Judges what the monitor says in its events.
 
 use presenced_core::{
     Death, Doubt, EXIT_WAIT, Ending, Kind, Liveness, Moment, Process, Withdrawal,
@@ -119,34 +119,6 @@ fn check_claims_ending(world: &mut World, row: &Row, ending: Ending) {
         if row.session.facts.inheritance.is_some_and(|it| it.has_passed) {
             count(world, Count::ClaimsInherited);
         }
-    }
-}
-
-/// This program is about to be told that it holds its claim.
-pub fn check_grant(world: &mut World, claimant: ProgramId) {
-    let (id, uid) = (world.programs[claimant].id, world.programs[claimant].uid);
-    let mut has_predecessor = false;
-    for (other, program) in world.programs.iter().enumerate() {
-        let Some(namespace) = program.claim_granted_in else { continue };
-        if other == claimant || program.id != id || program.uid != uid || program.has_forfeited {
-            continue;
-        }
-        has_predecessor = true;
-        assert!(
-            !is_alive(world, other),
-            "programs {other} and {claimant} both hold the claim {id}"
-        );
-        // A holder that gave up its socket had lost the claim before it began to exit.
-        let died_holding =
-            program.socket.is_none_or(|socket| world.kernel.files[socket].is_used_by(program.main));
-        let is_exiting = world.kernel.tasks[program.main].state == State::Exiting;
-        assert!(
-            !(died_holding && is_exiting && namespace == world.kernel.namespace),
-            "program {claimant} gets the claim while the dead holder still has its files open"
-        );
-    }
-    if has_predecessor {
-        count(world, Count::ClaimsHandedOver);
     }
 }
 

@@ -9,6 +9,7 @@
 //! files, `events.rs` the log and the replies, and `at_rest.rs` what is left when all is quiet.
 
 mod at_rest;
+mod claims;
 mod events;
 mod removals;
 
@@ -24,7 +25,11 @@ pub use self::{
         check_after_deaths, check_after_reaps, check_at_rest, check_endings,
         check_nothing_remembered,
     },
-    events::{ExitWait, check_announcement, check_ending, check_grant, check_owner},
+    claims::{
+        Arrival, check_grant, check_turn, note_answered, note_asked, note_standby_over,
+        note_waiting,
+    },
+    events::{ExitWait, check_announcement, check_ending, check_owner},
     removals::{check_hiding, check_put_back, check_rmdir, check_unlink},
 };
 use crate::{
@@ -33,7 +38,7 @@ use crate::{
 };
 
 /// What the judge counts, to show that the random runs reach each of these.
-#[derive(Clone, Copy, Debug, EnumCount, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, EnumCount, VariantArray)]
 pub enum Count {
     Starts,
     RecordsRemoved,
@@ -51,6 +56,11 @@ pub enum Count {
     ReapsRefused,
     ClaimsHandedOver,
     ClaimsInherited,
+    WaitersServed,
+    WaitersServedAfterRestart,
+    StandbysServed,
+    SlotsShared,
+    HoldersGoneAhead,
     ExitsLogged,
     RecordsOfOtherHosts,
 }
@@ -262,6 +272,7 @@ fn is_reap_ordered(world: &World, id: &str) -> bool {
 
 /// A new run of the monitor knows only what is in the state directory.
 pub fn note_start(world: &mut World, store: &Store) {
+    claims::note_restored_waiters(world, store.waiters());
     count(world, Count::Starts);
     let notes = &mut world.notes;
     notes.is_stopping = false;

@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use presenced_core::{
-    Action, Added, Answer, Doubt, Ending, Engine, Holder, Input, Kind, LoggedFile, NamedHost,
-    Outcome, PidView, Process, Reply, Role, Rules, SessionKey, StoredSession, StoredState,
+    Action, Added, Answer, Doubt, Ending, Engine, Exclusion, Holder, Input, Kind, LoggedFile,
+    NamedHost, Outcome, PidView, Process, Reply, Role, Rules, SessionKey, StoredSession,
+    StoredState,
 };
 
 use super::{
@@ -13,6 +14,7 @@ use super::{
     observer::{self, SessionObserver},
     queries::PendingQuery,
     reaper,
+    waiters::Waiters,
 };
 use crate::{
     judge::{self, ExitWait},
@@ -29,6 +31,8 @@ pub struct Details {
     pub record: Option<FileId>,
     pub endpoint: Option<EntryName>,
     owner: Option<(Process, PidView)>,
+    /// Whom a claim excludes, and its slot.
+    claim: (Exclusion, u16),
     row: Option<Row>,
     watched_process: Option<Process>,
     watched_socket: Option<Holder>,
@@ -38,6 +42,7 @@ pub struct Details {
 pub struct Driver {
     pub uid: u32,
     pub engine: Engine,
+    pub waiters: Waiters,
     sessions: BTreeMap<SessionKey, Details>,
     last_key: SessionKey,
     open_files: OpenFiles,
@@ -58,6 +63,7 @@ impl Driver {
                 true,
                 world.now,
             ),
+            waiters: Waiters::new(uid),
             sessions: BTreeMap::new(),
             last_key: 0,
             open_files: OpenFiles::default(),
@@ -126,11 +132,14 @@ impl Driver {
                 wait.note_check(owner, has_status);
                 Outcome::ExitChecked { key, owner, has_status }
             }
-            Action::FindClaimant { request, holder } => {
-                if let Some(key) = holder {
+            Action::FindClaimant { request, holders } => {
+                for key in holders {
                     self.details(key);
                 }
                 Outcome::Claimant(request, shared.requests.find_claimant(request, world))
+            }
+            Action::CheckWaiter(place, process) => {
+                self.waiters.check(place, process, shared, world)
             }
             Action::Remove(proof) => {
                 let (removal, hidden) = reaper::remove(*proof, &self.open_files, world)?;
@@ -177,7 +186,7 @@ impl Driver {
             Action::StartQueries => shared.queries.append(&mut self.prepared_queries),
             Action::ForgetHiddenFile(_) => {}
 
-            Action::Add(key, added) => self.add(key, added, shared),
+            Action::Add(key, added) => self.add(key, added, shared, world),
             Action::Adopt(key, owner) => {
                 judge::check_owner(owner);
                 self.details(key).owner = owner.map(|owner| (owner, world.kernel.pid_view()));
@@ -190,8 +199,20 @@ impl Driver {
                     shared.endpoints.insert(name, (uid, key), guards);
                 }
             }
-            Action::Renew(key, _) | Action::BeginReap(key, _) => {
+            Action::Renew(key, _) | Action::BeginReap(key, _) | Action::NoteUnused(key) => {
                 self.details(key);
+            }
+            Action::DescribeWaiter(place, request) => {
+                self.waiters.describe(place, shared.requests.claimant(request));
+            }
+            Action::StoreWaiter(waiter) => self.waiters.store(waiter, shared, world),
+            Action::RemoveWaiter(place) => self.waiters.remove(place, shared),
+            Action::Postpone(request) => {
+                let id = world.programs[shared.requests.claimant(request)].id;
+                let mut holders = self.engine.sessions_with_id(id);
+                holders.retain(|key| self.engine.session(*key).is_some_and(|it| !it.has_ended()));
+                shared.requests.postpone(request, holders.pop(), world);
+                self.end_standbys(None, shared, world);
             }
             Action::Finish(key) => self.finish(key, shared),
             Action::Forget(key) => {
@@ -242,9 +263,14 @@ impl Driver {
             Action::SetOverLimit(_, is_over) => {
                 log(if is_over { "over-limit" } else { "within-limit" }, "", "", shared, world)
             }
+            // A standby has left, and the engine has not heard that yet.
+            Action::Reply(id, Reply::Stopping) if !shared.requests.is_open(id) => {}
             Action::Reply(id, reply) => {
                 if let Reply::Granted { key, .. } | Reply::Held(key) = reply {
                     self.details(key);
+                }
+                if let Reply::Granted { key, .. } = reply {
+                    world.programs[shared.requests.claimant(id)].slot = self.details(key).claim.1;
                 }
                 if let Caller::Query(uid, query) = shared.requests.finish(id, reply, world) {
                     shared.post(
@@ -263,21 +289,36 @@ impl Driver {
         self.sessions.get_mut(&key).expect("the engine names a key only between Add and Forget")
     }
 
-    fn add(&mut self, key: SessionKey, added: Added, shared: &Shared) {
+    fn add(&mut self, key: SessionKey, added: Added, shared: &Shared, world: &mut World) {
         assert!(key > self.last_key, "a key is used twice");
         self.last_key = key;
         let mut details = Details::default();
         match added {
             Added::File | Added::Process => details.programs.extend(self.identified),
-            Added::Claim(request) => details.programs.push(shared.requests.claimant(request)),
+            Added::Claim { request, slot } => {
+                let program = shared.requests.claimant(request);
+                let held =
+                    self.sessions.iter().filter(|(key, _)| self.engine.session(**key).is_some());
+                let holders: Vec<_> = held.map(|(_, details)| details.programs[0]).collect();
+                judge::check_turn(world, program, slot, &holders);
+                details.programs.push(program);
+                details.claim = (world.programs[program].exclusion, slot);
+            }
             Added::Restored { generation, forgets_owner } => {
                 let row = shared.store.row(generation);
                 details.programs = row.programs.clone();
                 details.owner = if forgets_owner { None } else { row.session.owner };
+                details.claim = (row.session.exclusion, row.session.slot);
                 details.row = Some(row.clone());
             }
         }
         self.sessions.insert(key, details);
+    }
+
+    fn end_standbys(&self, holder: Option<SessionKey>, shared: &mut Shared, world: &mut World) {
+        for request in shared.requests.end_standbys(self.uid, holder, world) {
+            shared.post(self.uid, Input::Cancel(request));
+        }
     }
 
     fn observe(&mut self, key: SessionKey, shared: &mut Shared, world: &mut World) -> Outcome {
@@ -341,6 +382,7 @@ impl Driver {
         self.store(key, state, None, shared);
         self.log_session(key, event, reason, shared, world);
         judge::check_ending(world, self.sessions[&key].row.as_ref().unwrap(), ending);
+        self.end_standbys(Some(key), shared, world);
 
         let owner = wait_for?;
         let has_exited = world.kernel.task_of(owner).is_none_or(|task| !world.kernel.runs(task));
@@ -419,6 +461,8 @@ impl Driver {
             age: std::time::Duration::ZERO,
             owner: details.owner,
             facts: session.stored_facts(),
+            exclusion: details.claim.0,
+            slot: details.claim.1,
             has_dubious_start_time: false,
         };
         let row = Row {
@@ -492,6 +536,7 @@ impl Driver {
 
     pub fn has_unforgotten_sessions(&self) -> bool {
         self.sessions.keys().any(|key| self.engine.session(*key).is_none())
+            || !self.waiters.is_empty()
     }
 }
 

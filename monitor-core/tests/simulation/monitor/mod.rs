@@ -10,6 +10,7 @@ mod queries;
 mod reaper;
 mod requests;
 mod store;
+mod waiters;
 mod watcher;
 
 use presenced_core::{EndpointIndex, Engine, Hint, Input, Moment, Request, RequestId};
@@ -17,12 +18,12 @@ use presenced_core::{EndpointIndex, Engine, Hint, Input, Moment, Request, Reques
 use self::{driver::Driver, queries::PendingQuery, requests::Requests, watcher::Watcher};
 pub use self::{
     requests::Caller,
-    store::{Row, Store},
+    store::{Row, Store, WaiterRow},
 };
 use crate::{
     judge::{self, FoundFree},
     trace::trace,
-    world::{FileId, ROOT, Report, USER, World},
+    world::{FileId, Program, ROOT, Report, Step, USER, World},
 };
 
 /// The monitor was killed in the middle of its work.
@@ -112,6 +113,8 @@ impl Monitor {
         for uid in [ROOT, USER] {
             self.drivers.push(Driver::new(uid, world));
             self.feed(uid, Input::Restore(self.shared.store.unfinished(uid)), world)?;
+            let waiters = self.drivers[index_of(uid)].waiters.restore(&self.shared);
+            self.feed(uid, Input::RestoreWaiters(waiters), world)?;
         }
         self.shared.watcher.list_everything();
         Ok(())
@@ -227,9 +230,15 @@ impl Monitor {
 
     fn take_claim_call(&mut self, world: &mut World) -> Result<bool, Crash> {
         let Some((program, step)) = world.claim_calls.pop() else { return Ok(false) };
-        let uid = world.programs[program].uid;
+        let Program { uid, exclusion, claim_granted_in, .. } = world.programs[program];
+        // A monitor in another namespace would take a renewal for a new claimant, and give it a second slot.
+        let is_unknown_holder = claim_granted_in.is_some_and(|it| it != world.kernel.namespace);
+        if step == Step::Claim && exclusion.slots.is_some() && is_unknown_holder {
+            world.programs[program].is_waiting_for_reply = false;
+            return Ok(true);
+        }
         let own_claim = self.drivers[index_of(uid)].claim_of(program);
-        let request = requests::request_for(&world.programs[program], &step, own_claim);
+        let request = requests::request_for(program, &step, own_claim, world);
         self.ask(uid, request, Caller::Program(program, step), world);
         Ok(true)
     }
@@ -260,6 +269,11 @@ impl Monitor {
                     let copies = if world.conditions.loses_news { world.rng.usize(..3) } else { 1 };
                     for _ in 0..copies {
                         self.shared.post(driver.uid, Input::Hint(key, hint.clone()));
+                    }
+                }
+                for place in process.into_iter().flat_map(|it| driver.waiters.watching(it)) {
+                    if !(world.conditions.loses_news && world.one_in(3)) {
+                        self.shared.post(driver.uid, Input::WaiterHint(place, hint.clone()));
                     }
                 }
             }
@@ -298,7 +312,7 @@ impl Monitor {
         &self.drivers[index_of(uid)].engine
     }
 
-    /// Whether an engine has dropped a session and not yet said `Forget`.
+    /// Whether an engine has dropped a session and not yet said `Forget`, or has not removed a waiter.
     pub fn has_unforgotten_sessions(&self) -> bool {
         self.drivers.iter().any(Driver::has_unforgotten_sessions)
     }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use presenced_core::{
-    ClaimRequest, Claimant, InheritedSocket, QueryId, Reply, Request, RequestId, SessionKey,
+    ClaimRequest, Claimant, InheritedSocket, QueryId, Releaser, Reply, Request, RequestId,
+    SessionKey,
 };
 
 use crate::{
@@ -15,29 +16,50 @@ use crate::{
 pub enum Caller {
     /// A test or an operator.
     Person,
-    /// A program has taken the step `Claim` or `Release`.
+    /// A program has taken the step `Claim`, `StandBy` or `Release`.
     Program(ProgramId, Step),
     /// This user's engine has asked to hear when root's has been told of every record.
     Query(u32, QueryId),
 }
 
+struct Open {
+    /// The uid of the engine that was asked.
+    uid: u32,
+    caller: Caller,
+    is_postponed: bool,
+    /// A standby's request ends when this session does.
+    awaited_holder: Option<SessionKey>,
+}
+
 #[derive(Default)]
 pub struct Requests {
     last_id: RequestId,
-    /// Each has the uid of the engine that was asked.
-    open: BTreeMap<RequestId, (u32, Caller)>,
+    open: BTreeMap<RequestId, Open>,
     replies: BTreeMap<RequestId, Reply>,
 }
 
 impl Requests {
     pub fn add(&mut self, uid: u32, caller: Caller) -> RequestId {
         self.last_id += 1;
-        self.open.insert(self.last_id, (uid, caller));
+        let open = Open { uid, caller, is_postponed: false, awaited_holder: None };
+        self.open.insert(self.last_id, open);
         self.last_id
     }
 
-    pub fn are_all_answered(&self) -> bool {
-        self.open.is_empty()
+    pub fn is_open(&self, id: RequestId) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    pub fn are_all_answered_or_postponed(&self) -> bool {
+        self.open.values().all(|open| open.is_postponed)
+    }
+
+    /// Returns the programs whose request for a claim is open.
+    pub fn waiting_for_claims(&self) -> impl Iterator<Item = ProgramId> {
+        self.open.values().filter_map(|open| match open.caller {
+            Caller::Program(program, Step::Claim) => Some(program),
+            _ => None,
+        })
     }
 
     pub fn reply_to(&self, id: RequestId) -> Option<Reply> {
@@ -45,24 +67,60 @@ impl Requests {
     }
 
     pub fn claimant(&self, id: RequestId) -> ProgramId {
-        match self.open.get(&id) {
-            Some((_, Caller::Program(program, _))) => *program,
+        match self.open.get(&id).map(|open| &open.caller) {
+            Some(Caller::Program(program, _)) => *program,
             other => panic!("request {id} is no open claim, but {other:?}"),
         }
     }
 
+    /// Carries out `Action::Postpone`. `holder` is the newest session that holds the claim.
+    pub fn postpone(&mut self, id: RequestId, holder: Option<SessionKey>, world: &mut World) {
+        judge::note_waiting(world, self.claimant(id));
+        let open = self.open.get_mut(&id).expect("only an open request is postponed");
+        open.is_postponed = true;
+        open.awaited_holder = holder;
+    }
+
+    /// Ends the requests of the standbys that wait for this holder, or with `None` of those that have found
+    /// no holder to wait for. Returns them, to be cancelled.
+    pub fn end_standbys(
+        &mut self,
+        uid: u32,
+        holder: Option<SessionKey>,
+        world: &mut World,
+    ) -> Vec<RequestId> {
+        let mut ended = Vec::new();
+        for (id, open) in &self.open {
+            let is_standby = matches!(open.caller, Caller::Program(_, Step::StandBy));
+            if is_standby && open.is_postponed && (open.uid, open.awaited_holder) == (uid, holder) {
+                ended.push(*id);
+            }
+        }
+        for id in &ended {
+            self.abandon(*id, world);
+        }
+        ended
+    }
+
     /// Passes a reply on to a program, and returns who had asked.
     pub fn finish(&mut self, id: RequestId, reply: Reply, world: &mut World) -> Caller {
-        let (_, caller) = self.open.remove(&id).expect("only an open request gets a reply");
+        let Open { caller, .. } = self.open.remove(&id).expect("only an open request gets a reply");
         self.replies.insert(id, reply);
         judge::note_request_over(world, id, Some(reply));
-        if let Caller::Program(program, step) = &caller {
-            world.programs[*program].is_waiting_for_reply = false;
-            if matches!(reply, Reply::Granted { .. }) {
-                judge::check_grant(world, *program);
-                world.programs[*program].claim_granted_in.get_or_insert(world.kernel.namespace);
-            } else if *step == Step::Claim {
-                world.programs[*program].plan.push(Step::Claim);
+        let Caller::Program(program, step) = &caller else { return caller };
+        world.programs[*program].is_waiting_for_reply = false;
+        if *step != Step::Claim {
+            return caller;
+        }
+        judge::note_answered(world, *program, Some(reply));
+        if matches!(reply, Reply::Granted { .. }) {
+            judge::check_grant(world, *program);
+            world.programs[*program].claim_granted_in.get_or_insert(world.kernel.namespace);
+        } else {
+            let program = &mut world.programs[*program];
+            program.plan.push(Step::Claim);
+            if program.stands_by && matches!(reply, Reply::Held(_)) {
+                program.plan.push(Step::StandBy);
             }
         }
         caller
@@ -71,8 +129,16 @@ impl Requests {
     /// Ends a request with no reply. A program then asks again.
     fn abandon(&mut self, id: RequestId, world: &mut World) {
         judge::note_request_over(world, id, None);
-        if let Some((_, Caller::Program(program, step))) = self.open.remove(&id) {
-            world.programs[program].is_waiting_for_reply = false;
+        let Some(Open { caller: Caller::Program(program, step), is_postponed, .. }) =
+            self.open.remove(&id)
+        else {
+            return;
+        };
+        world.programs[program].is_waiting_for_reply = false;
+        if step == Step::StandBy && is_postponed {
+            judge::note_standby_over(world, program);
+        } else {
+            judge::note_answered(world, program, None);
             world.programs[program].plan.push(step);
         }
     }
@@ -87,7 +153,7 @@ impl Requests {
     /// Returns the uid and the id of the request that was cancelled.
     pub fn cancel_oldest(&mut self, world: &mut World) -> Option<(u32, RequestId)> {
         let is_external = |caller: &Caller| !matches!(caller, Caller::Query(..));
-        let (&id, &(uid, _)) = self.open.iter().find(|(_, (_, caller))| is_external(caller))?;
+        let (&id, &Open { uid, .. }) = self.open.iter().find(|(_, it)| is_external(&it.caller))?;
         self.abandon(id, world);
         Some((uid, id))
     }
@@ -107,7 +173,14 @@ impl Requests {
             let inherited_socket =
                 inherited_socket.map(|file| InheritedSocket { socket: file as u32, namespace: 0 });
             judge::note_claimant_found(world, program);
-            return Some(Claimant { process, inherited_socket, changes_details: false, can_store });
+            judge::note_asked(world, program);
+            return Some(Claimant {
+                process,
+                sender: process,
+                inherited_socket,
+                changes_details: false,
+                can_store,
+            });
         }
         self.abandon(id, world);
         world.programs[program].plan = vec![Step::BeginExit];
@@ -116,14 +189,27 @@ impl Requests {
 }
 
 /// `own_claim` is the session that the program's token stands for.
-pub fn request_for(program: &Program, step: &Step, own_claim: Option<SessionKey>) -> Request {
+pub fn request_for(
+    program: ProgramId,
+    step: &Step,
+    own_claim: Option<SessionKey>,
+    world: &World,
+) -> Request {
+    let program = &world.programs[program];
     let id = program.info.id.clone();
-    if *step == Step::Release {
-        return Request::Release { id, holder: own_claim };
+    match step {
+        Step::Release => {
+            Request::Release { id, releaser: own_claim.map_or(Releaser::Nobody, Releaser::Session) }
+        }
+        Step::StandBy => {
+            Request::StandBy { id, callers: Vec::from_iter(world.kernel.process_of(program.main)) }
+        }
+        _ => Request::Claim(ClaimRequest {
+            id,
+            exclusion: program.exclusion,
+            wait: program.wait,
+            endpoint: program.info.endpoint.clone(),
+            has_heartbeat: false,
+        }),
     }
-    Request::Claim(ClaimRequest {
-        id,
-        endpoint: program.info.endpoint.clone(),
-        has_heartbeat: false,
-    })
 }

@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use presenced_core::{Doubt, StoredSession, StoredState};
+use presenced_core::{ClaimWaiter, Doubt, PidView, Place, StoredSession, StoredState};
 
-use crate::world::ProgramId;
+use crate::{judge::Arrival, world::ProgramId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
@@ -23,11 +23,26 @@ impl Row {
     }
 }
 
+pub struct WaiterRow {
+    pub uid: u32,
+    pub waiter: ClaimWaiter,
+    pub view: PidView,
+    /// These two are for the judge. No engine learns them.
+    pub program: ProgramId,
+    pub arrival: Arrival,
+}
+
+enum Change {
+    Session(Row),
+    Waiter((u32, Place), Option<WaiterRow>),
+}
+
 #[derive(Default)]
 pub struct Store {
     /// The latest row of each generation that is on the disk.
     written: BTreeMap<u64, Row>,
-    unwritten: VecDeque<Row>,
+    waiters: BTreeMap<(u32, Place), WaiterRow>,
+    unwritten: VecDeque<Change>,
     last_generation: u64,
 }
 
@@ -43,13 +58,21 @@ impl Store {
     }
 
     pub fn add(&mut self, row: Row) {
-        self.unwritten.push_back(row);
+        self.unwritten.push_back(Change::Session(row));
+    }
+
+    pub fn set_waiter(&mut self, uid: u32, place: Place, row: Option<WaiterRow>) {
+        self.unwritten.push_back(Change::Waiter((uid, place), row));
     }
 
     /// Returns false if all is written already.
     pub fn write_one(&mut self) -> bool {
-        let Some(row) = self.unwritten.pop_front() else { return false };
-        self.written.insert(row.session.generation, row);
+        match self.unwritten.pop_front() {
+            None => return false,
+            Some(Change::Session(row)) => drop(self.written.insert(row.session.generation, row)),
+            Some(Change::Waiter(key, Some(row))) => drop(self.waiters.insert(key, row)),
+            Some(Change::Waiter(key, None)) => drop(self.waiters.remove(&key)),
+        }
         true
     }
 
@@ -63,6 +86,11 @@ impl Store {
 
     pub fn rows(&self) -> impl DoubleEndedIterator<Item = &Row> {
         self.written.values()
+    }
+
+    /// Returns each user's waiters in the order of their places.
+    pub fn waiters(&self) -> impl Iterator<Item = &WaiterRow> {
+        self.waiters.values()
     }
 
     pub fn row(&self, generation: u64) -> &Row {

@@ -1,6 +1,7 @@
 //! Scripted tests of the engine. `host.rs` has the methods that they use, and `world/programs.rs`
 //! the steps that a program can take. `world/registry.rs` says where the files are.
 
+mod claim_queue;
 mod claims;
 mod companions;
 mod discovery;

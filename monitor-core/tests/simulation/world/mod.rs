@@ -4,6 +4,7 @@
 //! The monitor announces each of its system calls with [`World::call`]. That is where the programs
 //! can act in between, and where a call can fail.
 
+mod claimants;
 mod files;
 mod kernel;
 mod lock_scripts;

@@ -1,16 +1,16 @@
 //! The programs that the monitor watches, and the steps that they can take.
 
-use presenced_core::{FilePath, HOLD, Moment, NamedHost, SessionInfo};
+use presenced_core::{ClaimWait, Exclusion, FilePath, HOLD, Moment, NamedHost, SessionInfo};
 
 use super::{
     Access, FileId, FileType, Namespace, ROOT, State, TaskId, USER, World, lock_scripts, paths,
     registry,
 };
-use crate::trace::trace;
+use crate::{judge::Arrival, trace::trace};
 
 pub type ProgramId = usize;
 
-/// One run of a program, from its first file to its death.
+/// One run of a program, from its first file to its death. Each claim of a process is a program.
 #[derive(Debug)]
 pub struct Program {
     pub id: &'static str,
@@ -31,6 +31,12 @@ pub struct Program {
     pub open_record: Option<(FileId, Moment)>,
     pub records_written: u32,
     pub is_waiting_for_reply: bool,
+    pub exclusion: Exclusion,
+    pub wait: ClaimWait,
+    pub stands_by: bool,
+    pub arrival: Arrival,
+    /// The slot that it was last told of.
+    pub slot: u16,
     /// It has been told that the claim is its own, by a monitor in this namespace.
     pub claim_granted_in: Option<Namespace>,
     /// One of its files was removed or replaced while it ran, which may end its session early.
@@ -55,6 +61,12 @@ pub struct Description {
     pub container_pid: Option<u32>,
     pub host: NamedHost,
     pub is_remote: bool,
+    pub exclusion: Exclusion,
+    pub wait: ClaimWait,
+    /// When it is refused its claim, it waits for the holder's ending before it asks again.
+    pub stands_by: bool,
+    /// It is one more claim of this program's process.
+    pub process_of: Option<ProgramId>,
 }
 
 impl Description {
@@ -70,6 +82,10 @@ impl Description {
             container_pid: None,
             host: NamedHost::Unnamed,
             is_remote: false,
+            exclusion: Exclusion::default(),
+            wait: ClaimWait::Unstated,
+            stands_by: false,
+            process_of: None,
         }
     }
 
@@ -109,6 +125,8 @@ pub enum Step {
 
     /// Ask for the claim, and ask again if another process holds it.
     Claim,
+    /// Wait for the ending of the claim's holder.
+    StandBy,
     Release,
 
     Fork,
@@ -124,7 +142,10 @@ pub const WRITE_IN_PLACE: [Step; 4] =
 pub fn start(world: &mut World, description: Description) -> ProgramId {
     let Description { id, uid, .. } = description;
     let program = world.programs.len();
-    let main = world.kernel.spawn(uid, Some(program), world.now);
+    let main = match description.process_of {
+        Some(other) => world.programs[other].main,
+        None => world.kernel.spawn(uid, Some(program), world.now),
+    };
     let task = &mut world.kernel.tasks[main];
     task.own_pid = description.container_pid.unwrap_or(task.pid);
     task.is_remote = description.is_remote;
@@ -163,6 +184,11 @@ pub fn start(world: &mut World, description: Description) -> ProgramId {
         open_record: None,
         records_written: 0,
         is_waiting_for_reply: false,
+        exclusion: description.exclusion,
+        wait: description.wait,
+        stands_by: description.stands_by,
+        arrival: Arrival::default(),
+        slot: 0,
         claim_granted_in: None,
         is_disturbed: world.registry.excluded == Some(id),
         is_displaced: false,
@@ -231,7 +257,7 @@ pub fn perform(world: &mut World, program: ProgramId, step: Step) {
         Step::EmptyLockDirectory => lock_scripts::empty_directory(world, program),
         Step::RemoveLockDirectory => lock_scripts::remove_directory(world, program),
 
-        Step::Claim | Step::Release => {
+        Step::Claim | Step::StandBy | Step::Release => {
             world.programs[program].is_waiting_for_reply = true;
             world.programs[program].has_forfeited |= step == Step::Release;
             world.claim_calls.push((program, step));

@@ -3,13 +3,17 @@
 use presenced_core::{FilePath, NamedHost, Role, Rules};
 
 use super::{
-    Access, FileType, Format, Program, ProgramId, ROOT, State, Step, TaskId, USER, World, paths,
+    Access, FileType, Format, Program, ProgramId, ROOT, State, Step, TaskId, USER, World,
+    claimants, paths,
     programs::{self, Description, WRITE_IN_PLACE},
     registry::{self, IDS},
 };
 use crate::{judge, trace::trace};
 
-pub const PROGRAMS_IN_A_RUN: usize = 12;
+/// Claims need more programs, or else few of them would ever wait.
+pub fn programs_in_a_run(world: &World) -> usize {
+    if world.registry.format == Format::Claims { 24 } else { 12 }
+}
 
 pub fn take_one(world: &mut World) {
     let mut running = Vec::new();
@@ -19,6 +23,10 @@ pub fn take_one(world: &mut World) {
             exiting = Some(id);
         } else if let Some(program) = task.program {
             running.push((program, id));
+            // A process that has several claims takes steps for each.
+            let others =
+                (program + 1..world.programs.len()).filter(|it| world.programs[*it].main == id);
+            running.extend(others.map(|other| (other, id)));
         }
     }
     match (world.rng.choice(running), exiting) {
@@ -28,7 +36,7 @@ pub fn take_one(world: &mut World) {
         }
         (Some((program, task)), _) if !world.one_in(8) => run_task(world, program, task),
         _ if world.one_in(3) => meddle(world),
-        _ if world.programs.len() < PROGRAMS_IN_A_RUN => start_program(world),
+        _ if world.programs.len() < programs_in_a_run(world) => start_program(world),
         _ => {}
     }
 }
@@ -47,12 +55,7 @@ fn start_program(world: &mut World) {
             description.has_pid = false;
             plan_socket(world, &mut description)
         }
-        Format::Claims => {
-            description.id = IDS[world.rng.usize(..2)];
-            description.has_inherited_socket = world.rng.bool();
-            description.has_socket = world.rng.bool();
-            if description.has_socket { vec![Step::Claim, Step::Bind] } else { vec![Step::Claim] }
-        }
+        Format::Claims => claimants::plan(world, &mut description),
     };
     let program = programs::start(world, description);
     plan.reverse();
@@ -156,13 +159,16 @@ fn random_access(world: &mut World) -> Access {
 fn run_task(world: &mut World, program: ProgramId, task: TaskId) {
     let Program { main, inherited_socket, is_waiting_for_reply, .. } = world.programs[program];
     let is_busy = is_waiting_for_reply || !world.programs[program].plan.is_empty();
-    if task == main && is_busy && !world.one_in(25) {
+    // Claimants live longer than other programs, so that queues form behind them.
+    let is_calm = world.registry.format == Format::Claims && !world.one_in(3);
+    if task == main && is_busy && (is_calm || !world.one_in(25)) {
         if !is_waiting_for_reply && let Some(step) = world.programs[program].plan.pop() {
             programs::perform(world, program, step);
         }
         return;
     }
     match world.rng.u32(..24) {
+        _ if is_calm => {}
         0..3 => exit(world, task),
         3 => fork(world, task),
         4 | 5 => {
@@ -196,6 +202,7 @@ fn plan_more(world: &mut World, program: ProgramId) -> Vec<Step> {
         }
         (Format::LockDirectories, _) => Vec::new(),
         (Format::Claims, 0) => vec![Step::Release, Step::BeginExit],
+        (Format::Claims, 4) if world.programs[program].socket.is_none() => vec![Step::Release],
         (Format::Claims, 1) if judge::is_alive(world, program) => vec![Step::Claim],
         (Format::Records, 0) if may_rewrite => vec![Step::Publish],
         (Format::Records, 1) if may_rewrite => WRITE_IN_PLACE.to_vec(),

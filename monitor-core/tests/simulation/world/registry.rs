@@ -16,6 +16,9 @@ use super::paths;
 /// The ids of sessions. They are few, so that successors are common. The first two have the same
 /// companions, one of which is the third's record.
 pub const IDS: [&str; 3] = ["a.json", "a.pid", "a-worker.json"];
+/// The ids of the claims on paths.
+pub const PATH_IDS: [&str; 6] =
+    ["path:/", "path:/a", "path:/a/x", "path:/a/y", "path:/a-b", "path:/a-b/x"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {

@@ -1,0 +1,62 @@
+//! The types that only claims have. A *claim* is a name or a path that a process holds until it exits.
+
+use std::sync::Arc;
+
+use presenced_core::PATH_PREFIX;
+use serde::{Deserialize, Serialize};
+
+use crate::{Meta, Outcome, Time, session::none_if_unknown};
+
+/// The most slots that a claim may have.
+pub const SLOT_LIMIT: u16 = 1024;
+/// The most bytes that a claimed path may have, as in the kernel.
+pub const PATH_LIMIT: usize = 4095;
+
+/// How the claim's last holder ended, for its successor to finish or undo that work.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct LastHolder {
+    /// For a path, this may be the id of a claim above or below it.
+    pub id: Arc<str>,
+    pub generation: u64,
+    /// The `reason` of its session, which is `withdrawn` if it gave the claim up.
+    pub reason: Option<Arc<str>>,
+    #[serde(default, deserialize_with = "none_if_unknown")]
+    pub outcome: Option<Outcome>,
+    pub meta: Option<Meta>,
+}
+
+/// A process in the queue for a claim.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Waiter {
+    pub pid: u32,
+    pub comm: Option<Arc<str>>,
+    pub meta: Option<Meta>,
+    pub since: Time,
+}
+
+/// Returns the id of the claim on a path whose links have been resolved. Doubled and trailing slashes and
+/// `.` are dropped. What `..` means depends on the links, so that is refused.
+pub fn id_of_path(path: &str) -> Result<String, &'static str> {
+    if !path.starts_with('/') || path.contains('\0') {
+        return Err("`path` must be an absolute path");
+    }
+    if path.len() > PATH_LIMIT {
+        return Err("a path is at most 4,095 bytes");
+    }
+    let names: Vec<_> = path.split('/').filter(|name| !name.is_empty() && *name != ".").collect();
+    if names.contains(&"..") {
+        return Err("`path` has `..`: resolve it first, as realpath(1) does");
+    }
+    Ok(format!("{PATH_PREFIX}/{}", names.join("/")))
+}
+
+#[test]
+fn every_spelling_of_a_path_has_one_id() {
+    for path in ["/a/b", "/a/b/", "//a/./b//."] {
+        assert_eq!(id_of_path(path).unwrap(), "path:/a/b");
+    }
+    assert_eq!(id_of_path("//").unwrap(), "path:/");
+    for path in ["", "a/b", "/a/../b", "/a\0", &"/a".repeat(2048)] {
+        assert!(id_of_path(path).is_err(), "{path}");
+    }
+}

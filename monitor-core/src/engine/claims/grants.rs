@@ -1,0 +1,192 @@
+//! Takes a request from the moment when the claim is its claimant's, to the reply that says so.
+//!
+//! The reply waits until the claim is in the state directory. Otherwise a restart of the monitor could
+//! grant it again.
+
+use alloc::collections::BTreeMap;
+use core::time::Duration;
+
+use super::terms::{ClaimRequest, Claimant};
+use crate::{
+    Action, Added, Query, Reply, RequestId, Session, SessionInfo, SessionKey, Withdrawal,
+    engine::{
+        deadlines::Timer,
+        queries::Waiter,
+        requests::{Context, Next},
+        scheduler::Scheduler,
+        step::{Step, WhenToCheck},
+        table::SessionTable,
+    },
+    session::SessionInput,
+};
+
+/// `presenced claim` becomes its command right after the reply, so the process's name is read again
+/// this much later.
+const EXEC_DELAY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+struct Grant {
+    key: SessionKey,
+    is_new: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// The session has been made, and its first check is under way.
+    Added,
+    /// The session is being written to the state directory.
+    Storing,
+    /// Only the search for its endpoint's holder may still be out. A close right after the reply
+    /// must be noticed, so the reply waits for that.
+    Complete,
+}
+
+pub struct Grants {
+    uid: u32,
+    by_request: BTreeMap<RequestId, Grant>,
+    /// The claims that no reply has told of yet, and whether each is known to be on the disk. One can
+    /// outlast its request, and a later request of the same claimant must then see it stored.
+    untold: BTreeMap<SessionKey, bool>,
+}
+
+impl Grants {
+    pub fn new(uid: u32) -> Self {
+        Self { uid, by_request: BTreeMap::new(), untold: BTreeMap::new() }
+    }
+
+    /// Makes the session of a new claim.
+    pub fn begin(
+        &mut self,
+        id: RequestId,
+        request: &ClaimRequest,
+        claimant: Claimant,
+        slot: u16,
+        cx: Context,
+    ) -> SessionKey {
+        let info = SessionInfo {
+            id: request.id.clone(),
+            pid: Some(claimant.process.pid),
+            endpoint: request.endpoint.clone(),
+            ..SessionInfo::default()
+        };
+        let policy = cx.table.share_policy(cx.config.rules.policy(&info, b""));
+        let key =
+            cx.table.add(Session::claim(self.uid, info, claimant.process, cx.scheduler.now()));
+        self.by_request.insert(id, Grant { key, is_new: true, stage: Stage::Added });
+        self.untold.insert(key, false);
+        cx.scheduler.emit(Action::Add(key, Added::Claim { request: id, slot }));
+        cx.scheduler.emit(Action::Adopt(key, Some(claimant.process)));
+        if let Some(socket) = claimant.inherited_socket {
+            tell(key, SessionInput::Inherit(socket), cx.scheduler);
+        }
+        tell(key, SessionInput::Configure(policy), cx.scheduler);
+        cx.scheduler.check_again(key);
+        cx.scheduler.do_later(Step::Request(id));
+        key
+    }
+
+    pub fn renew(
+        &mut self,
+        id: RequestId,
+        key: SessionKey,
+        request: &ClaimRequest,
+        claimant: Claimant,
+        scheduler: &mut Scheduler,
+    ) -> Next {
+        let changes_claim = claimant.changes_details
+            || claimant.inherited_socket.is_some()
+            || request.endpoint.is_some();
+        if changes_claim && !claimant.can_store {
+            return Next::Reply(Reply::NotStored);
+        }
+        scheduler.emit(Action::Renew(key, id));
+        if let Some(socket) = claimant.inherited_socket {
+            tell(key, SessionInput::Inherit(socket), scheduler);
+        }
+        if let Some(endpoint) = request.endpoint.clone() {
+            tell(key, SessionInput::Redirect(endpoint), scheduler);
+        }
+        scheduler.check_again(key);
+        self.by_request.insert(id, Grant { key, is_new: false, stage: Stage::Complete });
+        Next::CatchUp
+    }
+
+    /// Takes a grant one stage further. Returns `None` if this request has not been granted.
+    pub fn advance(
+        &mut self,
+        id: RequestId,
+        table: &SessionTable,
+        scheduler: &mut Scheduler,
+    ) -> Option<Next> {
+        let grant = self.by_request.get_mut(&id)?;
+        let key = grant.key;
+        if grant.stage == Stage::Storing {
+            return Some(Next::Wait);
+        }
+        if table.get(key).is_none_or(|session| session.is_resolving() || session.has_ended()) {
+            // The claimant has begun to exit. Its claim must not come to life behind a new holder.
+            if table.get(key).is_some_and(Session::is_resolving) {
+                withdraw(key, scheduler);
+            }
+            return Some(Next::Reply(Reply::ClaimantGone));
+        }
+        if self.untold.get(&key) == Some(&false) {
+            grant.stage = Stage::Storing;
+            scheduler.ask(Waiter::Request(id), Query::Stored);
+            return Some(Next::Wait);
+        }
+        self.untold.remove(&key);
+        if !scheduler.deadlines().is_set(&Timer::Session(key)) {
+            scheduler.set_timer_after(Timer::Session(key), EXEC_DELAY);
+        }
+        Some(Next::Reply(Reply::Granted { key, is_new: grant.is_new }))
+    }
+
+    pub fn take_stored(
+        &mut self,
+        id: RequestId,
+        is_stored: bool,
+        scheduler: &mut Scheduler,
+    ) -> Next {
+        let Some(grant) = self.by_request.get_mut(&id) else { return Next::Wait };
+        // A failure does not matter if another request of the same holder has seen the claim stored.
+        if let Some(was_stored) = self.untold.get_mut(&grant.key) {
+            *was_stored |= is_stored;
+            if !*was_stored {
+                withdraw(grant.key, scheduler);
+                return Next::Reply(Reply::NotStored);
+            }
+        }
+        grant.stage = Stage::Complete;
+        Next::CatchUp
+    }
+
+    /// Withdraws the claim that this request was about to be told of, unless another will be.
+    pub fn take_back(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        let Some(Grant { key, .. }) = self.by_request.remove(&id) else { return };
+        if self.is_untold(key) && !self.by_request.values().any(|other| other.key == key) {
+            withdraw(key, scheduler);
+        }
+    }
+
+    pub fn is_untold(&self, key: SessionKey) -> bool {
+        self.untold.contains_key(&key)
+    }
+
+    pub fn note_ended(&mut self, key: SessionKey) {
+        self.untold.remove(&key);
+    }
+
+    pub fn forget(&mut self, id: RequestId) {
+        self.by_request.remove(&id);
+    }
+}
+
+fn tell(key: SessionKey, input: SessionInput, scheduler: &mut Scheduler) {
+    scheduler.do_in_order(Step::Tell(key, input, WhenToCheck::InThisJob));
+}
+
+pub fn withdraw(key: SessionKey, scheduler: &mut Scheduler) {
+    tell(key, SessionInput::Withdraw(Withdrawal::Released), scheduler);
+}

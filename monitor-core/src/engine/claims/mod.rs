@@ -1,0 +1,317 @@
+//! Decides the requests for claims. A claim is a name or a path that a process holds until it exits.
+//!
+//! A granted claim is a session like any other. This file takes a request to its answer: a renewal, a
+//! grant, a refusal, or a wait for its turn. The work is shared out like this:
+//!
+//! - `queue.rs` knows who holds and who waits, and has the rules of order.
+//! - `waiters.rs` keeps a waiter's place, and wakes it.
+//! - `grants.rs` makes the session, and sees that it is stored before the claimant is told.
+
+mod grants;
+mod queue;
+mod terms;
+mod waiters;
+
+use alloc::{collections::BTreeMap, vec::Vec};
+
+use self::{
+    grants::Grants,
+    queue::ClaimHolder,
+    waiters::{Patience, Waiters},
+};
+pub use self::{
+    queue::ids_above,
+    terms::{
+        ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, PATH_PREFIX, Place, Releaser,
+    },
+    waiters::{KEPT_AFTER_RESTART, KEPT_BETWEEN_REQUESTS},
+};
+use super::{
+    requests::{Context, Next},
+    scheduler::Scheduler,
+    table::SessionTable,
+};
+use crate::{Action, Hint, Liveness, Process, Reply, RequestId, Session, SessionKey};
+
+pub(super) struct Claims {
+    waiters: Waiters,
+    grants: Grants,
+    /// The holder of another path that each request has last had checked, before naming it in a refusal.
+    checked: BTreeMap<RequestId, SessionKey>,
+}
+
+impl Claims {
+    pub fn new(uid: u32) -> Self {
+        Self { waiters: Waiters::default(), grants: Grants::new(uid), checked: BTreeMap::new() }
+    }
+
+    pub fn advance(&mut self, id: RequestId, request: &ClaimRequest, cx: Context) -> Next {
+        if let Some(next) = self.grants.advance(id, cx.table, cx.scheduler) {
+            return next;
+        }
+        let holders = self.holders_with_ticket(request).collect();
+        cx.scheduler.emit(Action::FindClaimant { request: id, holders });
+        Next::Wait
+    }
+
+    /// Decides a request, now that the driver has found the process that it is for. A request that waits
+    /// comes here again each time it is woken.
+    pub fn decide(
+        &mut self,
+        id: RequestId,
+        request: &ClaimRequest,
+        claimant: Claimant,
+        cx: Context,
+    ) -> Next {
+        let waiter = self.waiters.of_request(id);
+        // The claimant has exited during the wait, and another process has been given its pid.
+        if waiter.is_some_and(|waiter| waiter.process != claimant.process) {
+            return Next::Reply(Reply::ClaimantGone);
+        }
+        let place = waiter.map(|waiter| waiter.place);
+        let own_claim = self.claim_to_renew(request, claimant.process, cx.table);
+
+        // A renewal need not repeat the number of slots.
+        if (own_claim.is_none() || request.exclusion.slots.is_some())
+            && let Some(slots) = self.waiters.queue.slot_count(&request.id)
+            && slots != request.exclusion.slot_count()
+        {
+            return Next::Reply(Reply::SlotsDiffer(slots));
+        }
+        if let Some(key) = own_claim {
+            self.waiters.note_held(id, request, claimant.process, cx.scheduler);
+            self.waiters.serve(cx.scheduler);
+            return self.grants.renew(id, key, request, claimant, cx.scheduler);
+        }
+
+        let is_new = place.is_none();
+        let place = place.unwrap_or_else(|| self.waiters.join(id, request, claimant, cx.scheduler));
+        let Context { config, table, scheduler } = cx;
+        let next = if self.waiters.queue.is_turn_of(place) {
+            self.grant(id, place, request, claimant, Context { config, table, scheduler })
+        } else if let Some(next) = self.refuse(id, place, request, scheduler) {
+            next
+        } else {
+            self.waiters.sleep(place, is_new, scheduler);
+            Next::Wait
+        };
+        self.waiters.serve(scheduler);
+        next
+    }
+
+    fn holders_with_ticket(&self, request: &ClaimRequest) -> impl Iterator<Item = SessionKey> {
+        let queue = &self.waiters.queue;
+        queue.living_holders(&request.id).filter(|key| {
+            queue.holder(*key).is_some_and(|it| it.exclusion.ticket == request.exclusion.ticket)
+        })
+    }
+
+    fn claim_to_renew(
+        &self,
+        request: &ClaimRequest,
+        process: Process,
+        table: &SessionTable,
+    ) -> Option<SessionKey> {
+        self.holders_with_ticket(request).find(|key| {
+            let Some(holder) = self.waiters.queue.holder(*key) else { return false };
+            let Some(session) = table.get(*key) else { return false };
+            // A process that inherited the claim may renew its heartbeat. Any other request of its
+            // would start a second job beside the first one's workers.
+            let may_renew = request.has_heartbeat || !session.has_passed_to_inheritor();
+            // A name that only looks like a path has never excluded the paths above and below it.
+            let is_enough = holder.exclusion.is_path || !request.exclusion.is_path;
+            session.owner() == Some(process) && may_renew && is_enough
+        })
+    }
+
+    fn grant(
+        &mut self,
+        id: RequestId,
+        place: Place,
+        request: &ClaimRequest,
+        claimant: Claimant,
+        cx: Context,
+    ) -> Next {
+        if cx.table.shown_count() >= cx.config.session_limit {
+            return Next::Reply(Reply::TooManyClaims);
+        }
+        if !claimant.can_store {
+            self.waiters.keep_for_retry(place, cx.scheduler);
+            return Next::Reply(Reply::NotStored);
+        }
+        let holder = ClaimHolder {
+            id: request.id.clone(),
+            exclusion: request.exclusion,
+            slot: self.waiters.queue.first_free_slot(&request.id),
+            process: Some(claimant.process),
+            has_ended: false,
+        };
+        let Context { config, table, scheduler } = cx;
+        let cx = Context { config, table, scheduler };
+        let key = self.grants.begin(id, request, claimant, holder.slot, cx);
+        self.waiters.note_held(id, request, claimant.process, scheduler);
+        self.waiters.queue.add_holder(key, holder);
+        Next::Wait
+    }
+
+    /// Returns how to refuse a request whose turn has not come, or `None` if it is to wait.
+    fn refuse(
+        &mut self,
+        id: RequestId,
+        place: Place,
+        request: &ClaimRequest,
+        scheduler: &mut Scheduler,
+    ) -> Option<Next> {
+        let patience = self.waiters.patience(place)?;
+        if patience == Patience::Waits {
+            return None;
+        }
+        let queue = &self.waiters.queue;
+        let Some(key) = queue.holder_in_the_way(place) else {
+            if patience == Patience::WantsRefusal {
+                return None;
+            }
+            let reply = queue.exiting_holder(place).map_or(Reply::KeptForWaiter, Reply::Held);
+            return Some(Next::Reply(reply));
+        };
+        // The holders of the request's own id have been checked already.
+        let has_other_id = queue.holder(key).is_some_and(|holder| holder.id != request.id);
+        if has_other_id && self.checked.insert(id, key) != Some(key) {
+            return Some(Next::Check(key));
+        }
+        self.waiters.refuse(place, scheduler);
+        Some(Next::Reply(Reply::Held(key)))
+    }
+
+    pub fn take_stored(
+        &mut self,
+        id: RequestId,
+        is_stored: bool,
+        scheduler: &mut Scheduler,
+    ) -> Next {
+        self.grants.take_stored(id, is_stored, scheduler)
+    }
+
+    /// The request stays open until its caller leaves, if it keeps a place. `waiters.rs` has the reason.
+    pub fn stand_by(
+        &mut self,
+        id: RequestId,
+        name: &str,
+        callers: &[Process],
+        scheduler: &mut Scheduler,
+    ) -> Next {
+        if !self.waiters.stand_by(id, name, callers, scheduler) {
+            return Next::Reply(Reply::NotFound);
+        }
+        self.waiters.serve(scheduler);
+        Next::Wait
+    }
+
+    pub fn release(&self, name: &str, releaser: Releaser, cx: Context) -> Next {
+        let holders: Vec<_> = self.waiters.queue.living_holders(name).collect();
+        let Some(&newest) = holders.last() else { return Next::Reply(Reply::NotFound) };
+        if releaser == Releaser::OnlyHolder && holders.len() > 1 {
+            return Next::Reply(Reply::SeveralHolders);
+        }
+        let chosen = holders.into_iter().rfind(|key| match releaser {
+            Releaser::Session(expected) => *key == expected,
+            Releaser::Process(process) => {
+                cx.table.get(*key).and_then(Session::owner) == Some(process)
+            }
+            Releaser::OnlyHolder => true,
+            Releaser::Nobody => false,
+        });
+        let Some(key) = chosen else { return Next::Reply(Reply::Held(newest)) };
+        grants::withdraw(key, cx.scheduler);
+        Next::Reply(Reply::Done)
+    }
+
+    /// Forgets a request that has had its reply, or whose caller has left.
+    pub fn forget(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        self.checked.remove(&id);
+        self.grants.forget(id);
+        self.waiters.end_request(id, scheduler);
+        self.waiters.serve(scheduler);
+    }
+
+    /// A waiter has given up. If its turn came just then, it must not hold a claim that it knows nothing of.
+    pub fn take_back(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        self.grants.take_back(id, scheduler);
+    }
+
+    /// Whether this session is a claim that its claimant has not been told of yet.
+    pub fn is_untold(&self, key: SessionKey) -> bool {
+        self.grants.is_untold(key)
+    }
+
+    /// Takes up a claim that an earlier run of the monitor has stored.
+    pub fn restore_holder(
+        &mut self,
+        key: SessionKey,
+        session: &Session,
+        exclusion: Exclusion,
+        slot: u16,
+    ) {
+        let process = if session.has_passed_to_inheritor() { None } else { session.owner() };
+        let id = session.info().id.clone();
+        let holder = ClaimHolder { id, exclusion, slot, process, has_ended: session.has_ended() };
+        self.waiters.queue.add_holder(key, holder);
+    }
+
+    /// Lets the next waiter go on if this claim's session has ended and is now out of the way.
+    pub fn note_session(&mut self, key: SessionKey, session: &Session, scheduler: &mut Scheduler) {
+        if !session.has_ended() {
+            return;
+        }
+        self.grants.note_ended(key);
+        if session.is_handing_over() {
+            self.waiters.queue.note_ended(key);
+        } else {
+            self.waiters.queue.remove_holder(key);
+        }
+        self.waiters.serve(scheduler);
+    }
+
+    pub fn restore_waiter(&mut self, waiter: ClaimWaiter, scheduler: &mut Scheduler) {
+        self.waiters.restore(waiter, scheduler);
+    }
+
+    pub fn start_clocks(&self, scheduler: &mut Scheduler) {
+        self.waiters.start_clocks(scheduler);
+    }
+
+    pub fn reach_deadline(&mut self, place: Place, scheduler: &mut Scheduler) {
+        self.waiters.reach_deadline(place, scheduler);
+        self.waiters.serve(scheduler);
+    }
+
+    pub fn check_waiter(&self, place: Place, scheduler: &mut Scheduler) {
+        self.waiters.check(place, scheduler);
+    }
+
+    pub fn take_waiter_hint(&mut self, place: Place, hint: &Hint, scheduler: &mut Scheduler) {
+        if let Hint::Exit { process, .. } = hint
+            && self.waiters.process_of(place) == Some(*process)
+        {
+            self.take_waiter_check(place, Liveness::Exiting, true, scheduler);
+        } else {
+            self.check_waiter(place, scheduler);
+        }
+    }
+
+    pub fn take_waiter_check(
+        &mut self,
+        place: Place,
+        liveness: Liveness,
+        sees_exit: bool,
+        scheduler: &mut Scheduler,
+    ) {
+        self.waiters.take_check(place, liveness, sees_exit, scheduler);
+        self.waiters.serve(scheduler);
+    }
+
+    /// The waiters are forgotten with no word to the driver, so that their places stay stored.
+    pub fn stop(&mut self) {
+        self.waiters = Waiters::default();
+    }
+}
