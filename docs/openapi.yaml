@@ -326,7 +326,7 @@ components:
         meta: {}
         slot: { type: integer, description: Of a claim that was taken with slots }
         last_holder:
-          description: In a monitor's reply to a PUT, if there has been one
+          description: In the reply to a PUT, if there has been one
           type: object
           required: [id, generation, reason, outcome, meta]
           properties:

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use presenced_core::PATH_PREFIX;
 use serde::{Deserialize, Serialize};
 
-use crate::{Meta, Outcome, Time, session::none_if_unknown};
+use crate::{Meta, Outcome, Time, View, WITHDRAWN, session::none_if_unknown};
 
 /// The most slots that a claim may have.
 pub const SLOT_LIMIT: u16 = 1024;
 /// The most bytes that a claimed path may have, as in the kernel.
-pub const PATH_LIMIT: usize = 4095;
+const PATH_LIMIT: usize = 4095;
+/// The most names that it may have. Each directory above it is looked up whenever it is decided.
+const DEPTH_LIMIT: usize = 256;
 
 /// How the claim's last holder ended, for its successor to finish or undo that work.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -23,6 +25,34 @@ pub struct LastHolder {
     #[serde(default, deserialize_with = "none_if_unknown")]
     pub outcome: Option<Outcome>,
     pub meta: Option<Meta>,
+}
+
+impl LastHolder {
+    /// Describes a claim's session that has ended.
+    pub fn of(view: &View) -> Self {
+        // How a process exits after it has given the claim up says nothing of the work under it.
+        let has_died = view.reason.as_deref() != Some(WITHDRAWN);
+        Self {
+            id: view.id.clone(),
+            generation: view.generation,
+            reason: view.reason.clone(),
+            outcome: if has_died { view.outcome } else { None },
+            meta: view.meta.clone(),
+        }
+    }
+
+    pub fn may_have_left_work(&self) -> bool {
+        self.reason.as_deref() != Some(WITHDRAWN) && self.outcome != Some(Outcome::Clean)
+    }
+}
+
+/// The reply to a claim's `PUT`.
+#[derive(Serialize)]
+pub struct Granted<S> {
+    #[serde(flatten)]
+    pub session: S,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_holder: Option<LastHolder>,
 }
 
 /// A process in the queue for a claim.
@@ -47,6 +77,9 @@ pub fn id_of_path(path: &str) -> Result<String, &'static str> {
     if names.contains(&"..") {
         return Err("`path` has `..`: resolve it first, as realpath(1) does");
     }
+    if names.len() > DEPTH_LIMIT {
+        return Err("a path is at most 256 names deep");
+    }
     Ok(format!("{PATH_PREFIX}/{}", names.join("/")))
 }
 
@@ -56,7 +89,7 @@ fn every_spelling_of_a_path_has_one_id() {
         assert_eq!(id_of_path(path).unwrap(), "path:/a/b");
     }
     assert_eq!(id_of_path("//").unwrap(), "path:/");
-    for path in ["", "a/b", "/a/../b", "/a\0", &"/a".repeat(2048)] {
+    for path in ["", "a/b", "/a/../b", "/a\0", &"/a".repeat(257), &format!("/{:4095}", "a")] {
         assert!(id_of_path(path).is_err(), "{path}");
     }
 }

@@ -18,7 +18,7 @@ pub mod request;
 mod session;
 pub mod text;
 
-pub use claim::{LastHolder, PATH_LIMIT, SLOT_LIMIT, Waiter, id_of_path};
+pub use claim::{Granted, LastHolder, SLOT_LIMIT, Waiter, id_of_path};
 pub use event::{Appearance, EVENT_TYPES, Envelope, Event, FORMAT, Label, label};
 pub use exit::{Actor, AfterSignal, Ancestor, ExitCause, Outcome, Sender};
 pub use filter::{Filter, Header};
@@ -32,6 +32,9 @@ pub use session::{About, Context, Counts, Outline, State, Time, View};
 pub const LOCAL: &str = "local";
 /// The registry that holds the claims that are exclusive across hosts.
 pub const FLEET: &str = "fleet";
+
+/// The `reason` of a session that has ended with no proof of death.
+pub const WITHDRAWN: &str = "withdrawn";
 
 /// Where root's monitor listens by default.
 pub const SYSTEM_SOCKET: &str = "/run/presenced/presenced.sock";

@@ -25,7 +25,7 @@ pub struct Session {
     pub unresponsive: Option<String>,
     /// How its owner ended. Unlike `view`, this keeps an outcome that a newer server added.
     pub outcome: Option<String>,
-    /// How the claim's last holder ended. Only a monitor's reply to a `PUT` gives it.
+    /// How the claim's last holder ended. Only the reply to a `PUT` gives it.
     pub last_holder: Option<LastHolder>,
 }
 

@@ -68,7 +68,7 @@ pub enum Kind {
     Record,
     /// The session is a socket file in a registry that has no records.
     Socket,
-    /// The session is a name that a process took through the API, and holds until it exits.
+    /// The session is a name or a path that a process took through the API, and holds until it exits.
     Claim,
     /// The session is a process that has no files, and was found by its name.
     Process,

@@ -63,10 +63,9 @@ impl Account {
         })
     }
 
-    /// Returns `None` if `limit` of this user's connections are waiting already, or too many of all users'.
-    pub fn begin_waiting(self: &Arc<Self>, uid: u32, limit: usize) -> Option<Waiting> {
-        if self.waiting() >= limit || (uid != 0 && self.all_waiting.load(Relaxed) >= WAITING_LIMIT)
-        {
+    /// Returns `None` if too many of all users' connections are waiting already.
+    pub fn begin_waiting(self: &Arc<Self>, uid: u32) -> Option<Waiting> {
+        if uid != 0 && self.all_waiting.load(Relaxed) >= WAITING_LIMIT {
             return None;
         }
         self.waiting.fetch_add(1, Relaxed);
@@ -74,7 +73,7 @@ impl Account {
         Some(Waiting(self.clone()))
     }
 
-    pub(crate) fn waiting(&self) -> usize {
+    pub fn waiting(&self) -> usize {
         self.waiting.load(Relaxed)
     }
 

@@ -41,7 +41,7 @@ fn every_way_to_name_a_held_path_is_refused(world: World) {
     assert_eq!(monitor.get("/v1/claims")["claims"][0]["id"], format!("path:{app}"));
 
     let refusal = format!("{app} is held by pid {}", holder.pid);
-    let long = format!("app/{}", "a-long-name/".repeat(300));
+    let long = format!("app/{}", "a-rather-long-name/".repeat(200));
     let spellings = ["app", "app/", "./app//.", "link", "deep/..", "missing/../app", &app];
     for path in spellings.into_iter().chain(["app/web", "link/a/b", "dangling", &long, ".", "/"]) {
         try_path(&world, path).says(1, &[&refusal, "with meta 7"]);

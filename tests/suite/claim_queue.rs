@@ -4,7 +4,7 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real `presenced`.
 //! An actor is a child process that binds, writes, forks or exits on command.
 
-use std::{fs, os::unix::net::UnixStream, process::Stdio};
+use std::{fs, io::Write, os::unix::net::UnixStream, process::Stdio};
 
 use presenced_testkit::{
     Monitor,
@@ -28,6 +28,8 @@ pub fn register(suite: &mut Suite) {
     suite.once(a_client_that_stands_by_neither_jumps_the_queue_nor_starves);
     suite.once(a_script_that_stands_by_with_curl_gets_its_turn);
     suite.once(waiters_have_their_own_limit_and_keep_no_other_command_out);
+    suite.once(a_connection_that_has_waited_serves_nothing_else);
+    suite.once(a_monitor_with_no_descriptors_to_spare_still_has_a_queue);
     suite.once(a_waiter_keeps_its_own_name_and_its_claim_gets_the_commands);
     suite.once(each_slot_has_one_holder_and_its_own_token);
     suite.once(two_tickets_of_one_process_are_two_claimants);
@@ -204,6 +206,31 @@ fn waiters_have_their_own_limit_and_keep_no_other_command_out(world: World) {
     world.cli(&["status"]).says(0, &["local"]);
     holder.kill();
     assert_eq!(reply_on(waiters.remove(0)).0, 201);
+}
+
+/// Otherwise a user could get any number of connections past the limit, by having each wait first.
+fn a_connection_that_has_waited_serves_nothing_else(world: World) {
+    let _monitor = world.start("");
+    let mut stream = UnixStream::connect(world.api()).unwrap();
+    write!(stream, "PUT {JOB}?wait=true HTTP/1.1\r\n\r\nGET /v1/progress HTTP/1.1\r\n\r\n")
+        .unwrap();
+    let replies = Response::read(stream).unwrap().text();
+    assert!(replies.contains("generation") && !replies.contains("ready"), "{replies}");
+}
+
+fn a_monitor_with_no_descriptors_to_spare_still_has_a_queue(world: World) {
+    let mut limited = world.program("sh");
+    limited.args(["-c", r#"ulimit -n 128; exec "$0" "$@""#]).arg(world.presenced().get_program());
+    world.write_config("");
+    let monitor = Monitor::launch(&world, limited, &["--sources", "pidfd"]).ready();
+    let holders = [(); 70].map(|()| world.actor());
+    for holder in &holders {
+        let route = format!("/v1/sessions/local/{}", holder.pid);
+        assert_eq!(monitor.call("PUT", &route, &json!({ "pid": holder.pid }).to_string()).0, 201);
+    }
+    let _waiter = contend(&world, &monitor, "waiter", &[&holders[0].pid.to_string()]);
+    holders[0].kill();
+    expect_ran(&world, &["waiter"]);
 }
 
 fn a_waiter_keeps_its_own_name_and_its_claim_gets_the_commands(world: World) {

@@ -70,6 +70,18 @@ fn a_paths_predecessor_is_a_holder_that_may_have_left_work_there(world: World) {
     let _released = hold("lib/b", "3");
     world.cli(&["release", "--path", "lib/b"]).says(0, &[]);
     assert_eq!([meta_before("lib"), meta_before("lib"), meta_before("lib/a")], [2, 0, 0]);
+
+    // A crash is not told again to anyone who comes after one that has dealt with all of it.
+    hold("src/a/deep", "4").kill();
+    assert_eq!([meta_before("src/a"), meta_before("src")], [4, 0]);
+    hold("doc", "5").kill();
+    let agent = world.actor();
+    let take = |path| {
+        let arguments =
+            ["claim", "--path", path, "--wait", "--json", "--pid", &agent.pid.to_string()];
+        world.cli(&arguments).lines()[0]["last_holder"]["meta"].clone()
+    };
+    assert_eq!([take("doc"), take("doc/a")], [json!(5), Value::Null]);
 }
 
 fn a_predecessor_is_known_after_its_session_is_forgotten(world: World) {

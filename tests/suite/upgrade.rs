@@ -229,6 +229,7 @@ fn finish_and_check(world: &World, monitor: &Monitor, stored: &[Value]) {
     }
     let (status, claim) = monitor.call("PUT", "/v1/sessions/local/former", "");
     assert_eq!((status, &claim["predecessor"]), (201, &generation(stored, "former")));
+    assert_eq!(claim["last_holder"]["generation"], claim["predecessor"]);
     assert!(claim["generation"].as_u64() > stored.last().unwrap()["seq"].as_u64());
     assert_each_ended_once(world, monitor, stored);
 }

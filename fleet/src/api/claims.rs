@@ -8,7 +8,7 @@ use axum::{
     response::IntoResponse,
 };
 use presenced_api::{
-    FLEET,
+    FLEET, Granted, LastHolder, View,
     request::{Proxy, ReleaseQuery},
 };
 use presenced_fleet_core::{Grant, Request};
@@ -18,7 +18,7 @@ use presenced_server::{
 };
 
 use super::{refusals::error_for, session::FleetSession};
-use crate::fleet::WithFleet;
+use crate::fleet::{Fleet, WithFleet};
 
 /// The longest id. The holder's monitor has a claim for it too, whose id adds a prefix and must stay
 /// within the monitor's limit.
@@ -67,10 +67,17 @@ pub async fn take(
     let Grant { claim, is_new, held_for } = *answer.expect("a claim is answered with its grant");
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     let held_for_ms = Some(held_for.as_millis());
-    Ok(json(
-        status,
-        &FleetSession { host: &claim.host, session: &caller.shown(&claim.session), held_for_ms },
-    ))
+    let session = &caller.shown(&claim.session);
+    let session = FleetSession { host: &claim.host, session, held_for_ms };
+    Ok(json(status, &Granted { session, last_holder: last_holder(&fleet, &claim.session) }))
+}
+
+fn last_holder(fleet: &Fleet, claim: &View) -> Option<LastHolder> {
+    let generation = claim.predecessor?.get();
+    let engine = fleet.engine();
+    let rows = engine.replica().table.named(FLEET, &claim.id, Some(claim.uid));
+    let last = rows.iter().find(|row| row.session.generation == generation && row.has_ended())?;
+    Some(LastHolder::of(&last.session))
 }
 
 /// Releases a claim that this host holds, if it still has this generation.

@@ -10,17 +10,16 @@ use axum::{
     Extension,
     body::Body,
     extract::{Path, Query, State},
-    http::StatusCode,
+    http::{HeaderValue, StatusCode, header::CONNECTION},
     response::IntoResponse,
 };
 use presenced_api::{
-    LOCAL, LastHolder, Meta, Period, SLOT_LIMIT, View, id_of_path,
+    Granted, LOCAL, Meta, Period, SLOT_LIMIT, id_of_path,
     request::{ClaimBody, ClaimQuery, ReleaseQuery},
     text::digest,
 };
 use presenced_core::{ClaimWait, Exclusion};
 use presenced_server::request::{Name, read_claim_body};
-use serde::Serialize;
 use serde_json::Value;
 
 use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, json};
@@ -33,14 +32,6 @@ use crate::{
 
 /// The kernel cuts a process's name to this many bytes.
 const COMM_LIMIT: usize = 15;
-
-#[derive(Serialize)]
-struct Granted {
-    #[serde(flatten)]
-    session: View,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    last_holder: Option<LastHolder>,
-}
 
 /// Returns the registry that holds the claims, and refuses a request that names any other.
 fn claims_registry(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
@@ -65,19 +56,36 @@ pub async fn take(
     let request = parse_request(id, query, read_claim_body(body).await?, caller)?;
     // Root may name another user. Everyone else claims as themselves.
     let uid = caller.scope.unwrap_or(caller.peer.uid);
+    if !matches!(request.wait, ClaimWait::Yes(_)) {
+        return ask(&monitor, &claims, uid, request, false).await;
+    }
+    let may_wait = account.waiting() < monitor.settings().limits.waiters_per_user;
+    // If all users together have used up the room for waiters, this one counts as an ordinary connection.
+    let mut room = None;
+    if may_wait {
+        room = account.begin_waiting(caller.peer.uid).zip(descriptors::Permit::take());
+    }
+    let mut response = ask(&monitor, &claims, uid, request, may_wait).await.into_response();
+    // The connection has not been counted while it waited, so it must not go on to other requests.
+    if room.is_some() {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response)
+}
+
+async fn ask(
+    monitor: &Monitor,
+    claims: &Handle,
+    uid: u32,
+    request: ClaimRequest,
+    may_wait: bool,
+) -> Reply {
     let trees = &monitor.services.trees;
     let wants_tree = request.tree == Some(true);
     if wants_tree {
         trees.start();
     }
-    let mut room_to_wait = None;
-    if matches!(request.wait, ClaimWait::Yes(_)) {
-        let limit = monitor.settings().limits.waiters_per_user;
-        room_to_wait =
-            account.begin_waiting(caller.peer.uid, limit).zip(descriptors::Permit::take());
-    }
-    let Claimed { view, is_new, last_holder } =
-        claims.claim(uid, request, room_to_wait.is_some()).await?;
+    let Claimed { view, is_new, last_holder } = claims.claim(uid, request, may_wait).await?;
     // The holder may fork as soon as it has the reply. If it is older than the fork probe, its tree can
     // be shown to be complete only before that.
     if wants_tree && is_new {

@@ -34,7 +34,8 @@ impl From<Refusal> for Error {
                 Self::new(StatusCode::CONFLICT, "several-holders", message)
             }
             Refusal::TooManyWaiters => {
-                let message = "too many are waiting for claims: see `limits.waiters_per_user`";
+                let message =
+                    "this user has as many waiters for claims as `limits.waiters_per_user` allows";
                 Self::new(StatusCode::TOO_MANY_REQUESTS, "too-many-waiters", message)
             }
             Refusal::NoSuchProcess => {

@@ -1,6 +1,6 @@
 //! Finds the process that is to hold a claim, and checks that the caller may claim for it.
 //!
-//! A *claim* is a name that one process holds until it exits. A caller of the API may name another
+//! A *claim* is a name or a path that a process holds until it exits. A caller of the API may name another
 //! of its user's processes as the holder. Root or an observer may also act as a *proxy* for another
 //! user's process.
 

@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::MutexGuard;
 use presenced_api::{
-    About, Actor, Appearance, Event, Meta, State, Time, View, label,
+    About, Actor, Appearance, Event, Meta, State, Time, View, WITHDRAWN, label,
     text::{ShownPath, shared},
 };
 use presenced_core::{
@@ -25,7 +25,7 @@ use rustix::time::ClockId;
 use super::{details::Details, observer::Extras, restore, row, tools::Tools};
 use crate::{
     config::Registry,
-    events::{EventStore, LockedEventStore, Reason, Row, WITHDRAWN},
+    events::{EventStore, LockedEventStore, Reason, Row},
     evidence::process,
     pool::Pool,
     registry::record::FileId,

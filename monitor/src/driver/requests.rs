@@ -221,9 +221,7 @@ fn response(request: &Request, reply: Reply, sessions: &Sessions, tools: &Tools)
         (Reply::Done, _) => Ok(Success::Done),
         (Reply::Granted { key, is_new }, _) => {
             let view = view(key)?;
-            let table = &tools.services.event_store.lock().table;
-            let last_holder =
-                table.get(&view).and_then(|row| table.last_holders.before(row)).cloned();
+            let last_holder = tools.services.event_store.lock().table.last_holder(&view).cloned();
             Ok(Success::Claimed(Box::new(Claimed { view, is_new, last_holder })))
         }
         (Reply::Held(key), _) => Err(Refusal::Held(Box::new(view(key)?))),

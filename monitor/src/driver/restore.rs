@@ -7,14 +7,14 @@
 
 use std::sync::{Arc, LazyLock};
 
-use presenced_api::{State, text::digest};
+use presenced_api::{State, WITHDRAWN, text::digest};
 use presenced_core::{
     Doubt, NamedHost, PidView, Process, SessionInfo, StoredFacts, StoredSession, StoredState,
 };
 
 use super::tools::Tools;
 use crate::{
-    events::{KnownOwner, Reason, Row, WITHDRAWN},
+    events::{KnownOwner, Reason, Row},
     evidence::HOST,
     registry::start_time,
 };

@@ -4,13 +4,13 @@
 use std::{num::NonZeroU64, sync::Arc};
 
 use presenced_api::{
-    State, Time, View,
+    State, Time, View, WITHDRAWN,
     text::{BytePath, ShownPath, StoredPath},
 };
 use presenced_core::{Kind, NamedHost, Session};
 
 use super::details::{Details, Profile};
-use crate::events::{ClaimTerms, Memory, Row, WITHDRAWN};
+use crate::events::{ClaimTerms, Memory, Row};
 
 pub fn make(
     registry: &Arc<str>,

@@ -8,11 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use presenced_api::{LastHolder, Outcome, State, Time};
+use presenced_api::{LastHolder, State, Time};
 use presenced_core::{Kind, ids_above};
 use serde::{Deserialize, Serialize};
 
-use super::{Row, row::WITHDRAWN};
+use super::Row;
 
 /// At least this many are kept for each user, and at most twice as many.
 const KEPT: usize = 2048;
@@ -38,26 +38,13 @@ impl EndedClaim {
         {
             return None;
         }
-        // How a process exits after it has given the claim up says nothing of the work under it.
-        let has_died = view.reason.as_deref() != Some(WITHDRAWN);
         Some(Self {
             uid: view.uid,
             slot: view.slot.unwrap_or(0),
             is_path: memory.exclusion().is_path,
             ended: view.since,
-            holder: LastHolder {
-                id: view.id.clone(),
-                generation: view.generation,
-                reason: view.reason.clone(),
-                outcome: if has_died { view.outcome } else { None },
-                meta: view.meta.clone(),
-            },
+            holder: LastHolder::of(view),
         })
-    }
-
-    fn may_have_left_work(&self) -> bool {
-        self.holder.reason.as_deref() != Some(WITHDRAWN)
-            && self.holder.outcome != Some(Outcome::Clean)
     }
 }
 
@@ -70,6 +57,14 @@ pub struct LastHolders(HashMap<u32, OfUser>);
 impl LastHolders {
     pub(super) fn add(&mut self, claim: Arc<EndedClaim>) {
         let claims = self.0.entry(claim.uid).or_default();
+        if claim.is_path {
+            // This holder was told of the earlier ones below its path, and has dealt with their work.
+            let covered = paths_below(claims, &claim.holder.id).filter(|it| it.ended < claim.ended);
+            let ids: Vec<_> = covered.map(|part| part.holder.id.clone()).collect();
+            for id in ids {
+                claims.remove(&(id, 0));
+            }
+        }
         let key = (claim.holder.id.clone(), claim.slot);
         if claims.get(&key).is_none_or(|last| last.holder.generation <= claim.holder.generation) {
             claims.insert(key, claim);
@@ -94,30 +89,40 @@ impl LastHolders {
         Some(&self.0.get(&uid)?.get(&(id.clone(), slot))?.holder)
     }
 
-    /// Returns the holder that this claim has come after.
+    /// Returns the holder that this claim has come after, among those of a later generation than `after`.
     ///
     /// For a path, that is whoever last held all of it, or one that has held a part of it since. Of
     /// those, one that may have left work unfinished goes first, and then the latest.
-    pub fn before(&self, row: &Row) -> Option<&LastHolder> {
+    pub(super) fn before(&self, row: &Row, after: u64) -> Option<&LastHolder> {
         let view = &row.session;
         let claims = self.0.get(&view.uid)?;
-        let is_earlier = |claim: &&Arc<EndedClaim>| claim.holder.generation < view.generation;
-        let same = claims.get(&(view.id.clone(), view.slot.unwrap_or(0))).filter(is_earlier);
+        let counts =
+            |claim: &&Arc<EndedClaim>| (after..view.generation).contains(&claim.holder.generation);
+        let same = claims.get(&(view.id.clone(), view.slot.unwrap_or(0))).filter(counts);
         if !row.memory.exclusion().is_path {
             return Some(&same?.holder);
         }
 
-        let is_earlier_path = |claim: &&Arc<EndedClaim>| claim.is_path && is_earlier(claim);
         let above = ids_above(&view.id).filter_map(|id| claims.get(&(id.into(), 0)));
-        let whole = above.filter(is_earlier_path).chain(same).max_by_key(|claim| claim.ended);
-
-        let prefix: Arc<str> = format!("{}/", view.id.trim_end_matches('/')).into();
-        let below = claims.range((prefix.clone(), 0)..).map(|(_, claim)| claim);
-        let parts = below
-            .take_while(|claim| claim.holder.id.starts_with(&*prefix))
-            .filter(is_earlier_path)
-            .filter(|claim| whole.is_none_or(|whole| claim.ended > whole.ended));
-        let last = parts.chain(whole).max_by_key(|claim| (claim.may_have_left_work(), claim.ended));
+        let above = above.filter(|claim| claim.is_path).filter(counts);
+        let whole = above.chain(same).max_by_key(|claim| claim.ended);
+        let parts = paths_below(claims, &view.id).filter(counts);
+        // A part's row can change after `add` has dropped it, which brings it back.
+        let parts = parts.filter(|part| whole.is_none_or(|whole| part.ended > whole.ended));
+        let candidates = parts.chain(whole);
+        let last = candidates.max_by_key(|claim| (claim.holder.may_have_left_work(), claim.ended));
         Some(&last?.holder)
     }
+}
+
+fn paths_below<'a>(
+    claims: &'a OfUser,
+    id: &str,
+) -> impl Iterator<Item = &'a Arc<EndedClaim>> + use<'a> {
+    let prefix: Arc<str> = format!("{}/", id.trim_end_matches('/')).into();
+    // The root's own id is its prefix, and is left out.
+    let from_prefix = claims.range((prefix.clone(), u16::MAX)..).map(|(_, claim)| claim);
+    from_prefix
+        .take_while(move |claim| claim.holder.id.starts_with(&*prefix))
+        .filter(|claim| claim.is_path)
 }

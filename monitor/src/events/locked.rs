@@ -11,12 +11,12 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Condvar;
-use presenced_api::{About, Event, ExitCause, State, Time, View, label};
+use presenced_api::{About, Event, ExitCause, State, Time, View, WITHDRAWN, label};
 use presenced_core::{Place, Withdrawal};
 use tokio::sync::watch;
 
 use super::{
-    Row, WITHDRAWN, WaiterRow,
+    Row, WaiterRow,
     metrics::Metrics,
     queue::{Batch, Destination, Entry, EventLine, Queue},
     table::Table,

@@ -67,7 +67,7 @@ pub use locked::LockedEventStore;
 use parking_lot::{Mutex, MutexGuard};
 pub use reader::Reader;
 pub use reservation::stored_log_id;
-pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row, WITHDRAWN, WaiterRow};
+pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row, WaiterRow};
 use tokio::sync::watch;
 pub use words::Reason;
 

@@ -14,9 +14,6 @@ use presenced_core::{
 };
 use serde::{Deserialize, Serialize};
 
-/// The `reason` of a session that has ended with no proof of death.
-pub const WITHDRAWN: &str = "withdrawn";
-
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     /// What the API shows.

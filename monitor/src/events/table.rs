@@ -15,7 +15,8 @@ use std::{
     time::Instant,
 };
 
-use presenced_api::{View, text::digest};
+use presenced_api::{LastHolder, State, View, text::digest};
+use presenced_core::ids_above;
 
 use super::{
     Row, WaiterRow,
@@ -96,10 +97,11 @@ pub struct Table {
     /// How many sessions have been forgotten since the start.
     forgotten: u64,
     waiters: BTreeMap<WaiterKey, Arc<WaiterRow>>,
-    pub last_holders: LastHolders,
+    pub(super) last_holders: LastHolders,
 }
 
 /// A copy of the table, which is what `sessions.jsonl` stores.
+#[derive(Default)]
 pub struct Snapshot {
     pub rows: Vec<Arc<Row>>,
     pub forgotten_ids: Vec<(u64, u64)>,
@@ -193,6 +195,25 @@ impl Table {
         let in_table = latest_row.map(|row| row.session.generation);
         let forgotten = self.forgotten_ids.get(&name_digest(view)).copied();
         in_table.max(forgotten).and_then(NonZeroU64::new)
+    }
+
+    /// Returns how the holder before this claim's ended.
+    pub fn last_holder(&self, claim: &View) -> Option<&LastHolder> {
+        let row = self.get(claim)?;
+        // A claimant that has claimed below a path of its own has been told of those before that.
+        let mut after = 0;
+        if row.memory.exclusion().is_path {
+            for id in ids_above(&claim.id) {
+                if let Some(outer) = self.generations(claim.uid, &claim.registry, id).next_back()
+                    && outer.session.state != State::Dead
+                    && outer.session.generation < claim.generation
+                    && outer.memory.exclusion().is_path
+                {
+                    after = after.max(outer.session.generation);
+                }
+            }
+        }
+        self.last_holders.before(row, after)
     }
 
     /// Returns one user's waiters for claims, or for `None` everyone's, in the order of their arrival.

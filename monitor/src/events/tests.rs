@@ -9,10 +9,16 @@ use std::{
 };
 
 use presenced_api::{AFTERLIFE, Event, State, Time};
+use presenced_core::Kind;
 use serde_json::{Value, json};
 
 use super::{
-    EventStore, Row, WriterHandle, disk_job::DiskJob, log::Log, queue::QUEUE_BYTES, upkeep::Upkeep,
+    ClaimTerms, EventStore, Row, Table, WriterHandle,
+    disk_job::DiskJob,
+    log::Log,
+    queue::{Entry, QUEUE_BYTES},
+    session_file::{SessionFile, write_snapshot},
+    upkeep::Upkeep,
 };
 use crate::config::Limits;
 
@@ -200,11 +206,76 @@ fn after_churn_and_rest_the_table_and_the_file_shrink_again() {
 
 #[test]
 fn at_rest_only_the_promised_number_of_ids_is_kept() {
-    let mut table = super::Table::default();
+    let mut table = Table::default();
     let forgotten_ids = (1..=90_000).map(|n| (n, n)).collect();
-    table.restore(super::table::Snapshot { rows: Vec::new(), forgotten_ids, forgotten: 0 });
+    table.restore(super::table::Snapshot { forgotten_ids, ..Default::default() });
     table.shrink();
     let kept = table.snapshot().forgotten_ids;
     assert_eq!(kept.len(), 50_000);
     assert!(kept.iter().all(|(_, generation)| *generation > 40_000));
+}
+
+/// Records a claim that has ended already, and returns its row.
+fn ended_claim(store: &EventStore, id: &str, was_unused: bool) -> Row {
+    let mut row = begin(store, id);
+    row.memory.kind = Kind::Claim;
+    row.memory.terms = Some(Box::new(ClaimTerms { was_unused, ..ClaimTerms::default() }));
+    store.lock().abandon(&row);
+    row
+}
+
+fn last_holder(store: &EventStore, id: &str) -> Option<u64> {
+    let next = begin(store, id);
+    Some(store.lock().table.last_holder(&next.session)?.generation)
+}
+
+#[test]
+fn a_claim_that_nobody_was_told_of_hides_no_last_holder() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(dir.path());
+    let used = ended_claim(&store, "a", false);
+    ended_claim(&store, "a", true);
+    store.close();
+    drop(store);
+    assert_eq!(last_holder(&open(dir.path()), "a"), Some(used.session.generation));
+}
+
+#[test]
+fn only_the_oldest_last_holders_are_forgotten() {
+    let store = EventStore::in_memory(Limits::default());
+    for number in 0..5000 {
+        ended_claim(&store, &number.to_string(), false);
+    }
+    assert!(store.lock().table.last_holders.len() <= 4096);
+    assert!(last_holder(&store, "0").is_none());
+    assert!((5000 - 2048..5000).all(|number| last_holder(&store, &number.to_string()).is_some()));
+}
+
+#[test]
+fn waiters_that_come_and_go_during_a_rewrite_are_stored_as_they_end_up() {
+    let waiter = |place: u64| {
+        let row = json!({
+            "uid": 0,
+            "waiter": { "place": place, "id": "a", "exclusion": {}, "process": { "pid": 1, "start": 1 } },
+            "view": { "pid_namespace": 1, "boottime_offset_ns": 0 },
+            "shown": { "pid": 1, "since": Time::now() },
+        });
+        Some(serde_json::from_str(&row.to_string()).unwrap())
+    };
+    let dir = tempfile::tempdir().unwrap();
+    let mut table = Table::default();
+    let (mut file, _) = SessionFile::open(dir.path(), &mut table, 0).unwrap();
+    table.set_waiter((0, 1), waiter(1));
+    table.set_waiter((0, 2), waiter(2));
+    let path = file.begin_rewrite_if_due(table.size(), Instant::now()).unwrap();
+    let snapshot = write_snapshot(&path, table.snapshot());
+    let changes = [((0, 1), None), ((0, 3), waiter(3))];
+    let entries = changes.map(|change| Entry { waiter: Some(change), ..Entry::default() });
+    // There is no file to append to until the rewrite is done.
+    assert!(file.append(&entries, true, 0).is_err());
+    file.finish_rewrite(snapshot, 0).unwrap();
+
+    let store = open(dir.path());
+    let places: Vec<_> = store.lock().table.waiters(None).map(|row| row.waiter.place).collect();
+    assert_eq!(places, [2, 3]);
 }

@@ -70,6 +70,10 @@ fn a_standby_on_another_host_takes_over_with_a_higher_token(world: World) {
     assert_fits(&events[1], json!({ "generation": first, "uid": 0, "outcome": "killed" }));
     assert_eq!(a.get("/v1/sessions")["sessions"].as_array().unwrap().len(), 1);
     assert!(a.events("registry=local").is_empty());
+
+    next.kill();
+    let told = a.run(&["claim", "job", "--wait", "--", "printenv", "PRESENCED_PREDECESSOR"]);
+    assert_fits(&told.lines()[0], json!({ "generation": second, "outcome": "killed" }));
 }
 
 fn of_many_contenders_one_holds_it_at_a_time(world: World) {
@@ -109,6 +113,8 @@ fn each_user_has_their_own_and_can_name_only_their_processes(world: World) {
             ("fleet/x", &*proxy, 400),
             ("fleet/x", r#"{"endpoint":"/a.sock"}"#, 400),
             ("fleet/x", r#"{"pid":"none"}"#, 400),
+            ("fleet/x", r#"{"slots":2}"#, 400),
+            ("fleet/x", r#"{"path":"/a"}"#, 400),
             (&format!("fleet/{}", "x".repeat(201)), "", 400),
             (&format!("fleet/x?uid={BOB}"), "", 403),
             ("local/x", "", 405),
@@ -139,6 +145,11 @@ fn only_its_own_host_releases_it(world: World) {
     b.expect(&format!("fleet/a%2Fb?generation={token}"), json!({ "reason": "withdrawn" }));
     assert_fits(&b.events("type=withdrawn")[0], json!({ "id": "a/b", "reason": "released" }));
     b.expect("fleet/a%2Fb", json!({ "state": "alive", "pid": next.pid }));
+
+    a.run(&["release", "a/b"]).says(1, &["only b can release it"]);
+    b.run(&["release", "a/b", "--pid", "1"]).says(1, &["another process holds it"]);
+    b.run(&["release", "a/b", "--pid", &next.pid.to_string()]).says(0, &[]);
+    b.run(&["release", "a/b"]).says(1, &["nobody holds it"]);
 }
 
 fn an_inherited_claim_lasts_until_the_last_child_is_gone(world: World) {

@@ -38,11 +38,18 @@ pub(super) struct Claims {
     grants: Grants,
     /// The holder of another path that each request has last had checked, before naming it in a refusal.
     checked: BTreeMap<RequestId, SessionKey>,
+    /// The waiters whose turn has come, until their requests have been answered.
+    served: BTreeMap<RequestId, ClaimWaiter>,
 }
 
 impl Claims {
     pub fn new(uid: u32) -> Self {
-        Self { waiters: Waiters::default(), grants: Grants::new(uid), checked: BTreeMap::new() }
+        Self {
+            waiters: Waiters::default(),
+            grants: Grants::new(uid),
+            checked: BTreeMap::new(),
+            served: BTreeMap::new(),
+        }
     }
 
     pub fn advance(&mut self, id: RequestId, request: &ClaimRequest, cx: Context) -> Next {
@@ -135,8 +142,11 @@ impl Claims {
         if cx.table.shown_count() >= cx.config.session_limit {
             return Next::Reply(Reply::TooManyClaims);
         }
+        if let Some(waiter) = self.waiters.stored(place) {
+            self.served.insert(id, waiter);
+        }
         if !claimant.can_store {
-            self.waiters.keep_for_retry(place, cx.scheduler);
+            self.keep_place(id, cx.scheduler);
             return Next::Reply(Reply::NotStored);
         }
         let holder = ClaimHolder {
@@ -189,7 +199,18 @@ impl Claims {
         is_stored: bool,
         scheduler: &mut Scheduler,
     ) -> Next {
-        self.grants.take_stored(id, is_stored, scheduler)
+        let next = self.grants.take_stored(id, is_stored, scheduler);
+        if matches!(next, Next::Reply(Reply::NotStored)) {
+            self.keep_place(id, scheduler);
+        }
+        next
+    }
+
+    /// A disk that fails must not cost a waiter its turn.
+    fn keep_place(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        if let Some(waiter) = self.served.remove(&id) {
+            self.waiters.keep_for_retry(waiter, id, scheduler);
+        }
     }
 
     /// The request stays open until its caller leaves, if it keeps a place. `waiters.rs` has the reason.
@@ -229,6 +250,7 @@ impl Claims {
     /// Forgets a request that has had its reply, or whose caller has left.
     pub fn forget(&mut self, id: RequestId, scheduler: &mut Scheduler) {
         self.checked.remove(&id);
+        self.served.remove(&id);
         self.grants.forget(id);
         self.waiters.end_request(id, scheduler);
         self.waiters.serve(scheduler);

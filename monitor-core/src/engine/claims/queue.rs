@@ -318,7 +318,7 @@ fn overlapping<'a>(
 pub fn ids_above(id: &str) -> impl Iterator<Item = &str> {
     let root_length = PATH_PREFIX.len() + 1;
     let ends = id.match_indices('/').map(move |(slash, _)| slash.max(root_length));
-    ends.filter(|end| *end < id.len()).map(|end| &id[..end])
+    ends.filter(|end| *end < id.len()).filter_map(|end| id.get(..end))
 }
 
 fn numbers_of(

@@ -190,11 +190,23 @@ impl Waiters {
         }
     }
 
-    /// Keeps the place of a waiter whose turn has come, and that must ask again because the disk has failed.
-    pub fn keep_for_retry(&mut self, place: Place, scheduler: &mut Scheduler) {
-        if self.entries.get(&place).is_some_and(|entry| entry.is_stored) {
-            self.set_state(place, State::Called, scheduler);
-        }
+    /// Returns the waiter, if it has really waited and so has a place to lose.
+    pub fn stored(&self, place: Place) -> Option<ClaimWaiter> {
+        let entry = self.entries.get(&place).filter(|entry| entry.is_stored)?;
+        Some(entry.waiter.clone())
+    }
+
+    /// Keeps or restores the place of a waiter whose claim could not be stored, until it asks again.
+    pub fn keep_for_retry(
+        &mut self,
+        waiter: ClaimWaiter,
+        request: RequestId,
+        scheduler: &mut Scheduler,
+    ) {
+        let place = waiter.place;
+        self.put(waiter, State::Called, scheduler);
+        self.describe(place, request, scheduler);
+        self.store(place, scheduler);
     }
 
     /// Notes that a client has begun to wait for the ending of this claim's holder. `callers` are its
@@ -256,8 +268,10 @@ impl Waiters {
         for place in self.queue.take_ready() {
             match self.entries[&place].state {
                 State::Asking { .. } => self.wake(place, scheduler),
-                State::StandingBy(_) | State::Away => {
-                    self.set_state(place, State::Called, scheduler);
+                State::StandingBy(_) => self.set_state(place, State::Called, scheduler),
+                // Its deadline stays, so that several who never come back cost no more than one.
+                State::Away => {
+                    self.entries.entry(place).and_modify(|entry| entry.state = State::Called);
                 }
                 State::Refused | State::Called | State::Restored => {}
             }

@@ -193,7 +193,8 @@ pub fn check_turn(world: &mut World, id: ProgramId, slot: u16, holders: &[Progra
             count(world, what);
         }
     }
-    world.programs[id].arrival = Arrival::default();
+    // It may get its place back, if the claim cannot be stored.
+    world.programs[id].arrival.kept_until = None;
 }
 
 /// This program is about to be told that it holds its claim.

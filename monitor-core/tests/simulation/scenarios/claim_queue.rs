@@ -148,13 +148,32 @@ fn a_waiter_that_gives_up_just_as_its_turn_comes_holds_nothing() {
 
 #[test]
 fn a_waiter_keeps_its_turn_while_the_disk_fails() {
+    for is_known_to_fail in [true, false] {
+        let mut host = host();
+        let [holder, first, second] = [(); 3].map(|()| ask(&mut host, waiting("job")));
+        // The first call only asks whether the disk is in order.
+        if !is_known_to_fail {
+            host.before(Call::WriteStore, Interruption::Program(first, Vec::new()));
+        }
+        host.before(Call::WriteStore, Interruption::Failure);
+        act(&mut host, holder, Step::Exit);
+        assert!(last_reply(&mut host).ends_with("NotStored)"));
+        act(&mut host, first, Step::Claim);
+        assert!(host.holds_claim(first) && !host.holds_claim(second));
+    }
+}
+
+#[test]
+fn several_standbys_that_never_come_back_cost_no_more_than_one() {
     let mut host = host();
-    let [holder, first, second] = [(); 3].map(|()| ask(&mut host, waiting("job")));
-    host.before(Call::WriteStore, Interruption::Failure);
+    let holder = ask(&mut host, waiting("job"));
+    for _ in 0..3 {
+        stand_by(&mut host);
+    }
+    let waiter = ask(&mut host, waiting("job"));
     act(&mut host, holder, Step::Exit);
-    assert!(last_reply(&mut host).ends_with("NotStored)"));
-    act(&mut host, first, Step::Claim);
-    assert!(host.holds_claim(first) && !host.holds_claim(second));
+    host.run_for(KEPT_BETWEEN_REQUESTS);
+    assert!(host.holds_claim(waiter));
 }
 
 #[test]
