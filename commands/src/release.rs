@@ -49,6 +49,7 @@ async fn release(client: &Client, id: &str, args: &Args) -> Result<()> {
     }
     match client.release(id, which).await {
         Err(error) if error.has_code("unknown-session") => bail!("nobody holds it"),
+        Err(error) if error.has_code("held") => bail!("that is not its holder: {error}"),
         released => Ok(released?),
     }
 }

@@ -83,8 +83,8 @@ pub use engine::{
     Action, Added, Answer, ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Engine, Exclusion,
     FoundProcess, GlobMatch, GlobMatches, GlobQuery, HOLD, Identity, Input, Inspect, Inspection,
     KEPT_AFTER_RESTART, KEPT_BETWEEN_REQUESTS, Limited, LoggedFile, NewFile, Notice, Outcome,
-    OwnerCheck, PATH_PREFIX, Place, ProcessListing, Query, QueryId, QuickCheck, Releaser, Reply,
-    Request, RequestId, SessionKey, ids_above,
+    OwnerCheck, PATH_PREFIX, Place, ProcessListing, Query, QueryId, QuickCheck, Reply, Request,
+    RequestId, SessionKey, WhichHolder, ids_above, prefix_below,
 };
 pub use exit_wait::EXIT_WAIT;
 pub use files::{

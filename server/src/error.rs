@@ -86,6 +86,11 @@ impl Error {
         }
     }
 
+    /// Adds a sentence to the message.
+    pub fn with_explanation(self, sentence: &str) -> Self {
+        Self { message: format!("{}. {sentence}", self.message), ..self }
+    }
+
     pub fn too_many_claims(limit: usize) -> Self {
         let message = format!("a user may hold {limit} claims");
         Self::new(StatusCode::TOO_MANY_REQUESTS, "too-many-sessions", message)

@@ -59,7 +59,8 @@ fn a_waiter_for_a_directory_is_not_starved_by_claims_below_it(world: World) {
     let directory = contend(&world, &monitor, "directory", &["--path", "app"]);
     let later = contend(&world, &monitor, "later", &["--path", "app/b"]);
     assert_eq!(pids_of(&monitor, "waiters"), [directory.pid, later.pid]);
-    try_path(&world, "app/c").says(1, &[&format!("app/a is held by pid {}", first.pid)]);
+    try_path(&world, "app/c")
+        .says(1, &[&format!("app/a is held by pid {}", first.pid), "earlier waiter"]);
     expect_ran(&world, &["first"]);
     first.kill();
     expect_ran(&world, &["first", "directory"]);
@@ -83,6 +84,12 @@ fn a_holder_may_claim_below_its_path_whoever_waits(world: World) {
     let presenced = world.presenced().get_program().to_str().unwrap().to_owned();
     let inner = [&presenced, "claim", "--path", "lib/x", "--", "true"];
     Ran::of(world.presenced().args(["claim", "--path", "lib", "--"]).args(inner)).says(0, &[]);
+    // A child is another claimant, unless it names the owner. Under a supervisor, that is not its parent.
+    let script =
+        r#"! "$0" claim --path lib/x -- true && "$0" claim --path lib/x --pid "$PRESENCED_OWNER""#;
+    let outer =
+        ["claim", "--path", "lib", "--wait", "--supervise", "--", "sh", "-c", script, &presenced];
+    world.cli(&outer).says(0, &[]);
 }
 
 /// An earlier release let a program choose any name, and such a program must go on working.

@@ -254,7 +254,7 @@ fn each_slot_has_one_holder_and_its_own_token(world: World) {
         let (status, refusal) = monitor.call("PUT", JOB, body);
         assert_eq!((status, &refusal["error"]), (409, &json!("slots-differ")));
     }
-    world.cli(&["claim", "job", "--wait", "--", "true"]).says(1, &["`slots` to 2"]);
+    world.cli(&["claim", "job", "--wait", "--", "true"]).says(1, &["in use with 2 slots"]);
     world.cli(&["release", "job"]).says(1, &["several holders"]);
 
     drop(monitor);

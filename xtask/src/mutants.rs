@@ -186,8 +186,8 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         safeguard: "the rule that a holder goes ahead of the waiters that it blocks",
         file: "monitor-core/src/engine/claims/queue.rs",
-        from: "let mut to_search = self.claims_of(claimant);",
-        to: "let mut to_search = BTreeSet::new();",
+        from: "let mut obstacles = self.holdings_of(claimant);",
+        to: "let mut obstacles = BTreeSet::new();",
         test: "--test simulation claims_are_granted_in_turn",
     },
     Mutant {

@@ -28,7 +28,7 @@ pub struct Request {
     pub timeout: Option<Duration>,
     /// The name of the command that this process is about to become, which the claim is to show.
     pub command_name: Option<CString>,
-    /// The command is to start only under a guarantee that is fresh.
+    /// A fleet guarantees a claim only for some time, so a supervisor asks again if the reply was slow.
     pub is_supervised: bool,
 }
 
@@ -78,6 +78,8 @@ pub async fn acquire(client: &Client, request: &Request) -> Result<Grant, Failur
     }
 }
 
+/// Sends one `PUT`.
+///
 /// The claim's first event is to have the command's name as its `comm`, so this process takes that name
 /// while it asks. But a process that waits needs its own, so that `pkill` can tell it from the holder. It
 /// tells the monitor the command's name instead.

@@ -46,7 +46,7 @@ pub struct Args {
     #[command(flatten)]
     target: TargetArgs,
 
-    /// Let up to N processes hold it at once. COMMAND finds its own, from 0, in PRESENCED_SLOT
+    /// Let up to N processes hold it at once. COMMAND finds its slot, from 0, in PRESENCED_SLOT
     #[arg(long, value_name = "N", conflicts_with = "path")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(SLOT_LIMIT)))]
     slots: Option<u16>,
@@ -190,6 +190,7 @@ fn request_for(client: &Client, args: &Args) -> Result<Request, Failure> {
 fn describe_claim(command: &mut Command, claim: &Session) -> serde_json::Result<()> {
     let view = &claim.view;
     command.env("PRESENCED_GENERATION", view.generation.to_string());
+    command.env("PRESENCED_OWNER", std::process::id().to_string());
     // A claim with no slots leaves this as it is, so that it can run inside one that has them.
     if let Some(slot) = view.slot {
         command.env("PRESENCED_SLOT", slot.to_string());

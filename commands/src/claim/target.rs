@@ -16,7 +16,7 @@ pub struct TargetArgs {
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
 
-    /// A file or directory, which need not exist. Its claim excludes those above and below it
+    /// The claim on this file or directory, which need not exist
     #[arg(long, value_name = "PATH")]
     path: Option<PathBuf>,
 }

@@ -5,8 +5,8 @@ use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use crate::{
     CarryOver, ClaimRequest, ClaimWaiter, Claimant, Config, DirectoryState, Doubt, Ending,
     FilePath, FileState, FoundProcess, GlobMatches, HiddenFile, Hint, Liveness, LockReport,
-    Observation, PidView, Place, Process, ProcessListing, PutBack, Releaser, Removal, Role,
-    SearchResult, SessionInfo, SessionKey, StoredSession, Unreadable, Usage,
+    Observation, PidView, Place, Process, ProcessListing, PutBack, Removal, Role, SearchResult,
+    SessionInfo, SessionKey, StoredSession, Unreadable, Usage, WhichHolder,
 };
 
 /// The engine numbers its queries, so that their answers can come back in any order.
@@ -192,6 +192,6 @@ pub enum Request {
     },
     Release {
         id: Arc<str>,
-        releaser: Releaser,
+        holder: WhichHolder,
     },
 }

@@ -49,7 +49,7 @@ pub use self::{
     },
     claims::{
         ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, KEPT_AFTER_RESTART,
-        KEPT_BETWEEN_REQUESTS, PATH_PREFIX, Place, Releaser, ids_above,
+        KEPT_BETWEEN_REQUESTS, PATH_PREFIX, Place, WhichHolder, ids_above, prefix_below,
     },
     companion_globs::{GlobMatch, GlobMatches, GlobQuery},
     hold::HOLD,

@@ -91,7 +91,7 @@ impl Requests {
         if let Some(Pending { request: Request::Claim(claim), .. }) = self.pending.get(&id)
             && matches!(claim.wait, ClaimWait::Yes(_))
         {
-            self.claims.take_back(id, scheduler);
+            self.claims.cancel_grant(id, scheduler);
         }
         self.remove(id, scheduler);
     }
@@ -127,8 +127,8 @@ impl Requests {
             Request::StandBy { id: name, callers } => {
                 self.claims.stand_by(id, name, callers, scheduler)
             }
-            Request::Release { id, releaser } => {
-                self.claims.release(id, *releaser, Context { config, table, scheduler })
+            Request::Release { id, holder } => {
+                self.claims.release(id, *holder, Context { config, table, scheduler })
             }
             _ if progress == Progress::Behind => Next::Reply(Reply::Behind),
             _ => Next::Reply(Reply::Done),

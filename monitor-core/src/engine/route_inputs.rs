@@ -354,7 +354,7 @@ impl Engine {
             }
         }
         if self.phase != Phase::FirstScan {
-            self.requests.claims.start_clocks(&mut self.scheduler);
+            self.requests.claims.start_restore_timers(&mut self.scheduler);
         }
     }
 
@@ -393,7 +393,7 @@ impl Engine {
         } else if self.phase == Phase::FirstScan {
             self.phase = Phase::Running;
             self.scheduler.queue_mut().shrink();
-            self.requests.claims.start_clocks(&mut self.scheduler);
+            self.requests.claims.start_restore_timers(&mut self.scheduler);
         }
     }
 

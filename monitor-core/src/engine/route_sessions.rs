@@ -135,7 +135,7 @@ impl Engine {
             && ending != Ending::Withdrawn(Withdrawal::Unwatched)
             && self.exit_waits.len() < self.config.session_limit;
         let wait_for = if may_wait { session.owner() } else { None };
-        if self.requests.claims.is_untold(key) {
+        if self.requests.claims.is_unanswered(key) {
             self.scheduler.emit(Action::NoteUnused(key));
         }
         self.scheduler.emit(Action::End { key, ending, wait_for });

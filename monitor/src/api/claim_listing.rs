@@ -18,7 +18,8 @@ struct Rows {
 }
 
 /// One claim can have megabytes of `meta`, so each holder and waiter is written by itself. `before` and
-/// `after` are the JSON around it. The server puts a comma between two pieces.
+/// `after` are the JSON around it. The server puts a comma between two pieces. So a claim with two holders
+/// and no waiter is the three pieces `{"id":…,"holders":[A`, `B]` and `"waiters":[]}`.
 #[derive(Default)]
 struct Piece {
     before: String,

@@ -1,8 +1,8 @@
 //! The routes that take and release a claim: `PUT` and `DELETE` on `/v1/sessions/local/{id}`.
 //!
 //! A *claim* is a name or a path that one of a user's processes holds until it exits, like a lock that
-//! needs no file. Claims are the sessions of the built-in registry `local`. This file only validates the
-//! request. The user's worker thread decides whether it is granted.
+//! needs no file. Claims are the sessions of the built-in registry `local`. This file validates the
+//! request, and counts the connections that wait. The user's worker thread decides whether it is granted.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,14 +18,14 @@ use presenced_api::{
     request::{ClaimBody, ClaimQuery, ReleaseQuery},
     text::digest,
 };
-use presenced_core::{ClaimWait, Exclusion};
+use presenced_core::{ClaimWait, Exclusion, prefix_below};
 use presenced_server::request::{Name, read_claim_body};
 use serde_json::Value;
 
 use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, json};
 use crate::{
     monitor::{Handle, Monitor},
-    pool::{ClaimRequest, Claimed},
+    pool::{ClaimRequest, Claimed, Refusal},
     registry::content::{ID_LIMIT, as_pid, is_endpoint, number},
     sys::descriptors,
 };
@@ -56,18 +56,20 @@ pub async fn take(
     let request = parse_request(id, query, read_claim_body(body).await?, caller)?;
     // Root may name another user. Everyone else claims as themselves.
     let uid = caller.scope.unwrap_or(caller.peer.uid);
-    if !matches!(request.wait, ClaimWait::Yes(_)) {
-        return ask(&monitor, &claims, uid, request, false).await;
-    }
     let may_wait = account.waiting() < monitor.settings().limits.waiters_per_user;
-    // If all users together have used up the room for waiters, this one counts as an ordinary connection.
-    let mut room = None;
-    if may_wait {
-        room = account.begin_waiting(caller.peer.uid).zip(descriptors::Permit::take());
+    // A request that waits counts as an ordinary connection only if all users together have used up the room
+    // for waiters, or the descriptors.
+    let mut permits = None;
+    if may_wait
+        && matches!(request.wait, ClaimWait::Yes(_))
+        && let Some(descriptor) = descriptors::Permit::take()
+        && let Some(waiting) = account.begin_waiting(caller.peer.uid)
+    {
+        permits = Some((descriptor, waiting));
     }
     let mut response = ask(&monitor, &claims, uid, request, may_wait).await.into_response();
     // The connection has not been counted while it waited, so it must not go on to other requests.
-    if room.is_some() {
+    if permits.is_some() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)
@@ -85,7 +87,15 @@ async fn ask(
     if wants_tree {
         trees.start();
     }
-    let Claimed { view, is_new, last_holder } = claims.claim(uid, request, may_wait).await?;
+    let id = request.id.clone();
+    let Claimed { view, is_new, last_holder } = match claims.claim(uid, request, may_wait).await {
+        Ok(claimed) => claimed,
+        Err(Refusal::Held(holder)) if !overlap(&id, &holder.id) => {
+            let why = "It keeps out an earlier waiter, for a path above or below this one";
+            return Err(Error::from(Refusal::Held(holder)).with_explanation(why));
+        }
+        Err(refusal) => return Err(refusal.into()),
+    };
     // The holder may fork as soon as it has the reply. If it is older than the fork probe, its tree can
     // be shown to be complete only before that.
     if wants_tree && is_new {
@@ -93,6 +103,10 @@ async fn ask(
     }
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok(json(status, &Granted { session: view, last_holder }))
+}
+
+fn overlap(one: &str, other: &str) -> bool {
+    one == other || one.starts_with(&prefix_below(other)) || other.starts_with(&prefix_below(one))
 }
 
 fn parse_request(
@@ -196,6 +210,7 @@ pub async fn release(
             "a release takes one of `generation`, `pid` and `any=true`",
         ));
     }
+    // A pid is in the caller's namespace, so it means nothing if the caller is out of sight.
     if which.pid.is_some() {
         pid_of(caller)?;
     }

@@ -25,8 +25,9 @@ impl From<Refusal> for Error {
                 Self::new(StatusCode::CONFLICT, "reserved", message)
             }
             Refusal::SlotsDiffer(slots) => {
+                let count = if slots == 1 { "1 slot".to_owned() } else { format!("{slots} slots") };
                 let message =
-                    format!("those who hold it or wait for it have set `slots` to {slots}");
+                    format!("it is in use with {count}, and this request asks for another number");
                 Self::new(StatusCode::CONFLICT, "slots-differ", message)
             }
             Refusal::SeveralHolders => {

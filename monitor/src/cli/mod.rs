@@ -86,6 +86,8 @@ enum Command {
     /// Show the event log, count outcomes, or run a command for each event
     Events(events::Args),
     /// Take a claim on a name or a path, which lasts until its holder exits, then run COMMAND
+    ///
+    /// A claim on a path also excludes the claims on the paths above and below it.
     Claim(claim::Args),
     /// Give up a claim
     Release(release::Args),

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use presenced_api::{Actor, Time, Waiter, request::ReleaseQuery, text::shared};
-use presenced_core::{self as core, Claimant, Input, Releaser, Reply, RequestId};
+use presenced_core::{self as core, Claimant, Input, Reply, RequestId, WhichHolder};
 
 use super::{Driver, claimant, details::Profile, explain::Sessions, tools::Tools};
 use crate::{
@@ -71,36 +71,38 @@ impl Driver {
                 id: id.clone(),
                 callers: claimant::with_ancestors(*caller),
             },
-            Request::Release { id, which, caller } => match self.releaser(id, *which, *caller) {
-                Ok(releaser) => core::Request::Release { id: id.clone(), releaser },
-                Err(refusal) => {
-                    responder.respond(Err(refusal));
-                    return;
+            Request::Release { id, which, caller } => {
+                match self.which_holder(id, *which, *caller) {
+                    Ok(holder) => core::Request::Release { id: id.clone(), holder },
+                    Err(refusal) => {
+                        responder.respond(Err(refusal));
+                        return;
+                    }
                 }
-            },
+            }
         };
         let id = self.requests.add(request, responder);
         self.feed(Input::Request(id, for_engine), tools);
     }
 
-    fn releaser(
+    fn which_holder(
         &self,
         id: &str,
         which: ReleaseQuery,
         caller: Option<u32>,
-    ) -> Result<Releaser, Refusal> {
-        let releaser = match (which.generation, which.pid.zip(caller)) {
+    ) -> Result<WhichHolder, Refusal> {
+        let holder = match (which.generation, which.pid.zip(caller)) {
             (Some(generation), _) => {
                 let sessions = self.engine.sessions_with_id(id);
-                self.reporter.find_generation(sessions, generation).map(Releaser::Session)
+                self.reporter.find_generation(sessions, generation).map(WhichHolder::Session)
             }
             (None, Some((pid, caller))) => {
-                claimant::find_by_pid(pid, caller)?.map(Releaser::Process)
+                claimant::find_by_pid(pid, caller)?.map(WhichHolder::Process)
             }
-            (None, None) if which.any => Some(Releaser::OnlyHolder),
+            (None, None) if which.any => Some(WhichHolder::OnlyHolder),
             (None, None) => None,
         };
-        Ok(releaser.unwrap_or(Releaser::Nobody))
+        Ok(holder.unwrap_or(WhichHolder::Nobody))
     }
 
     pub(super) fn cancel_if_abandoned(&mut self, id: RequestId, tools: &mut Tools) {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use presenced_api::{LastHolder, State, Time};
-use presenced_core::{Kind, ids_above};
+use presenced_core::{Kind, ids_above, prefix_below};
 use serde::{Deserialize, Serialize};
 
 use super::Row;
@@ -48,7 +48,7 @@ impl EndedClaim {
     }
 }
 
-/// One user's, by id and slot.
+/// One user's last holders, by the claim's id and slot.
 type OfUser = BTreeMap<(Arc<str>, u16), Arc<EndedClaim>>;
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl LastHolders {
     pub(super) fn add(&mut self, claim: Arc<EndedClaim>) {
         let claims = self.0.entry(claim.uid).or_default();
         if claim.is_path {
-            // This holder was told of the earlier ones below its path, and has dealt with their work.
+            // This holder has had all of the paths below its own since these ended, so it replaces them.
             let covered = paths_below(claims, &claim.holder.id).filter(|it| it.ended < claim.ended);
             let ids: Vec<_> = covered.map(|part| part.holder.id.clone()).collect();
             for id in ids {
@@ -89,25 +89,26 @@ impl LastHolders {
         Some(&self.0.get(&uid)?.get(&(id.clone(), slot))?.holder)
     }
 
-    /// Returns the holder that this claim has come after, among those of a later generation than `after`.
+    /// Returns the holder that this claim has come after, among those whose generation is at least `since`.
     ///
     /// For a path, that is whoever last held all of it, or one that has held a part of it since. Of
     /// those, one that may have left work unfinished goes first, and then the latest.
-    pub(super) fn before(&self, row: &Row, after: u64) -> Option<&LastHolder> {
+    pub(super) fn before(&self, row: &Row, since: u64) -> Option<&LastHolder> {
         let view = &row.session;
         let claims = self.0.get(&view.uid)?;
         let counts =
-            |claim: &&Arc<EndedClaim>| (after..view.generation).contains(&claim.holder.generation);
+            |claim: &&Arc<EndedClaim>| (since..view.generation).contains(&claim.holder.generation);
         let same = claims.get(&(view.id.clone(), view.slot.unwrap_or(0))).filter(counts);
         if !row.memory.exclusion().is_path {
             return Some(&same?.holder);
         }
 
+        // `whole` is the last claim that covered all of the path, and `parts` are those below it.
         let above = ids_above(&view.id).filter_map(|id| claims.get(&(id.into(), 0)));
         let above = above.filter(|claim| claim.is_path).filter(counts);
         let whole = above.chain(same).max_by_key(|claim| claim.ended);
         let parts = paths_below(claims, &view.id).filter(counts);
-        // A part's row can change after `add` has dropped it, which brings it back.
+        // `add` drops the older parts, but a late change to one's session adds it again.
         let parts = parts.filter(|part| whole.is_none_or(|whole| part.ended > whole.ended));
         let candidates = parts.chain(whole);
         let last = candidates.max_by_key(|claim| (claim.holder.may_have_left_work(), claim.ended));
@@ -119,8 +120,8 @@ fn paths_below<'a>(
     claims: &'a OfUser,
     id: &str,
 ) -> impl Iterator<Item = &'a Arc<EndedClaim>> + use<'a> {
-    let prefix: Arc<str> = format!("{}/", id.trim_end_matches('/')).into();
-    // The root's own id is its prefix, and is left out.
+    let prefix: Arc<str> = prefix_below(id).into();
+    // The root's prefix is its own id. No slot is this high, so the range leaves the root out.
     let from_prefix = claims.range((prefix.clone(), u16::MAX)..).map(|(_, claim)| claim);
     from_prefix
         .take_while(move |claim| claim.holder.id.starts_with(&*prefix))

@@ -201,7 +201,7 @@ impl Table {
     pub fn last_holder(&self, claim: &View) -> Option<&LastHolder> {
         let row = self.get(claim)?;
         // A claimant that has claimed below a path of its own has been told of those before that.
-        let mut after = 0;
+        let mut since = 0;
         if row.memory.exclusion().is_path {
             for id in ids_above(&claim.id) {
                 if let Some(outer) = self.generations(claim.uid, &claim.registry, id).next_back()
@@ -209,11 +209,11 @@ impl Table {
                     && outer.session.generation < claim.generation
                     && outer.memory.exclusion().is_path
                 {
-                    after = after.max(outer.session.generation);
+                    since = since.max(outer.session.generation);
                 }
             }
         }
-        self.last_holders.before(row, after)
+        self.last_holders.before(row, since)
     }
 
     /// Returns one user's waiters for claims, or for `None` everyone's, in the order of their arrival.

@@ -6,7 +6,7 @@
 use alloc::collections::BTreeMap;
 use core::time::Duration;
 
-use super::terms::{ClaimRequest, Claimant};
+use super::types::{ClaimRequest, Claimant};
 use crate::{
     Action, Added, Query, Reply, RequestId, Session, SessionInfo, SessionKey, Withdrawal,
     engine::{
@@ -37,9 +37,15 @@ enum Stage {
     Added,
     /// The session is being written to the state directory.
     Storing,
-    /// Only the search for its endpoint's holder may still be out. A close right after the reply
-    /// must be noticed, so the reply waits for that.
-    Complete,
+    /// The search for the process that has its endpoint open may still be running. A close right after
+    /// the reply must be noticed, so the reply waits for that.
+    Stored,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Disk {
+    MayLackIt,
+    HasIt,
 }
 
 pub struct Grants {
@@ -47,12 +53,12 @@ pub struct Grants {
     by_request: BTreeMap<RequestId, Grant>,
     /// The claims that no reply has told of yet, and whether each is known to be on the disk. One can
     /// outlast its request, and a later request of the same claimant must then see it stored.
-    untold: BTreeMap<SessionKey, bool>,
+    unanswered: BTreeMap<SessionKey, Disk>,
 }
 
 impl Grants {
     pub fn new(uid: u32) -> Self {
-        Self { uid, by_request: BTreeMap::new(), untold: BTreeMap::new() }
+        Self { uid, by_request: BTreeMap::new(), unanswered: BTreeMap::new() }
     }
 
     /// Makes the session of a new claim.
@@ -62,7 +68,7 @@ impl Grants {
         request: &ClaimRequest,
         claimant: Claimant,
         slot: u16,
-        cx: Context,
+        cx: &mut Context,
     ) -> SessionKey {
         let info = SessionInfo {
             id: request.id.clone(),
@@ -74,7 +80,7 @@ impl Grants {
         let key =
             cx.table.add(Session::claim(self.uid, info, claimant.process, cx.scheduler.now()));
         self.by_request.insert(id, Grant { key, is_new: true, stage: Stage::Added });
-        self.untold.insert(key, false);
+        self.unanswered.insert(key, Disk::MayLackIt);
         cx.scheduler.emit(Action::Add(key, Added::Claim { request: id, slot }));
         cx.scheduler.emit(Action::Adopt(key, Some(claimant.process)));
         if let Some(socket) = claimant.inherited_socket {
@@ -108,7 +114,7 @@ impl Grants {
             tell(key, SessionInput::Redirect(endpoint), scheduler);
         }
         scheduler.check_again(key);
-        self.by_request.insert(id, Grant { key, is_new: false, stage: Stage::Complete });
+        self.by_request.insert(id, Grant { key, is_new: false, stage: Stage::Stored });
         Next::CatchUp
     }
 
@@ -124,19 +130,21 @@ impl Grants {
         if grant.stage == Stage::Storing {
             return Some(Next::Wait);
         }
-        if table.get(key).is_none_or(|session| session.is_resolving() || session.has_ended()) {
-            // The claimant has begun to exit. Its claim must not come to life behind a new holder.
-            if table.get(key).is_some_and(Session::is_resolving) {
-                withdraw(key, scheduler);
-            }
+        let Some(session) = table.get(key).filter(|session| !session.has_ended()) else {
+            return Some(Next::Reply(Reply::ClaimantGone));
+        };
+        if session.is_resolving() {
+            // The claimant seems to be exiting, so the claim was not announced. A later check must not
+            // announce it, since another may hold it by then.
+            withdraw(key, scheduler);
             return Some(Next::Reply(Reply::ClaimantGone));
         }
-        if self.untold.get(&key) == Some(&false) {
+        if self.unanswered.get(&key) == Some(&Disk::MayLackIt) {
             grant.stage = Stage::Storing;
             scheduler.ask(Waiter::Request(id), Query::Stored);
             return Some(Next::Wait);
         }
-        self.untold.remove(&key);
+        self.unanswered.remove(&key);
         if !scheduler.deadlines().is_set(&Timer::Session(key)) {
             scheduler.set_timer_after(Timer::Session(key), EXEC_DELAY);
         }
@@ -151,31 +159,34 @@ impl Grants {
     ) -> Next {
         let Some(grant) = self.by_request.get_mut(&id) else { return Next::Wait };
         // A failure does not matter if another request of the same holder has seen the claim stored.
-        if let Some(was_stored) = self.untold.get_mut(&grant.key) {
-            *was_stored |= is_stored;
-            if !*was_stored {
+        if let Some(disk) = self.unanswered.get_mut(&grant.key) {
+            if is_stored {
+                *disk = Disk::HasIt;
+            }
+            if *disk == Disk::MayLackIt {
                 withdraw(grant.key, scheduler);
                 return Next::Reply(Reply::NotStored);
             }
         }
-        grant.stage = Stage::Complete;
+        grant.stage = Stage::Stored;
         Next::CatchUp
     }
 
-    /// Withdraws the claim that this request was about to be told of, unless another will be.
-    pub fn take_back(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+    /// Withdraws the claim that this request was about to be told of, unless another request of the same
+    /// claimant is about to be told of it too.
+    pub fn cancel_grant(&mut self, id: RequestId, scheduler: &mut Scheduler) {
         let Some(Grant { key, .. }) = self.by_request.remove(&id) else { return };
-        if self.is_untold(key) && !self.by_request.values().any(|other| other.key == key) {
+        if self.is_unanswered(key) && !self.by_request.values().any(|other| other.key == key) {
             withdraw(key, scheduler);
         }
     }
 
-    pub fn is_untold(&self, key: SessionKey) -> bool {
-        self.untold.contains_key(&key)
+    pub fn is_unanswered(&self, key: SessionKey) -> bool {
+        self.unanswered.contains_key(&key)
     }
 
     pub fn note_ended(&mut self, key: SessionKey) {
-        self.untold.remove(&key);
+        self.unanswered.remove(&key);
     }
 
     pub fn forget(&mut self, id: RequestId) {

@@ -4,12 +4,14 @@
 //! grant, a refusal, or a wait for its turn. The work is shared out like this:
 //!
 //! - `queue.rs` knows who holds and who waits, and has the rules of order.
-//! - `waiters.rs` keeps a waiter's place, and wakes it.
+//! - `waiters/` keeps a waiter's place, and wakes it.
 //! - `grants.rs` makes the session, and sees that it is stored before the claimant is told.
+//! - `paths.rs` says which paths are above and below a path, and `types.rs` has what the driver sees.
 
 mod grants;
+mod paths;
 mod queue;
-mod terms;
+mod types;
 mod waiters;
 
 use alloc::{collections::BTreeMap, vec::Vec};
@@ -17,13 +19,11 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use self::{
     grants::Grants,
     queue::ClaimHolder,
-    waiters::{Patience, Waiters},
+    waiters::{WaitMode, Waiters},
 };
 pub use self::{
-    queue::ids_above,
-    terms::{
-        ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, PATH_PREFIX, Place, Releaser,
-    },
+    paths::{PATH_PREFIX, ids_above, prefix_below},
+    types::{ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, Place, WhichHolder},
     waiters::{KEPT_AFTER_RESTART, KEPT_BETWEEN_REQUESTS},
 };
 use super::{
@@ -36,10 +36,11 @@ use crate::{Action, Hint, Liveness, Process, Reply, RequestId, Session, SessionK
 pub(super) struct Claims {
     waiters: Waiters,
     grants: Grants,
-    /// The holder of another path that each request has last had checked, before naming it in a refusal.
+    /// A refusal names a holder only after a fresh check of it. For each request that is about to be refused
+    /// because of another path, this is the holder that has been checked.
     checked: BTreeMap<RequestId, SessionKey>,
     /// The waiters whose turn has come, until their requests have been answered.
-    served: BTreeMap<RequestId, ClaimWaiter>,
+    granted_waiters: BTreeMap<RequestId, ClaimWaiter>,
 }
 
 impl Claims {
@@ -48,7 +49,7 @@ impl Claims {
             waiters: Waiters::default(),
             grants: Grants::new(uid),
             checked: BTreeMap::new(),
-            served: BTreeMap::new(),
+            granted_waiters: BTreeMap::new(),
         }
     }
 
@@ -68,7 +69,7 @@ impl Claims {
         id: RequestId,
         request: &ClaimRequest,
         claimant: Claimant,
-        cx: Context,
+        mut cx: Context,
     ) -> Next {
         let waiter = self.waiters.of_request(id);
         // The claimant has exited during the wait, and another process has been given its pid.
@@ -87,22 +88,24 @@ impl Claims {
         }
         if let Some(key) = own_claim {
             self.waiters.note_held(id, request, claimant.process, cx.scheduler);
-            self.waiters.serve(cx.scheduler);
+            self.waiters.wake_ready(cx.scheduler);
             return self.grants.renew(id, key, request, claimant, cx.scheduler);
         }
 
         let is_new = place.is_none();
-        let place = place.unwrap_or_else(|| self.waiters.join(id, request, claimant, cx.scheduler));
-        let Context { config, table, scheduler } = cx;
+        let place = match place {
+            Some(place) => place,
+            None => self.waiters.join(id, request, claimant, cx.scheduler),
+        };
         let next = if self.waiters.queue.is_turn_of(place) {
-            self.grant(id, place, request, claimant, Context { config, table, scheduler })
-        } else if let Some(next) = self.refuse(id, place, request, scheduler) {
+            self.grant(id, place, request, claimant, &mut cx)
+        } else if let Some(next) = self.try_to_refuse(id, place, request, cx.scheduler) {
             next
         } else {
-            self.waiters.sleep(place, is_new, scheduler);
+            self.waiters.sleep(place, is_new, cx.scheduler);
             Next::Wait
         };
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(cx.scheduler);
         next
     }
 
@@ -125,9 +128,10 @@ impl Claims {
             // A process that inherited the claim may renew its heartbeat. Any other request of its
             // would start a second job beside the first one's workers.
             let may_renew = request.has_heartbeat || !session.has_passed_to_inheritor();
-            // A name that only looks like a path has never excluded the paths above and below it.
-            let is_enough = holder.exclusion.is_path || !request.exclusion.is_path;
-            session.owner() == Some(process) && may_renew && is_enough
+            // A claim that was taken by the name `path:/a` excludes no other path, so it cannot stand
+            // for a claim on that path.
+            let excludes_enough = holder.exclusion.is_path || !request.exclusion.is_path;
+            session.owner() == Some(process) && may_renew && excludes_enough
         })
     }
 
@@ -137,13 +141,13 @@ impl Claims {
         place: Place,
         request: &ClaimRequest,
         claimant: Claimant,
-        cx: Context,
+        cx: &mut Context,
     ) -> Next {
         if cx.table.shown_count() >= cx.config.session_limit {
             return Next::Reply(Reply::TooManyClaims);
         }
-        if let Some(waiter) = self.waiters.stored(place) {
-            self.served.insert(id, waiter);
+        if let Some(waiter) = self.waiters.stored_waiter(place) {
+            self.granted_waiters.insert(id, waiter);
         }
         if !claimant.can_store {
             self.keep_place(id, cx.scheduler);
@@ -156,29 +160,27 @@ impl Claims {
             process: Some(claimant.process),
             has_ended: false,
         };
-        let Context { config, table, scheduler } = cx;
-        let cx = Context { config, table, scheduler };
         let key = self.grants.begin(id, request, claimant, holder.slot, cx);
-        self.waiters.note_held(id, request, claimant.process, scheduler);
+        self.waiters.note_held(id, request, claimant.process, cx.scheduler);
         self.waiters.queue.add_holder(key, holder);
         Next::Wait
     }
 
     /// Returns how to refuse a request whose turn has not come, or `None` if it is to wait.
-    fn refuse(
+    fn try_to_refuse(
         &mut self,
         id: RequestId,
         place: Place,
         request: &ClaimRequest,
         scheduler: &mut Scheduler,
     ) -> Option<Next> {
-        let patience = self.waiters.patience(place)?;
-        if patience == Patience::Waits {
+        let mode = self.waiters.wait_mode(place)?;
+        if mode == WaitMode::Waits {
             return None;
         }
         let queue = &self.waiters.queue;
         let Some(key) = queue.holder_in_the_way(place) else {
-            if patience == Patience::WantsRefusal {
+            if mode == WaitMode::NoWait {
                 return None;
             }
             let reply = queue.exiting_holder(place).map_or(Reply::KeptForWaiter, Reply::Held);
@@ -186,10 +188,11 @@ impl Claims {
         };
         // The holders of the request's own id have been checked already.
         let has_other_id = queue.holder(key).is_some_and(|holder| holder.id != request.id);
-        if has_other_id && self.checked.insert(id, key) != Some(key) {
+        if has_other_id && self.checked.get(&id) != Some(&key) {
+            self.checked.insert(id, key);
             return Some(Next::Check(key));
         }
-        self.waiters.refuse(place, scheduler);
+        self.waiters.note_refused(place, scheduler);
         Some(Next::Reply(Reply::Held(key)))
     }
 
@@ -208,39 +211,40 @@ impl Claims {
 
     /// A disk that fails must not cost a waiter its turn.
     fn keep_place(&mut self, id: RequestId, scheduler: &mut Scheduler) {
-        if let Some(waiter) = self.served.remove(&id) {
+        if let Some(waiter) = self.granted_waiters.remove(&id) {
             self.waiters.keep_for_retry(waiter, id, scheduler);
         }
     }
 
-    /// The request stays open until its caller leaves, if it keeps a place. `waiters.rs` has the reason.
+    /// Gives a place to a client that has just been refused, and now waits for the holder's ending. The
+    /// request then stays open until its caller leaves, and keeps the place for that long.
     pub fn stand_by(
         &mut self,
         id: RequestId,
-        name: &str,
+        claim_id: &str,
         callers: &[Process],
         scheduler: &mut Scheduler,
     ) -> Next {
-        if !self.waiters.stand_by(id, name, callers, scheduler) {
+        if !self.waiters.stand_by(id, claim_id, callers, scheduler) {
             return Next::Reply(Reply::NotFound);
         }
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(scheduler);
         Next::Wait
     }
 
-    pub fn release(&self, name: &str, releaser: Releaser, cx: Context) -> Next {
-        let holders: Vec<_> = self.waiters.queue.living_holders(name).collect();
+    pub fn release(&self, claim_id: &str, holder: WhichHolder, cx: Context) -> Next {
+        let holders: Vec<_> = self.waiters.queue.living_holders(claim_id).collect();
         let Some(&newest) = holders.last() else { return Next::Reply(Reply::NotFound) };
-        if releaser == Releaser::OnlyHolder && holders.len() > 1 {
+        if holder == WhichHolder::OnlyHolder && holders.len() > 1 {
             return Next::Reply(Reply::SeveralHolders);
         }
-        let chosen = holders.into_iter().rfind(|key| match releaser {
-            Releaser::Session(expected) => *key == expected,
-            Releaser::Process(process) => {
+        let chosen = holders.into_iter().rfind(|key| match holder {
+            WhichHolder::Session(expected) => *key == expected,
+            WhichHolder::Process(process) => {
                 cx.table.get(*key).and_then(Session::owner) == Some(process)
             }
-            Releaser::OnlyHolder => true,
-            Releaser::Nobody => false,
+            WhichHolder::OnlyHolder => true,
+            WhichHolder::Nobody => false,
         });
         let Some(key) = chosen else { return Next::Reply(Reply::Held(newest)) };
         grants::withdraw(key, cx.scheduler);
@@ -250,20 +254,20 @@ impl Claims {
     /// Forgets a request that has had its reply, or whose caller has left.
     pub fn forget(&mut self, id: RequestId, scheduler: &mut Scheduler) {
         self.checked.remove(&id);
-        self.served.remove(&id);
+        self.granted_waiters.remove(&id);
         self.grants.forget(id);
         self.waiters.end_request(id, scheduler);
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(scheduler);
     }
 
     /// A waiter has given up. If its turn came just then, it must not hold a claim that it knows nothing of.
-    pub fn take_back(&mut self, id: RequestId, scheduler: &mut Scheduler) {
-        self.grants.take_back(id, scheduler);
+    pub fn cancel_grant(&mut self, id: RequestId, scheduler: &mut Scheduler) {
+        self.grants.cancel_grant(id, scheduler);
     }
 
     /// Whether this session is a claim that its claimant has not been told of yet.
-    pub fn is_untold(&self, key: SessionKey) -> bool {
-        self.grants.is_untold(key)
+    pub fn is_unanswered(&self, key: SessionKey) -> bool {
+        self.grants.is_unanswered(key)
     }
 
     /// Takes up a claim that an earlier run of the monitor has stored.
@@ -291,20 +295,20 @@ impl Claims {
         } else {
             self.waiters.queue.remove_holder(key);
         }
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(scheduler);
     }
 
     pub fn restore_waiter(&mut self, waiter: ClaimWaiter, scheduler: &mut Scheduler) {
         self.waiters.restore(waiter, scheduler);
     }
 
-    pub fn start_clocks(&self, scheduler: &mut Scheduler) {
-        self.waiters.start_clocks(scheduler);
+    pub fn start_restore_timers(&self, scheduler: &mut Scheduler) {
+        self.waiters.start_restore_timers(scheduler);
     }
 
     pub fn reach_deadline(&mut self, place: Place, scheduler: &mut Scheduler) {
         self.waiters.reach_deadline(place, scheduler);
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(scheduler);
     }
 
     pub fn check_waiter(&self, place: Place, scheduler: &mut Scheduler) {
@@ -315,7 +319,8 @@ impl Claims {
         if let Hint::Exit { process, .. } = hint
             && self.waiters.process_of(place) == Some(*process)
         {
-            self.take_waiter_check(place, Liveness::Exiting, true, scheduler);
+            let sees_exit = true;
+            self.take_waiter_check(place, Liveness::Exiting, sees_exit, scheduler);
         } else {
             self.check_waiter(place, scheduler);
         }
@@ -329,7 +334,7 @@ impl Claims {
         scheduler: &mut Scheduler,
     ) {
         self.waiters.take_check(place, liveness, sees_exit, scheduler);
-        self.waiters.serve(scheduler);
+        self.waiters.wake_ready(scheduler);
     }
 
     /// The waiters are forgotten with no word to the driver, so that their places stay stored.

@@ -1,4 +1,4 @@
-//! Who holds each claim, who waits for it, and whose turn it is. This file has all the rules of order.
+//! Who holds each claim, who waits for it, and whose turn it is. These are the rules:
 //!
 //! 1. Two claims *overlap* if they have one id, or if both are on paths and one path is below the other.
 //! 2. A claim has no more holders than slots, and no two claimants hold overlapping paths. A holder that
@@ -10,7 +10,6 @@
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
-    string::String,
     sync::Arc,
     vec,
     vec::Vec,
@@ -20,7 +19,10 @@ use core::{
     ops::Bound::{Excluded, Unbounded},
 };
 
-use super::terms::{ClaimWaiter, Exclusion, PATH_PREFIX, Place};
+use super::{
+    paths::{ids_above, prefix_below},
+    types::{ClaimWaiter, Exclusion, Place},
+};
 use crate::{Process, SessionKey};
 
 /// A process, and the ticket that it has given if any.
@@ -69,7 +71,7 @@ impl ClaimQueue {
         self.holders_by_id.entry(holder.id.clone()).or_default().insert(key);
         if let Some(claimant) = holder.claimant() {
             self.holders_by_claimant.insert((claimant, key));
-            if numbers_of(&self.waiters_by_claimant, claimant).next().is_some() {
+            if entries_of(&self.waiters_by_claimant, claimant).next().is_some() {
                 self.note_all_changed();
             }
         }
@@ -95,7 +97,7 @@ impl ClaimQueue {
         self.waiters_by_id.entry(waiter.id.clone()).or_default().insert(waiter.place);
         self.waiters_by_claimant.insert((waiter.claimant(), waiter.place));
         let is_last = self.waiters.last_key_value().is_none_or(|(last, _)| *last < waiter.place);
-        if !is_last || numbers_of(&self.holders_by_claimant, waiter.claimant()).next().is_some() {
+        if !is_last || entries_of(&self.holders_by_claimant, waiter.claimant()).next().is_some() {
             self.note_all_changed();
         }
         self.waiters.insert(waiter.place, waiter);
@@ -132,7 +134,7 @@ impl ClaimQueue {
 
     /// Returns the places that this claimant has in the queue for this id.
     pub fn places_of(&self, id: &str, process: Process, ticket: Option<u64>) -> Vec<Place> {
-        let places = numbers_of(&self.waiters_by_claimant, (process, ticket));
+        let places = entries_of(&self.waiters_by_claimant, (process, ticket));
         places.filter(|place| *self.waiters[place].id == *id).collect()
     }
 
@@ -170,7 +172,8 @@ impl ClaimQueue {
             let mut ahead = self.ahead_of(waiter, places).filter(|it| !blocked.contains(it));
             // The waiters ahead need a slot each, and any that is left over may be taken.
             let spare = if *id == waiter.id { free - 1 } else { 0 };
-            if ahead.nth(spare).is_some() {
+            let has_too_many_ahead = ahead.nth(spare).is_some();
+            if has_too_many_ahead {
                 return false;
             }
         }
@@ -262,24 +265,26 @@ impl ClaimQueue {
     fn blocked_by(&self, claimant: ClaimantId) -> BTreeSet<Place> {
         let mut blocked = BTreeSet::new();
         let mut claimants = BTreeSet::from([claimant]);
-        // Each entry stands for the waiters that overlap a claim, and that come after a place.
-        let mut to_search = self.claims_of(claimant);
-        let mut searched_after = BTreeMap::new();
-        while let Some((after, id, is_path)) = to_search.pop_first() {
-            if searched_after.get(&(id, is_path)).is_some_and(|earlier| *earlier <= after) {
+        let mut obstacles = self.holdings_of(claimant);
+        // The search behind an obstacle also covers each later one for the same claim.
+        let mut searched = BTreeMap::new();
+        while let Some(Obstacle { place, id, is_path }) = obstacles.pop_first() {
+            if searched.get(&(id, is_path)).is_some_and(|earlier| *earlier <= place) {
                 continue;
             }
-            searched_after.insert((id, is_path), after);
+            searched.insert((id, is_path), place);
             let exclusion = Exclusion { is_path, ..Exclusion::default() };
             for (_, places) in overlapping(&self.waiters_by_id, id, exclusion) {
-                for place in places.range((Excluded(after), Unbounded)) {
-                    let waiter = &self.waiters[place];
-                    if (*waiter.id != *id && !waiter.exclusion.is_path) || !blocked.insert(*place) {
+                for &later in places.range((Excluded(place), Unbounded)) {
+                    let waiter = &self.waiters[&later];
+                    let is_path = waiter.exclusion.is_path;
+                    if blocked.contains(&later) || (*waiter.id != *id && !is_path) {
                         continue;
                     }
-                    to_search.insert((*place, &waiter.id, waiter.exclusion.is_path));
+                    blocked.insert(later);
+                    obstacles.insert(Obstacle { place: later, id: &waiter.id, is_path });
                     if claimants.insert(waiter.claimant()) {
-                        to_search.extend(self.claims_of(waiter.claimant()));
+                        obstacles.extend(self.holdings_of(waiter.claimant()));
                     }
                 }
             }
@@ -287,13 +292,27 @@ impl ClaimQueue {
         blocked
     }
 
-    /// Returns what a claimant holds, in the form that `blocked_by` searches for. A holder is ahead of
-    /// every waiter, so its place is 0.
-    fn claims_of(&self, claimant: ClaimantId) -> BTreeSet<(Place, &str, bool)> {
-        let holders =
-            numbers_of(&self.holders_by_claimant, claimant).map(|key| &self.holders[&key]);
-        holders.map(|holder| (0, &*holder.id, holder.exclusion.is_path)).collect()
+    fn holdings_of(&self, claimant: ClaimantId) -> BTreeSet<Obstacle<'_>> {
+        let mut obstacles = BTreeSet::new();
+        for key in entries_of(&self.holders_by_claimant, claimant) {
+            let holder = &self.holders[&key];
+            obstacles.insert(Obstacle {
+                place: 0,
+                id: &holder.id,
+                is_path: holder.exclusion.is_path,
+            });
+        }
+        obstacles
     }
+}
+
+/// A holder or a waiter, which blocks the overlapping waiters that come after it. A holder is ahead of them
+/// all, so its place is 0.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Obstacle<'a> {
+    place: Place,
+    id: &'a str,
+    is_path: bool,
 }
 
 /// Returns the entry for `id`. For a claim on a path, the entries above and below that follow.
@@ -306,22 +325,15 @@ fn overlapping<'a>(
     let mut below = None;
     if exclusion.is_path && !map.is_empty() {
         found.extend(ids_above(id).filter_map(|above| map.get_key_value(above)));
-        let mut prefix = String::from(id.trim_end_matches('/'));
-        prefix.push('/');
+        let prefix = prefix_below(id);
         let from_prefix = map.range::<str, _>((Excluded(prefix.as_str()), Unbounded));
         below = Some(from_prefix.take_while(move |(other, _)| other.starts_with(&prefix)));
     }
     found.into_iter().chain(below.into_iter().flatten())
 }
 
-/// Returns the ids of the directories above the path that this id stands for, the root first.
-pub fn ids_above(id: &str) -> impl Iterator<Item = &str> {
-    let root_length = PATH_PREFIX.len() + 1;
-    let ends = id.match_indices('/').map(move |(slash, _)| slash.max(root_length));
-    ends.filter(|end| *end < id.len()).filter_map(|end| id.get(..end))
-}
-
-fn numbers_of(
+/// Returns a claimant's session keys, or its places.
+fn entries_of(
     index: &BTreeSet<(ClaimantId, u64)>,
     claimant: ClaimantId,
 ) -> impl Iterator<Item = u64> {

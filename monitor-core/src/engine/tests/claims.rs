@@ -5,7 +5,7 @@ use alloc::{format, string::String};
 use super::{config, restored};
 use crate::{
     ClaimRequest, ClaimWait, Claimant, Config, Exclusion, Inheritance, InheritedSocket, Kind,
-    Process, Releaser, Reply, SessionKey, StoredFacts,
+    Process, Reply, SessionKey, StoredFacts, WhichHolder,
     engine::{
         claims::Claims,
         requests::{Context, Next},
@@ -58,13 +58,13 @@ impl Holders {
         self
     }
 
-    fn release(mut self, name: &str, releaser: Releaser) -> Reply {
+    fn release(mut self, name: &str, holder: WhichHolder) -> Reply {
         let cx = Context {
             config: &config(),
             table: &mut self.table,
             scheduler: &mut Scheduler::default(),
         };
-        let Next::Reply(reply) = self.claims.release(name, releaser, cx) else {
+        let Next::Reply(reply) = self.claims.release(name, holder, cx) else {
             panic!("a release is answered at once");
         };
         reply
@@ -154,13 +154,17 @@ fn only_a_renewal_may_leave_out_the_number_of_slots() {
 
 #[test]
 fn a_claim_is_released_only_by_one_who_names_its_holder() {
-    for releaser in [Releaser::Session(HOLDER), Releaser::Process(OWNER), Releaser::OnlyHolder] {
-        assert_eq!(held(None).release("a", releaser), Reply::Done);
-        assert_eq!(held(None).release("b", releaser), Reply::NotFound);
+    for holder in
+        [WhichHolder::Session(HOLDER), WhichHolder::Process(OWNER), WhichHolder::OnlyHolder]
+    {
+        assert_eq!(held(None).release("a", holder), Reply::Done);
+        assert_eq!(held(None).release("b", holder), Reply::NotFound);
     }
-    for releaser in [Releaser::Session(HOLDER + 1), Releaser::Process(OTHER), Releaser::Nobody] {
-        assert_eq!(held(None).release("a", releaser), Reply::Held(HOLDER));
+    for holder in
+        [WhichHolder::Session(HOLDER + 1), WhichHolder::Process(OTHER), WhichHolder::Nobody]
+    {
+        assert_eq!(held(None).release("a", holder), Reply::Held(HOLDER));
     }
     let shared = free().with(TWO_SLOTS, None).with(TWO_SLOTS, None);
-    assert_eq!(shared.release("a", Releaser::OnlyHolder), Reply::SeveralHolders);
+    assert_eq!(shared.release("a", WhichHolder::OnlyHolder), Reply::SeveralHolders);
 }

@@ -81,7 +81,7 @@ fn a_release_is_passed_to_the_claims() {
     let mut engine = engine();
     feed(
         &mut engine,
-        Input::Request(1, Request::Release { id: "a".into(), releaser: crate::Releaser::Nobody }),
+        Input::Request(1, Request::Release { id: "a".into(), holder: crate::WhichHolder::Nobody }),
     );
     engine.start_job(Moment::ZERO);
     assert_eq!(actions(&mut engine), ["Reply(1, NotFound)"]);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use presenced_core::{
-    ClaimRequest, Claimant, InheritedSocket, QueryId, Releaser, Reply, Request, RequestId,
-    SessionKey,
+    ClaimRequest, Claimant, InheritedSocket, QueryId, Reply, Request, RequestId, SessionKey,
+    WhichHolder,
 };
 
 use crate::{
@@ -198,9 +198,10 @@ pub fn request_for(
     let program = &world.programs[program];
     let id = program.info.id.clone();
     match step {
-        Step::Release => {
-            Request::Release { id, releaser: own_claim.map_or(Releaser::Nobody, Releaser::Session) }
-        }
+        Step::Release => Request::Release {
+            id,
+            holder: own_claim.map_or(WhichHolder::Nobody, WhichHolder::Session),
+        },
         Step::StandBy => {
             Request::StandBy { id, callers: Vec::from_iter(world.kernel.process_of(program.main)) }
         }

@@ -4,9 +4,9 @@
 //! Most waiters have a request open, and leave the queue when that ends. Two kinds do not:
 //!
 //! - After a restart of the monitor, a stored waiter has a few seconds in which to ask again.
-//! - A *standby* is a client that knows nothing of the queue. It asks for the claim, is refused, waits
-//!   for the holder's session to end, and asks again. It gets a place once it has begun such a wait,
-//!   because a refusal alone does not show that it will come back.
+//! - A client of an earlier release waits with a series of requests. `standbys.rs` gives it a place.
+
+mod standbys;
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +16,7 @@ use core::time::Duration;
 
 use super::{
     queue::ClaimQueue,
-    terms::{ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, Place},
+    types::{ClaimRequest, ClaimWait, ClaimWaiter, Claimant, Exclusion, Place},
 };
 use crate::{
     Action, Liveness, Process, RequestId,
@@ -31,30 +31,28 @@ pub const KEPT_BETWEEN_REQUESTS: Duration = Duration::from_secs(2);
 const POLL_PERIOD: Duration = Duration::from_millis(500);
 /// Otherwise it is checked this often, in case the report is lost.
 const BACKSTOP_PERIOD: Duration = Duration::from_secs(30);
-/// No more refusals are remembered while this many waiters have no request open.
-const ABSENT_LIMIT: usize = 4096;
 
 /// What a waiter that has a request open does while it is not its turn.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Patience {
+pub enum WaitMode {
     Waits,
     /// It waits only while there is no living holder to name in a refusal.
-    WantsRefusal,
-    HasTimedOut,
+    NoWait,
+    TimedOut,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     /// Its request for the claim is open. With `is_awake`, that request is about to be decided again.
-    Asking { request: RequestId, patience: Patience, is_awake: bool },
+    Asking { request: RequestId, mode: WaitMode, is_awake: bool },
     /// It has been refused, and may stand by. It is not in the queue until it does.
     Refused,
     /// It waits for the holder's ending, with this request.
     StandingBy(RequestId),
     /// It is between two requests.
-    Away,
+    BetweenRequests,
     /// Its turn has come while it was not asking. Only a request for the claim can keep its place now.
-    Called,
+    Reserved,
     /// An earlier run of the monitor has stored it.
     Restored,
 }
@@ -63,7 +61,7 @@ struct Entry {
     waiter: ClaimWaiter,
     state: State,
     /// The driver has been told of it, and must be told when it leaves.
-    is_known: bool,
+    is_known_to_driver: bool,
     is_stored: bool,
 }
 
@@ -74,9 +72,9 @@ pub struct Waiters {
     by_request: BTreeMap<RequestId, Place>,
     /// Those that may stand by, under their own process and under the one that sent their request.
     standbys: BTreeSet<(Process, Place)>,
-    /// The waiters that have `Patience::WantsRefusal`. There are some only during a handover, or while a
+    /// The waiters that have `WaitMode::NoWait`. There are some only during a handover, or while a
     /// place is being kept.
-    impatient: BTreeSet<Place>,
+    non_waiting: BTreeSet<Place>,
     last_place: Place,
 }
 
@@ -90,9 +88,9 @@ impl Waiters {
         Some(self.entries.get(&place)?.waiter.process)
     }
 
-    pub fn patience(&self, place: Place) -> Option<Patience> {
+    pub fn wait_mode(&self, place: Place) -> Option<WaitMode> {
         match self.entries.get(&place)?.state {
-            State::Asking { patience, .. } => Some(patience),
+            State::Asking { mode, .. } => Some(mode),
             _ => None,
         }
     }
@@ -100,7 +98,7 @@ impl Waiters {
     /// Gives a request the place that is being kept for its claimant, or else the last one.
     pub fn join(
         &mut self,
-        id: RequestId,
+        request_id: RequestId,
         request: &ClaimRequest,
         claimant: Claimant,
         scheduler: &mut Scheduler,
@@ -125,8 +123,8 @@ impl Waiters {
             process: claimant.process,
             standby: if may_stand_by { Some(claimant.sender) } else { None },
         };
-        let patience = if waits { Patience::Waits } else { Patience::WantsRefusal };
-        self.put(waiter, State::Asking { request: id, patience, is_awake: true }, scheduler);
+        let mode = if waits { WaitMode::Waits } else { WaitMode::NoWait };
+        self.put(waiter, State::Asking { request: request_id, mode, is_awake: true }, scheduler);
         if let ClaimWait::Yes(Some(timeout)) = request.wait {
             scheduler.set_timer_after(Timer::WaiterDeadline(place), timeout);
         }
@@ -140,58 +138,21 @@ impl Waiters {
         places
     }
 
-    /// A refusal gives no right to a place unless the next thing that the client does is to stand by.
-    fn forget_refusal(
-        &mut self,
-        request: &ClaimRequest,
-        process: Process,
-        scheduler: &mut Scheduler,
-    ) {
-        for place in self.standbys_of(&request.id, process) {
-            let entry = &self.entries[&place];
-            if entry.state == State::Refused && entry.waiter.process == process {
-                self.remove(place, scheduler);
-            }
-        }
-    }
-
-    fn standbys_of(&self, id: &str, process: Process) -> Vec<Place> {
-        let entries = self.standbys.range((process, 0)..=(process, Place::MAX));
-        let places = entries.map(|(_, place)| *place);
-        places.filter(|place| *self.entries[place].waiter.id == *id).collect()
-    }
-
     /// Lets a request sleep until it is woken. If it is to wait for its turn, its place is stored.
     pub fn sleep(&mut self, place: Place, is_new_request: bool, scheduler: &mut Scheduler) {
         let Some(entry) = self.entries.get_mut(&place) else { return };
-        let State::Asking { request, patience, is_awake } = &mut entry.state else { return };
+        let State::Asking { request, mode, is_awake } = &mut entry.state else { return };
         *is_awake = false;
         let request = *request;
-        if *patience == Patience::Waits && is_new_request {
+        if *mode == WaitMode::Waits && is_new_request {
             self.describe(place, request, scheduler);
             self.store(place, scheduler);
             scheduler.emit(Action::Postpone(request));
         }
     }
 
-    /// Notes that a request is being refused for now. A standby keeps its place, or may still get one.
-    pub fn refuse(&mut self, place: Place, scheduler: &mut Scheduler) {
-        let Some(entry) = self.entries.get(&place) else { return };
-        let State::Asking { request, .. } = entry.state else { return };
-        let has_room = self.entries.len() - self.by_request.len() < ABSENT_LIMIT;
-        if entry.waiter.standby.is_none() {
-            return;
-        }
-        if entry.is_stored {
-            self.set_state(place, State::Away, scheduler);
-        } else if has_room {
-            self.describe(place, request, scheduler);
-            self.set_state(place, State::Refused, scheduler);
-        }
-    }
-
     /// Returns the waiter, if it has really waited and so has a place to lose.
-    pub fn stored(&self, place: Place) -> Option<ClaimWaiter> {
+    pub fn stored_waiter(&self, place: Place) -> Option<ClaimWaiter> {
         let entry = self.entries.get(&place).filter(|entry| entry.is_stored)?;
         Some(entry.waiter.clone())
     }
@@ -204,43 +165,16 @@ impl Waiters {
         scheduler: &mut Scheduler,
     ) {
         let place = waiter.place;
-        self.put(waiter, State::Called, scheduler);
+        self.put(waiter, State::Reserved, scheduler);
         self.describe(place, request, scheduler);
         self.store(place, scheduler);
-    }
-
-    /// Notes that a client has begun to wait for the ending of this claim's holder. `callers` are its
-    /// process and that one's nearest ancestors. Returns false if none of them has just been refused.
-    pub fn stand_by(
-        &mut self,
-        request: RequestId,
-        id: &str,
-        callers: &[Process],
-        scheduler: &mut Scheduler,
-    ) -> bool {
-        let mut places = callers.iter().flat_map(|caller| self.standbys_of(id, *caller));
-        let found = places.find(|place| {
-            matches!(self.entries[place].state, State::Refused | State::Away | State::Restored)
-        });
-        let Some(place) = found else { return false };
-        let waiter = &self.entries[&place].waiter;
-        // Others may have taken the claim with another number of slots since the refusal.
-        if self.queue.slot_count(id).is_some_and(|slots| slots != waiter.exclusion.slot_count()) {
-            return false;
-        }
-        let exclusion = waiter.exclusion;
-        self.set_state(place, State::StandingBy(request), scheduler);
-        self.store(place, scheduler);
-        self.queue.note_changed(id, exclusion);
-        scheduler.emit(Action::Postpone(request));
-        true
     }
 
     /// Notes that a request is over, whether it has had its reply or its caller has left.
     pub fn end_request(&mut self, request: RequestId, scheduler: &mut Scheduler) {
         let Some(&place) = self.by_request.get(&request) else { return };
         if self.entries[&place].state == State::StandingBy(request) {
-            self.set_state(place, State::Away, scheduler);
+            self.set_state(place, State::BetweenRequests, scheduler);
         } else {
             self.remove(place, scheduler);
         }
@@ -249,12 +183,12 @@ impl Waiters {
     /// The claimant has the claim, so it needs no place for it. Its other requests for it are renewals.
     pub fn note_held(
         &mut self,
-        id: RequestId,
+        request_id: RequestId,
         request: &ClaimRequest,
         process: Process,
         scheduler: &mut Scheduler,
     ) {
-        self.end_request(id, scheduler);
+        self.end_request(request_id, scheduler);
         for place in self.kept_places(request, process) {
             self.remove(place, scheduler);
         }
@@ -264,19 +198,22 @@ impl Waiters {
     }
 
     /// Wakes each waiter whose turn has come, and each that can now be refused.
-    pub fn serve(&mut self, scheduler: &mut Scheduler) {
+    pub fn wake_ready(&mut self, scheduler: &mut Scheduler) {
         for place in self.queue.take_ready() {
             match self.entries[&place].state {
                 State::Asking { .. } => self.wake(place, scheduler),
-                State::StandingBy(_) => self.set_state(place, State::Called, scheduler),
-                // Its deadline stays, so that several who never come back cost no more than one.
-                State::Away => {
-                    self.entries.entry(place).and_modify(|entry| entry.state = State::Called);
+                State::StandingBy(_) => self.set_state(place, State::Reserved, scheduler),
+                // `set_state` would start its time again. Standbys that never come back would then delay
+                // the queue one after another.
+                State::BetweenRequests => {
+                    if let Some(entry) = self.entries.get_mut(&place) {
+                        entry.state = State::Reserved;
+                    }
                 }
-                State::Refused | State::Called | State::Restored => {}
+                State::Refused | State::Reserved | State::Restored => {}
             }
         }
-        for place in self.impatient.clone() {
+        for place in self.non_waiting.clone() {
             let is_asleep =
                 matches!(self.entries[&place].state, State::Asking { is_awake: false, .. });
             if is_asleep && self.queue.holder_in_the_way(place).is_some() {
@@ -298,8 +235,8 @@ impl Waiters {
     /// A request's timeout has passed, or a kept place has not been taken up in time.
     pub fn reach_deadline(&mut self, place: Place, scheduler: &mut Scheduler) {
         let Some(entry) = self.entries.get_mut(&place) else { return };
-        if let State::Asking { patience, .. } = &mut entry.state {
-            *patience = Patience::HasTimedOut;
+        if let State::Asking { mode, .. } = &mut entry.state {
+            *mode = WaitMode::TimedOut;
             self.wake(place, scheduler);
         } else {
             self.remove(place, scheduler);
@@ -334,20 +271,20 @@ impl Waiters {
         }
     }
 
-    /// Takes up a stored waiter. Its time to ask again begins with `start_clocks`.
+    /// Takes up a stored waiter. Its time to ask again begins with `start_restore_timers`.
     pub fn restore(&mut self, waiter: ClaimWaiter, scheduler: &mut Scheduler) {
         let place = waiter.place;
         self.last_place = self.last_place.max(place);
         self.put(waiter, State::Restored, scheduler);
         if let Some(entry) = self.entries.get_mut(&place) {
-            entry.is_known = true;
+            entry.is_known_to_driver = true;
             entry.is_stored = true;
         }
         scheduler.set_timer(Timer::WaiterCheck(place), scheduler.now());
     }
 
     /// The monitor now answers requests, so the stored waiters can ask again.
-    pub fn start_clocks(&self, scheduler: &mut Scheduler) {
+    pub fn start_restore_timers(&self, scheduler: &mut Scheduler) {
         for (place, entry) in &self.entries {
             if entry.state == State::Restored {
                 scheduler.set_timer_after(Timer::WaiterDeadline(*place), KEPT_AFTER_RESTART);
@@ -357,7 +294,7 @@ impl Waiters {
 
     fn describe(&mut self, place: Place, request: RequestId, scheduler: &mut Scheduler) {
         if let Some(entry) = self.entries.get_mut(&place) {
-            entry.is_known = true;
+            entry.is_known_to_driver = true;
             scheduler.emit(Action::DescribeWaiter(place, request));
         }
     }
@@ -391,20 +328,20 @@ impl Waiters {
         if let State::Asking { request, .. } | State::StandingBy(request) = state {
             self.by_request.insert(request, place);
         }
-        if let State::Asking { patience: Patience::WantsRefusal, .. } = state {
-            self.impatient.insert(place);
+        if let State::Asking { mode: WaitMode::NoWait, .. } = state {
+            self.non_waiting.insert(place);
         }
         if let Some(sender) = waiter.standby {
             self.standbys.extend([(waiter.process, place), (sender, place)]);
         }
-        if matches!(state, State::Refused | State::Away | State::Called) {
+        if matches!(state, State::Refused | State::BetweenRequests | State::Reserved) {
             scheduler.set_timer_after(Timer::WaiterDeadline(place), KEPT_BETWEEN_REQUESTS);
         } else {
             scheduler.clear_timer(Timer::WaiterDeadline(place));
         }
-        let is_known = earlier.as_ref().is_some_and(|entry| entry.is_known);
+        let is_known_to_driver = earlier.as_ref().is_some_and(|entry| entry.is_known_to_driver);
         let is_stored = earlier.as_ref().is_some_and(|entry| entry.is_stored);
-        self.entries.insert(place, Entry { waiter, state, is_known, is_stored });
+        self.entries.insert(place, Entry { waiter, state, is_known_to_driver, is_stored });
     }
 
     fn remove(&mut self, place: Place, scheduler: &mut Scheduler) {
@@ -412,7 +349,7 @@ impl Waiters {
         self.queue.remove_waiter(place);
         scheduler.clear_timer(Timer::WaiterDeadline(place));
         scheduler.clear_timer(Timer::WaiterCheck(place));
-        if entry.is_known {
+        if entry.is_known_to_driver {
             // If it has been granted the claim, that is stored first. A crash must not lose both.
             scheduler.do_later(Step::RemoveWaiter(place));
         }
@@ -424,7 +361,7 @@ impl Waiters {
         if let State::Asking { request, .. } | State::StandingBy(request) = entry.state {
             self.by_request.remove(&request);
         }
-        self.impatient.remove(&place);
+        self.non_waiting.remove(&place);
         if let Some(sender) = entry.waiter.standby {
             self.standbys.remove(&(entry.waiter.process, place));
             self.standbys.remove(&(sender, place));

@@ -7,10 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{FilePath, InheritedSocket, Process, SessionKey};
 
-/// The id of a claim on a path is this, followed by the path.
-pub const PATH_PREFIX: &str = "path:";
-
-/// A waiter's number. The engine counts them up, so a lower one has arrived earlier.
+/// A waiter's place in the queue. The engine counts them up, so a lower one has arrived earlier.
 pub type Place = u64;
 
 /// The options that decide whom a claim excludes. The field names are part of the stored format.
@@ -20,8 +17,8 @@ pub struct Exclusion {
     /// How many may hold the claim at once, if the request has said so. Otherwise one may.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u16>,
-    /// The id is [`PATH_PREFIX`] and an absolute path that has no empty, `.` or `..` component. The
-    /// claim then also excludes those on the paths above and below it.
+    /// The id stands for a path, as `paths.rs` describes. The claim then also excludes those on the paths
+    /// above and below it.
     #[serde(skip_serializing_if = "core::ops::Not::not")]
     pub is_path: bool,
     /// A digest of the request's ticket. Two tickets of one process are two claimants.
@@ -40,7 +37,8 @@ impl Exclusion {
 pub enum ClaimWait {
     /// It wants to be refused.
     No,
-    /// It does not say, as no client of an earlier release does. It is refused, and may then stand by.
+    /// It has no `wait` parameter, like the requests of earlier releases. It is refused, and its client may
+    /// then stand by.
     Unstated,
     /// It waits in the queue, for this long at most.
     Yes(Option<Duration>),
@@ -69,7 +67,7 @@ pub struct Claimant {
     pub can_store: bool,
 }
 
-/// One that waits for a claim. The field names are part of the stored format.
+/// A claimant that waits for its turn. The field names are part of the stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClaimWaiter {
     pub place: Place,
@@ -77,14 +75,14 @@ pub struct ClaimWaiter {
     pub exclusion: Exclusion,
     /// The process that is to hold the claim.
     pub process: Process,
-    /// If the waiter may stand by, this is the process that has sent its request. `waiters.rs` says what
-    /// a standby is.
+    /// If the waiter may stand by, this is the process that has sent its request. `waiters/standbys.rs`
+    /// says what a standby is.
     pub standby: Option<Process>,
 }
 
 /// Which of a claim's holders is to give it up.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Releaser {
+pub enum WhichHolder {
     Session(SessionKey),
     /// If the process holds several slots, it gives up the one that it took last.
     Process(Process),
