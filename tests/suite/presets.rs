@@ -281,11 +281,18 @@ fn ssh_agent_from_openssh_10_1(world: World) {
 
 fn jupyter(world: World) {
     let jupyter = need_program("jupyter-server");
+    let curl = need_program("curl");
     let test = PresetTest::new(world, "jupyter");
     fs::write(test.world.path("notes.txt"), "").unwrap();
     let arguments = ["--allow-root", "--no-browser", "notes.txt"];
     let start = || vec![Process::spawn(&mut test.command(&jupyter, &arguments))];
-    let (id, left) = test.check_life_cycle((&["jpserver"], 3), start, terminate);
+    // Jupyter can hang on a signal that arrives before its event loop runs, so it must answer first.
+    let quit = |owner: &Process| {
+        let mut request = test.command(&curl, &["-fs", "--noproxy", "*", "localhost:8888/api"]);
+        wait_until("Jupyter to answer", || request.status().unwrap().success());
+        terminate(owner);
+    };
+    let (id, left) = test.check_life_cycle((&["jpserver"], 3), start, quit);
     assert!(left == 0 && id.starts_with("jpserver-"), "{id}");
 }
 
