@@ -18,13 +18,22 @@ use crate::sys::{dir::is_still_at, identity::own_uid};
 
 pub struct StateDirectory {
     path: PathBuf,
-    /// The directory itself, locked so that no second monitor uses it.
-    lock: File,
+    lock: Lock,
     /// Whether `path` led to our directory at the last check.
     is_in_place: bool,
     pub log: Log,
     pub reservation: Arc<Reservation>,
     pub sessions: SessionFile,
+}
+
+/// The directory itself, open and locked so that no second monitor uses it.
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that another thread forks shares the lock until it execs.
+        let _ = self.0.unlock();
+    }
 }
 
 /// Where the last run of the monitor left off.
@@ -74,7 +83,7 @@ impl StateDirectory {
     /// Makes the directory again if it has gone, and notices if `sessions.jsonl` or `sequence.json`
     /// has. Fails if there is no directory to write to.
     pub fn check(&mut self) -> Result<()> {
-        self.is_in_place = is_still_at(&self.lock, &self.path);
+        self.is_in_place = is_still_at(&self.lock.0, &self.path);
         if !self.is_in_place {
             self.lock = create_and_lock(&self.path).with_context(|| unusable(&self.path))?;
             self.is_in_place = true;
@@ -105,19 +114,34 @@ fn unusable(path: &Path) -> String {
     format!("cannot use the state directory {}", path.display())
 }
 
-fn create_and_lock(path: &Path) -> Result<File> {
+fn create_and_lock(path: &Path) -> Result<Lock> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-    let lock = File::open(path)?;
-    let metadata = lock.metadata()?;
+    let directory = File::open(path)?;
+    let metadata = directory.metadata()?;
     ensure!(metadata.uid() == own_uid(), "it belongs to uid {}", metadata.uid());
     // The sticky bit marks a directory such as /tmp, whose permissions we must not change.
     ensure!(metadata.mode() & 0o1000 == 0, "it is shared with other users: name one of its own");
-    match lock.try_lock() {
+    match directory.try_lock() {
         Err(TryLockError::WouldBlock) => bail!("another monitor is using it"),
         locked => locked?,
     }
     if metadata.mode() & 0o777 != 0o700 {
-        lock.set_permissions(Permissions::from_mode(0o700))?;
+        directory.set_permissions(Permissions::from_mode(0o700))?;
     }
-    Ok(lock)
+    Ok(Lock(directory))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::create_and_lock;
+
+    #[test]
+    fn a_copy_of_the_descriptor_does_not_keep_the_directory_locked() {
+        let dir = tempfile::tempdir().unwrap();
+        let lock = create_and_lock(dir.path()).unwrap();
+        let _copy = lock.0.try_clone().unwrap();
+        assert!(create_and_lock(dir.path()).is_err());
+        drop(lock);
+        assert!(create_and_lock(dir.path()).is_ok());
+    }
 }
