@@ -241,28 +241,33 @@ fn a_monitor_in_a_container_can_judge_its_own_namespace(world: World) {
 }
 
 fn a_containers_pidfile_goes_with_the_last_that_could_write_it(mut world: World) {
-    // Only the containers that start after this mount have the volume. Other tests' containers do not.
-    world.unshare_mounts();
-    let contain = |world: &World| -> (Actor, Actor) {
+    // Other tests' containers have a pid 1, and one that is exiting cannot be ruled out as a writer.
+    // None of them has this pid.
+    let on_host = world.actor();
+    let pid = on_host.pid;
+    let contain = |world: &World| -> (Actor, [Actor; 2]) {
         let mut runtime = world.actor();
-        (runtime.contain(CLONE_NEWPID | CLONE_NEWNS), runtime)
+        let mut init = runtime.contain(CLONE_NEWPID | CLONE_NEWNS);
+        (init.fork_as(pid).unwrap(), [init, runtime])
     };
-    let (_stranger, _runtime) = contain(&world);
+    // Only the containers that start after this mount have the volume.
+    world.unshare_mounts();
+    let (_stranger, _container) = contain(&world);
     world.mount("tmpfs", "volume", &world.path("reg"), c"mode=777");
     let monitor = world.start(&format!("{PIDFILES}containers = true"));
     let pidfile = world.path("reg/app.pid");
 
-    let (mut app, _runtime) = contain(&world);
-    app.publish(&pidfile, "1\n");
+    let (mut app, _container) = contain(&world);
+    app.publish(&pidfile, format!("{pid}\n"));
     world.expect_alive("app", &app);
     app.kill();
     world.expect_gone(std::slice::from_ref(&pidfile));
 
-    let (mut app, _runtime) = contain(&world);
-    let (sidecar, _runtime) = contain(&world);
-    app.publish(&pidfile, "1\n");
+    let (mut app, _container) = contain(&world);
+    let (sidecar, _container) = contain(&world);
+    app.publish(&pidfile, format!("{pid}\n"));
     world.expect_unharmed(&monitor, "app", Some("pid-ambiguous"));
-    let (_newcomer, _runtime) = contain(&world);
+    let (_newcomer, _container) = contain(&world);
     sidecar.kill();
     world.expect_unharmed(&monitor, "app", Some("pid-ambiguous"));
     app.kill();
