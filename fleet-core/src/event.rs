@@ -3,7 +3,9 @@
 
 use std::{collections::HashMap, num::NonZeroU64, sync::Arc};
 
-use presenced_api::{About, Appearance, Envelope, Event, State, Time, View, text::json_line};
+use presenced_api::{
+    About, Appearance, Envelope, Event, State, Time, View, WITHDRAWN, text::json_line,
+};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
@@ -38,7 +40,7 @@ pub fn apply(envelope: &Envelope, earlier: Option<&View>) -> Option<View> {
             session.exit = exit.clone();
             session.outcome = *outcome;
         }
-        Event::Withdrawn { .. } => session.reason = Some("withdrawn".into()),
+        Event::Withdrawn { .. } => session.reason = Some(WITHDRAWN.into()),
         // A symptom that this release does not know leaves the session as it was.
         Event::Unresponsive { reason, .. } => {
             session.unresponsive = Some(serde_json::from_value(reason.clone().into()).ok()?);
@@ -88,7 +90,7 @@ fn enter_state(state: State, envelope: &Envelope, earlier: Option<&View>) -> Opt
 pub fn withdrawn(view: &View, now: Time) -> View {
     View {
         state: State::Dead,
-        reason: Some("withdrawn".into()),
+        reason: Some(WITHDRAWN.into()),
         since: now,
         unresponsive: None,
         ..view.clone()
@@ -120,7 +122,7 @@ pub fn of_state(time: Time, host: &str, view: &View) -> String {
         State::Alive => Event::Alive(appearance),
         State::Indeterminate => Event::Indeterminate(appearance),
         // A listing does not say why a session was withdrawn.
-        State::Dead if view.reason.as_deref() == Some("withdrawn") => {
+        State::Dead if view.reason.as_deref() == Some(WITHDRAWN) => {
             return withdrawal(time, host, view, "unwatched");
         }
         State::Dead => Event::Dead {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use presenced_api::{
-    About, Envelope, Event, ExitCause, Filter, Label, Orphans, Outcome, State, Time,
+    About, Envelope, Event, ExitCause, Filter, Label, Orphans, Outcome, State, Time, WITHDRAWN,
     reply::Session,
     request::{Position, ProcessQuery, Until},
     text::json_line,
@@ -163,7 +163,7 @@ impl Story {
 
     /// This is all that there is if the log has rotated past the session's events.
     fn of_session(Session { view, host, .. }: Session) -> Self {
-        let is_withdrawn = view.reason.as_deref() == Some("withdrawn");
+        let is_withdrawn = view.reason.as_deref() == Some(WITHDRAWN);
         let ending = if is_withdrawn { "withdrawn" } else { "dead" };
         Self {
             reason: view.reason_label(),

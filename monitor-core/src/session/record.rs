@@ -5,7 +5,7 @@
 //! over, and in a container that run often has the same pid. So the owner's death permits removing
 //! only the version of the file that the owner is known to have written. This type tracks which that is.
 
-use alloc::boxed::Box;
+use alloc::{borrow::Cow, boxed::Box};
 
 use super::{possible_writers::PossibleWriters, record_lock::RecordLock};
 use crate::{
@@ -159,9 +159,9 @@ impl Record {
         writers_are_in_containers: bool,
     ) -> Finding {
         let version = context.version.unwrap_or(self.owners_version);
-        let mut search = search.clone();
+        let mut search = Cow::Borrowed(search);
         let mut writers = self.possible_writers.take().map(|writers| *writers);
-        if writers_are_in_containers && let OwnerSearch::Pid(search) = &mut search {
+        if writers_are_in_containers && let OwnerSearch::Pid(search) = search.to_mut() {
             writers = PossibleWriters::narrow(writers, search, version);
         }
         let finding = search.conclude(context, holder, self.contested_version() == Some(version));

@@ -28,18 +28,8 @@ const EXEC_DELAY: Duration = Duration::from_millis(100);
 struct Grant {
     key: SessionKey,
     is_new: bool,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    /// The session has been made, and its first check is under way.
-    Added,
-    /// The session is being written to the state directory.
-    Storing,
-    /// The search for the process that has its endpoint open may still be running. A close right after
-    /// the reply must be noticed, so the reply waits for that.
-    Stored,
+    /// The request waits for the session to be written to the state directory.
+    is_storing: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,7 +69,7 @@ impl Grants {
         let policy = cx.table.share_policy(cx.config.rules.policy(&info, b""));
         let key =
             cx.table.add(Session::claim(self.uid, info, claimant.process, cx.scheduler.now()));
-        self.by_request.insert(id, Grant { key, is_new: true, stage: Stage::Added });
+        self.by_request.insert(id, Grant { key, is_new: true, is_storing: false });
         self.unanswered.insert(key, Disk::MayLackIt);
         cx.scheduler.emit(Action::Add(key, Added::Claim { request: id, slot }));
         cx.scheduler.emit(Action::Adopt(key, Some(claimant.process)));
@@ -114,7 +104,7 @@ impl Grants {
             tell(key, SessionInput::Redirect(endpoint), scheduler);
         }
         scheduler.check_again(key);
-        self.by_request.insert(id, Grant { key, is_new: false, stage: Stage::Stored });
+        self.by_request.insert(id, Grant { key, is_new: false, is_storing: false });
         Next::CatchUp
     }
 
@@ -127,7 +117,7 @@ impl Grants {
     ) -> Option<Next> {
         let grant = self.by_request.get_mut(&id)?;
         let key = grant.key;
-        if grant.stage == Stage::Storing {
+        if grant.is_storing {
             return Some(Next::Wait);
         }
         let Some(session) = table.get(key).filter(|session| !session.has_ended()) else {
@@ -140,7 +130,7 @@ impl Grants {
             return Some(Next::Reply(Reply::ClaimantGone));
         }
         if self.unanswered.get(&key) == Some(&Disk::MayLackIt) {
-            grant.stage = Stage::Storing;
+            grant.is_storing = true;
             scheduler.ask(Waiter::Request(id), Query::Stored);
             return Some(Next::Wait);
         }
@@ -168,7 +158,9 @@ impl Grants {
                 return Next::Reply(Reply::NotStored);
             }
         }
-        grant.stage = Stage::Stored;
+        grant.is_storing = false;
+        // The search for the process that has the claim's endpoint open may still be running. A close right
+        // after the reply must be noticed, so the reply waits for that.
         Next::CatchUp
     }
 

@@ -112,7 +112,7 @@ impl ClaimQueue {
 
     /// Has `take_ready` look at the waiters for this claim and for those that overlap it.
     pub fn note_changed(&mut self, id: &str, exclusion: Exclusion) {
-        for (id, _) in overlapping(&self.waiters_by_id, id, exclusion) {
+        for (id, _) in overlapping(&self.waiters_by_id, id, exclusion.is_path) {
             self.changed.insert(id.clone());
         }
     }
@@ -168,7 +168,7 @@ impl ClaimQueue {
             return false;
         }
         let blocked = LazyCell::new(|| self.blocked_by(waiter.claimant()));
-        for (id, places) in overlapping(&self.waiters_by_id, &waiter.id, waiter.exclusion) {
+        for (id, places) in overlapping(&self.waiters_by_id, &waiter.id, waiter.exclusion.is_path) {
             let mut ahead = self.ahead_of(waiter, places).filter(|it| !blocked.contains(it));
             // The waiters ahead need a slot each, and any that is left over may be taken.
             let spare = if *id == waiter.id { free - 1 } else { 0 };
@@ -207,7 +207,9 @@ impl ClaimQueue {
             }
             // The waiters for one id all wait for the same holders, so the first stands for the rest.
             let blocked = LazyCell::new(|| self.blocked_by(waiter.claimant()));
-            for (_, others) in overlapping(&self.waiters_by_id, &waiter.id, waiter.exclusion) {
+            for (_, others) in
+                overlapping(&self.waiters_by_id, &waiter.id, waiter.exclusion.is_path)
+            {
                 let first = self.ahead_of(waiter, others).find(|it| !blocked.contains(it));
                 if let Some(first) = first
                     && seen.insert(first)
@@ -239,7 +241,7 @@ impl ClaimQueue {
 
     /// Returns the other claimants' claims on the paths above and below the waiter's.
     fn holders_of_other_paths(&self, waiter: &ClaimWaiter) -> impl Iterator<Item = SessionKey> {
-        let ids = overlapping(&self.holders_by_id, &waiter.id, waiter.exclusion);
+        let ids = overlapping(&self.holders_by_id, &waiter.id, waiter.exclusion.is_path);
         let keys = ids.filter(|(id, _)| **id != waiter.id).flat_map(|(_, keys)| keys).copied();
         keys.filter(|key| {
             let holder = &self.holders[key];
@@ -273,8 +275,7 @@ impl ClaimQueue {
                 continue;
             }
             searched.insert((id, is_path), place);
-            let exclusion = Exclusion { is_path, ..Exclusion::default() };
-            for (_, places) in overlapping(&self.waiters_by_id, id, exclusion) {
+            for (_, places) in overlapping(&self.waiters_by_id, id, is_path) {
                 for &later in places.range((Excluded(place), Unbounded)) {
                     let waiter = &self.waiters[&later];
                     let is_path = waiter.exclusion.is_path;
@@ -319,11 +320,11 @@ struct Obstacle<'a> {
 fn overlapping<'a>(
     map: &'a ById,
     id: &str,
-    exclusion: Exclusion,
+    is_path: bool,
 ) -> impl Iterator<Item = (&'a Arc<str>, &'a BTreeSet<u64>)> + use<'a> {
     let mut found = Vec::from_iter(map.get_key_value(id));
     let mut below = None;
-    if exclusion.is_path && !map.is_empty() {
+    if is_path && !map.is_empty() {
         found.extend(ids_above(id).filter_map(|above| map.get_key_value(above)));
         let prefix = prefix_below(id);
         let from_prefix = map.range::<str, _>((Excluded(prefix.as_str()), Unbounded));

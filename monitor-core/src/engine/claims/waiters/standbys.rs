@@ -17,10 +17,10 @@ impl Waiters {
     pub fn note_refused(&mut self, place: Place, scheduler: &mut Scheduler) {
         let Some(entry) = self.entries.get(&place) else { return };
         let State::Asking { request, .. } = entry.state else { return };
-        let has_room = self.entries.len() - self.by_request.len() < IDLE_LIMIT;
         if entry.waiter.standby.is_none() {
             return;
         }
+        let has_room = self.entries.len() - self.by_request.len() < IDLE_LIMIT;
         if entry.is_stored {
             self.set_state(place, State::BetweenRequests, scheduler);
         } else if has_room {
