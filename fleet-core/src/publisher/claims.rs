@@ -99,7 +99,7 @@ impl Claiming {
             Self::Starting => start(request, writer, cx),
             Self::Backing(reply) => {
                 let Some(result) = reply.take() else { return Ok(false) };
-                cancel_granting(result.map_err(|cause| anyhow!(cause))?, request, writer)?
+                take_backing(result.map_err(|cause| anyhow!(cause))?, request, writer)?
             }
             Self::Absorbing(backing) => {
                 if !writer.has_absorbed(backing.generation) {
@@ -149,7 +149,7 @@ fn start(request: &ClaimRequest, writer: &Writer, cx: &mut Context) -> Claiming 
     Claiming::Backing(cx.monitor.claim(backing_id(request.uid, &request.id), request.body.clone()))
 }
 
-fn cancel_granting(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Result<Claiming> {
+fn take_backing(claimed: Claimed, request: &ClaimRequest, writer: &Writer) -> Result<Claiming> {
     let refusal = match claimed {
         Claimed::Granted(backing) => return Ok(Claiming::Absorbing(backing)),
         Claimed::Refused(refusal) => Refusal::Monitor(refusal),
