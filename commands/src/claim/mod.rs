@@ -195,6 +195,8 @@ fn describe_claim(command: &mut Command, claim: &Session) -> serde_json::Result<
     if let Some(slot) = view.slot {
         command.env("PRESENCED_SLOT", slot.to_string());
     }
+    // The server gives only the last holder's generation if it has forgotten the rest, or is of an earlier
+    // release.
     let generation_alone = view.predecessor.map(|generation| LastHolder {
         id: view.id.clone(),
         generation: generation.get(),

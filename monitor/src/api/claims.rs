@@ -105,6 +105,7 @@ async fn ask(
     Ok(json(status, &Granted { session: view, last_holder }))
 }
 
+/// Whether these two ids are the same, or one is below the other as a path.
 fn overlap(one: &str, other: &str) -> bool {
     one == other || one.starts_with(&prefix_below(other)) || other.starts_with(&prefix_below(one))
 }

@@ -49,7 +49,7 @@ use self::{
     observer::SessionObserver,
     reporter::Reporter,
     requests::Requests,
-    token::{Slot, Watched},
+    token::{EngineId, Watched},
     tools::Tools,
     tree_roots::TreeRoots,
     waiters::Waiters,
@@ -84,16 +84,16 @@ pub struct Driver {
 
 impl Driver {
     /// Makes the engine for this user, and gives it the sessions that an earlier run has stored.
-    fn start(uid: u32, slot: Slot, is_first_scan: bool, tools: &mut Tools) -> Self {
+    fn start(uid: u32, engine_id: EngineId, is_first_scan: bool, tools: &mut Tools) -> Self {
         let rows = restore::stored_rows(uid, tools);
         let stored = rows.iter().map(|row| restore::stored_session(row)).collect();
-        let (waiters, stored_waiters) = Waiters::restore(uid, slot, tools);
+        let (waiters, stored_waiters) = Waiters::restore(uid, engine_id, tools);
         let config = tools.engine_config(uid);
         let mut driver = Self {
             uid,
             engine: Engine::new(uid, restore::own_pid_view(), config, is_first_scan, sys::now()),
             open_files: OpenFiles::default(),
-            watches: SessionWatches::new(slot),
+            watches: SessionWatches::new(engine_id),
             reporter: Reporter::new(uid, tools),
             requests: Requests::default(),
             waiters,

@@ -8,7 +8,7 @@ use presenced_core::{ClaimWaiter, Outcome, PidView, Place, Process};
 
 use super::{
     restore,
-    token::{self, Slot},
+    token::{self, EngineId},
     tools::Tools,
 };
 use crate::{
@@ -24,8 +24,7 @@ struct Entry {
 
 pub struct Waiters {
     uid: u32,
-    /// This is the engine's number in its worker's tokens, and has nothing to do with a claim's slots.
-    token_slot: Slot,
+    engine_id: EngineId,
     entries: BTreeMap<Place, Entry>,
 }
 
@@ -33,10 +32,10 @@ impl Waiters {
     /// Also returns the waiters that an earlier run has stored, for the engine to take up.
     pub fn restore(
         uid: u32,
-        token_slot: Slot,
+        engine_id: EngineId,
         tools: &Tools,
     ) -> (Self, Vec<(ClaimWaiter, PidView)>) {
-        let mut waiters = Self { uid, token_slot, entries: BTreeMap::new() };
+        let mut waiters = Self { uid, engine_id, entries: BTreeMap::new() };
         let mut stored = Vec::new();
         if *tools.registry().name == *LOCAL {
             for row in tools.services.event_store.lock().table.waiters(Some(uid)) {
@@ -77,14 +76,14 @@ impl Waiters {
         watcher: &mut Watcher,
     ) -> Option<Outcome> {
         let watches = &mut self.entries.get_mut(&place)?.watches;
-        watcher.replace(token::of_waiter(self.token_slot, place), watches, Some(process), None);
+        watcher.replace(token::of_waiter(self.engine_id, place), watches, Some(process), None);
         let (liveness, _) = process::check(process);
         Some(Outcome::WaiterChecked { place, liveness, sees_exit: watches.sees_exit() })
     }
 
     pub fn remove(&mut self, place: Place, tools: &mut Tools) {
         if let Some(entry) = self.entries.remove(&place) {
-            tools.watcher.unwatch(token::of_waiter(self.token_slot, place), entry.watches);
+            tools.watcher.unwatch(token::of_waiter(self.engine_id, place), entry.watches);
         }
         if !tools.threads.pool.is_abandoned() {
             tools.services.event_store.lock().set_waiter(self.uid, place, None);
@@ -93,7 +92,7 @@ impl Waiters {
 
     pub fn unwatch_all(&mut self, watcher: &mut Watcher) {
         for (place, entry) in std::mem::take(&mut self.entries) {
-            watcher.unwatch(token::of_waiter(self.token_slot, place), entry.watches);
+            watcher.unwatch(token::of_waiter(self.engine_id, place), entry.watches);
         }
     }
 }

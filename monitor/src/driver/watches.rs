@@ -9,7 +9,7 @@ use std::{
 use presenced_core::{Holder, Outcome, Process, SessionKey};
 
 use super::{
-    token::{Slot, Tokens},
+    token::{EngineId, Tokens},
     tools::Tools,
 };
 use crate::{
@@ -34,19 +34,19 @@ struct Entry {
 }
 
 pub struct SessionWatches {
-    slot: Slot,
+    engine_id: EngineId,
     sessions: HashMap<SessionKey, Entry>,
     /// These are on the owners of sessions that have ended, and outlast the sessions' own.
     exit_waits: BTreeMap<SessionKey, Watches>,
 }
 
 impl SessionWatches {
-    pub fn new(slot: Slot) -> Self {
-        Self { slot, sessions: HashMap::new(), exit_waits: BTreeMap::new() }
+    pub fn new(engine_id: EngineId) -> Self {
+        Self { engine_id, sessions: HashMap::new(), exit_waits: BTreeMap::new() }
     }
 
     pub fn tokens(&self, key: SessionKey) -> Tokens {
-        Tokens::new(self.slot, key)
+        Tokens::new(self.engine_id, key)
     }
 
     /// Makes the kernel watch this owner and the socket that this holder has open, instead of the

@@ -18,7 +18,7 @@ use presenced_core::{Engine, Input, Moment};
 
 use super::{
     Driver, Services,
-    token::{self, SLOT_LIMIT, Slot},
+    token::{self, ENGINE_LIMIT, EngineId},
     tools::Tools,
 };
 use crate::{
@@ -37,10 +37,10 @@ const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(30);
 
 struct Worker {
     tools: Tools,
-    drivers: BTreeMap<Slot, Driver>,
-    slots: HashMap<u32, Slot>,
+    drivers: BTreeMap<EngineId, Driver>,
+    engine_ids: HashMap<u32, EngineId>,
     /// The drivers take turns, and this is the one that gets the next time slice.
-    next_turn: Slot,
+    next_turn: EngineId,
     last_housekeeping: Instant,
     is_stopping: bool,
     /// The pool has been told that the last user is gone, and sends no more messages.
@@ -55,7 +55,7 @@ pub fn starter(services: Services, watcher: Arc<DirWatcher>) -> StartWorker {
         let worker = Worker {
             tools: Tools::new(services.clone(), threads, inbox, config)?,
             drivers: BTreeMap::new(),
-            slots: HashMap::new(),
+            engine_ids: HashMap::new(),
             next_turn: 0,
             last_housekeeping: Instant::now(),
             is_stopping: false,
@@ -133,8 +133,8 @@ impl Worker {
 
     fn serve_reports(&mut self) {
         for report in self.tools.inbox.reports.take_all() {
-            let (slot, watched) = token::split(report.key);
-            if let Some(driver) = self.drivers.get_mut(&slot) {
+            let (engine_id, watched) = token::split(report.key);
+            if let Some(driver) = self.drivers.get_mut(&engine_id) {
                 driver.take_report(watched, &report, &mut self.tools);
             }
         }
@@ -157,10 +157,10 @@ impl Worker {
 
     fn run_queued_jobs(&mut self) {
         let began = Instant::now();
-        for (slot, driver) in self.drivers.range_mut(self.next_turn..) {
+        for (engine_id, driver) in self.drivers.range_mut(self.next_turn..) {
             while driver.run_job(Engine::start_job, &mut self.tools) {
                 if began.elapsed() >= TIME_SLICE {
-                    self.next_turn = slot + 1;
+                    self.next_turn = engine_id + 1;
                     if self.drivers.range(self.next_turn..).next().is_none() {
                         self.next_turn = 0;
                     }
@@ -281,18 +281,20 @@ impl Worker {
     }
 
     fn add_user(&mut self, uid: u32, is_first_scan: bool) {
-        let after_last = self.drivers.last_key_value().map_or(0, |(slot, _)| slot + 1);
-        let mut candidates = (after_last..SLOT_LIMIT).chain(0..after_last);
-        let Some(slot) = candidates.find(|slot| !self.drivers.contains_key(slot)) else {
-            log::warn!("cannot watch the files of uid {uid}: one worker has {SLOT_LIMIT} users");
+        let after_last = self.drivers.last_key_value().map_or(0, |(engine_id, _)| engine_id + 1);
+        let mut candidates = (after_last..ENGINE_LIMIT).chain(0..after_last);
+        let Some(engine_id) = candidates.find(|engine_id| !self.drivers.contains_key(engine_id))
+        else {
+            log::warn!("cannot watch the files of uid {uid}: one worker has {ENGINE_LIMIT} users");
             return;
         };
-        self.slots.insert(uid, slot);
-        self.drivers.insert(slot, Driver::start(uid, slot, is_first_scan, &mut self.tools));
+        self.engine_ids.insert(uid, engine_id);
+        self.drivers
+            .insert(engine_id, Driver::start(uid, engine_id, is_first_scan, &mut self.tools));
     }
 
     fn driver_of(&mut self, uid: u32) -> Option<(&mut Driver, &mut Tools)> {
-        let driver = self.drivers.get_mut(self.slots.get(&uid)?)?;
+        let driver = self.drivers.get_mut(self.engine_ids.get(&uid)?)?;
         Some((driver, &mut self.tools))
     }
 
@@ -320,8 +322,8 @@ impl Worker {
             self.drivers.retain(|_, driver| {
                 !(driver.engine.is_unused() && threads.pool.remove_user(driver.uid, inbox))
             });
-            self.slots.retain(|_, slot| self.drivers.contains_key(slot));
-            self.slots.shrink_to_fit();
+            self.engine_ids.retain(|_, engine_id| self.drivers.contains_key(engine_id));
+            self.engine_ids.shrink_to_fit();
             self.has_left_pool = self.drivers.is_empty();
         }
         raw::release_memory();

@@ -70,10 +70,10 @@ impl LastHolders {
             claims.insert(key, claim);
         }
         if claims.len() > 2 * KEPT {
-            let age = |claim: &EndedClaim| (claim.ended, claim.holder.generation);
-            let mut ages: Vec<_> = claims.values().map(|claim| age(claim)).collect();
-            let (_, oldest_kept, _) = ages.select_nth_unstable(claims.len() - KEPT);
-            claims.retain(|_, claim| age(claim) >= *oldest_kept);
+            let order = |claim: &EndedClaim| (claim.ended, claim.holder.generation);
+            let mut endings: Vec<_> = claims.values().map(|claim| order(claim)).collect();
+            let (_, oldest_kept, _) = endings.select_nth_unstable(claims.len() - KEPT);
+            claims.retain(|_, claim| order(claim) >= *oldest_kept);
         }
     }
 
@@ -89,15 +89,16 @@ impl LastHolders {
         Some(&self.0.get(&uid)?.get(&(id.clone(), slot))?.holder)
     }
 
-    /// Returns the holder that this claim has come after, among those whose generation is at least `since`.
+    /// Returns the holder that this claim has come after, among those of `first_generation` or later.
     ///
     /// For a path, that is whoever last held all of it, or one that has held a part of it since. Of
     /// those, one that may have left work unfinished goes first, and then the latest.
-    pub(super) fn before(&self, row: &Row, since: u64) -> Option<&LastHolder> {
+    pub(super) fn before(&self, row: &Row, first_generation: u64) -> Option<&LastHolder> {
         let view = &row.session;
         let claims = self.0.get(&view.uid)?;
-        let counts =
-            |claim: &&Arc<EndedClaim>| (since..view.generation).contains(&claim.holder.generation);
+        let counts = |claim: &&Arc<EndedClaim>| {
+            (first_generation..view.generation).contains(&claim.holder.generation)
+        };
         let same = claims.get(&(view.id.clone(), view.slot.unwrap_or(0))).filter(counts);
         if !row.memory.exclusion().is_path {
             return Some(&same?.holder);

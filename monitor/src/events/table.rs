@@ -201,7 +201,7 @@ impl Table {
     pub fn last_holder(&self, claim: &View) -> Option<&LastHolder> {
         let row = self.get(claim)?;
         // A claimant that has claimed below a path of its own has been told of those before that.
-        let mut since = 0;
+        let mut first_generation = 0;
         if row.memory.exclusion().is_path {
             for id in ids_above(&claim.id) {
                 if let Some(outer) = self.generations(claim.uid, &claim.registry, id).next_back()
@@ -209,11 +209,11 @@ impl Table {
                     && outer.session.generation < claim.generation
                     && outer.memory.exclusion().is_path
                 {
-                    since = since.max(outer.session.generation);
+                    first_generation = first_generation.max(outer.session.generation);
                 }
             }
         }
-        self.last_holders.before(row, since)
+        self.last_holders.before(row, first_generation)
     }
 
     /// Returns one user's waiters for claims, or for `None` everyone's, in the order of their arrival.

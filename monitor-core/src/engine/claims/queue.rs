@@ -293,6 +293,7 @@ impl ClaimQueue {
         blocked
     }
 
+    /// Returns the claims that this claimant holds.
     fn holdings_of(&self, claimant: ClaimantId) -> BTreeSet<Obstacle<'_>> {
         let mut obstacles = BTreeSet::new();
         for key in entries_of(&self.holders_by_claimant, claimant) {
