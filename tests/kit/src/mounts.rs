@@ -32,6 +32,13 @@ pub fn unshare() -> io::Result<()> {
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 
+/// Runs `work` on a thread that has a mount namespace of its own.
+pub fn in_private_namespace<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    let run = || unshare().map(|()| work());
+    std::thread::scope(|threads| threads.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// A FUSE filesystem whose server never answers, so every access hangs until this is dropped.
 pub struct HungMount {
     point: Box<Path>,

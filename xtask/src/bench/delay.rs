@@ -286,7 +286,7 @@ pub fn idle(
         println!("| {measure} | {} | {} |", quiet[measure].len(), cells.join(" | "));
     }
     let ratio = |slow, fast| median(&quiet[slow]) / median(&quiet[fast]);
-    scores.at_least("Record gone, sooner than the ideal reaper", ratio(IDEAL, GONE), "×", 4.0);
+    scores.at_least("Record gone, sooner than the ideal reaper", ratio(IDEAL, GONE), "×", 11.0);
     if quiet.contains_key(DBUS) {
         scores.at_least("Subscriber told, sooner than by D-Bus", ratio(DBUS, TOLD), "×", 3.0);
     }

@@ -32,15 +32,12 @@ fn under_load<T: Send>(
     binary: &Path,
     work: impl FnOnce(&Sandbox, &Monitor) -> Result<T> + Send,
 ) -> Result<T> {
-    let run = || {
-        mounts::unshare()?;
+    mounts::in_private_namespace(|| {
         let sandbox = Sandbox::of(binary.to_owned());
         sandbox.configure(CONFIG);
         let monitor = Monitor::start(&sandbox, &[]);
         load.during(&sandbox, &monitor, 1, || work(&sandbox, &monitor))
-    };
-    std::thread::scope(|threads| threads.spawn(run).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?
 }
 
 /// Returns the milliseconds from a session's publication until both of its files are gone. Its owner is

@@ -4,15 +4,18 @@
 //! are called its peers. Each part of the benchmark has a module, and prints a Markdown table for
 //! `docs/performance.md`.
 
+mod agents;
 mod claims;
 mod cost;
 mod dbus;
 mod delay;
+mod discovery;
 mod etcd;
 mod fleet;
 mod forks;
 mod isolation;
 mod plot;
+mod restart;
 mod scale;
 mod swarm;
 mod sweep;
@@ -35,9 +38,12 @@ pub struct Args {
     /// The largest extra memory of a dying process, in MiB
     #[arg(long, default_value_t = 2048)]
     memory: usize,
-    /// Another presenced, such as the last release, to measure the delay and the start-up against
+    /// An earlier presenced to measure the delay against. The target is set for the release c2a8859
     #[arg(long, value_name = "BINARY")]
     baseline: Option<PathBuf>,
+    /// An earlier presenced to measure the start-up against. The target is set for the release 6d5b96f
+    #[arg(long, value_name = "BINARY")]
+    startup_baseline: Option<PathBuf>,
     /// Write the plot of delay against memory to this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -47,9 +53,12 @@ pub struct Args {
 enum Part {
     Delay,
     Memory,
+    Discovery,
+    Agents,
     Scale,
     /// The same as `scale`, and 100,000 sessions too
     Huge,
+    Restart,
     Unresponsive,
     Sweep,
     Isolation,
@@ -99,6 +108,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         path.canonicalize().with_context(|| format!("cannot find the baseline {}", path.display()))
     };
     let baseline = args.baseline.as_ref().map(find).transpose()?;
+    let startup_baseline = args.startup_baseline.as_ref().map(find).transpose()?;
     let binary = crate::product::binary(sh)?;
     let cpu = sh.read_file("/proc/cpuinfo")?;
     let cpu = cpu
@@ -126,8 +136,17 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
             sh.write_file(path, plot::svg(&curves))?;
         }
     }
+    if wanted(Part::Discovery) {
+        discovery::measure(&binary, args.samples, &mut scores)?;
+    }
+    if wanted(Part::Agents) {
+        agents::measure(&binary, &mut scores)?;
+    }
     if wanted(Part::Scale) || wanted(Part::Huge) {
-        scale::measure(&binary, baseline.as_deref(), wanted(Part::Huge), &mut scores)?;
+        scale::measure(&binary, startup_baseline.as_deref(), wanted(Part::Huge), &mut scores)?;
+    }
+    if wanted(Part::Restart) {
+        restart::measure(&binary, &mut scores)?;
     }
     if wanted(Part::Unresponsive) {
         unresponsive::measure(&binary, &mut scores)?;

@@ -93,15 +93,13 @@ pub fn measure(
         median(&many.iter().filter_map(figure).collect::<Vec<_>>())
     };
     let each = (typical(|f| Some(f.resident_mb)) - none.resident_mb) / 10.0;
-    scores.at_most("Memory per session, at 10,000", each, " KB", 1.4);
+    scores.at_most("Memory per session, at 10,000", each, " KB", 1.2);
     scores.at_most("Idle CPU at 10,000", typical(|f| f.idle_percent), "%", 0.1);
     let newcomer = typical(|f| Some(f.newcomer_ms)) / few.newcomer_ms;
     scores.at_most("One more session, at 10,000 against 1,000", newcomer, "×", 5.0);
     let lost = many.iter().map(|f| f.senders_lost as f64).sum();
     scores.at_most("Senders lost in the mass kills of 10,000", lost, "", 0.0);
-    if let Some((_, size)) = none.baseline {
-        let ratio = none.resident_mb / size;
-        scores.at_most("Resident memory with no sessions, against the baseline", ratio, "×", 1.0);
+    if baseline.is_some() {
         let ratio = typical(|f| Some(f.baseline?.0 / f.startup));
         scores.at_least("Start-up at 10,000, faster than the baseline", ratio, "×", 2.0);
     }

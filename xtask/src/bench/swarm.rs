@@ -42,8 +42,13 @@ impl Swarm {
     pub fn watch(&self, binary: &Path, arguments: &[&str]) -> Result<(Monitor, f64)> {
         if self.sandbox.state().exists() {
             fs::remove_dir_all(self.sandbox.state())?;
-            fs::remove_file(self.sandbox.path("monitor.log"))?;
         }
+        self.watch_again(binary, arguments)
+    }
+
+    /// Does the same, but leaves the monitor whatever the last one has stored.
+    pub fn watch_again(&self, binary: &Path, arguments: &[&str]) -> Result<(Monitor, f64)> {
+        fs::write(self.sandbox.path("monitor.log"), "")?;
         let started = Instant::now();
         let monitor = Monitor::launch(&self.sandbox, self.sandbox.program(binary), arguments);
         // The monitor logs nothing until it is ready or fails. This waits for that with no timeout,

@@ -18,6 +18,7 @@ pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
     let swarm = Swarm::new(binary, SESSIONS, "unresponsive_after = '10s'");
     let (monitor, _) = swarm.watch(binary, &[])?;
     let mut worst = 0.0_f64;
+    let mut latest_stop = 0.0_f64;
     for (label, hung) in [("all are idle", 0), ("1,000 are not accepting", 1000)] {
         let reports = monitor.open("GET", "/v1/events?follow=true&type=unresponsive", "");
         for process in 0..hung {
@@ -29,10 +30,12 @@ pub fn measure(binary: &Path, scores: &mut Scores) -> Result<()> {
         let resident = usage::resident_mb(&monitor)?;
         let [stopped, not_accepting] = seconds_to_report(&swarm.sandbox, &monitor)?;
         println!(
-            "| {label} | {idle:.2}% | {resident:.1} MB | {stopped:.0} s | {not_accepting:.0} s |"
+            "| {label} | {idle:.2}% | {resident:.1} MB | {stopped:.1} s | {not_accepting:.0} s |"
         );
         worst = worst.max(idle);
+        latest_stop = latest_stop.max(stopped);
     }
+    scores.at_most("`stopped` is reported among 10,000", latest_stop, " s", 11.0);
     scores.at_most("Idle CPU at 10,000, with `unresponsive_after`", worst, "%", 0.5);
     Ok(())
 }
