@@ -1,7 +1,6 @@
 //! The types that only claims have. A *claim* is a name or a path that a process holds until it exits.
 
-use std::sync::Arc;
-
+use arcstr::ArcStr;
 use presenced_core::PATH_PREFIX;
 use serde::{Deserialize, Serialize};
 
@@ -18,10 +17,10 @@ const DEPTH_LIMIT: usize = 256;
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct LastHolder {
     /// For a path, this may be the id of a claim above or below it.
-    pub id: Arc<str>,
+    pub id: ArcStr,
     pub generation: u64,
     /// The `reason` of its session, which is `withdrawn` if it gave the claim up.
-    pub reason: Option<Arc<str>>,
+    pub reason: Option<ArcStr>,
     #[serde(default, deserialize_with = "none_if_unknown")]
     pub outcome: Option<Outcome>,
     pub meta: Option<Meta>,
@@ -59,7 +58,7 @@ pub struct Granted<S> {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Waiter {
     pub pid: u32,
-    pub comm: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
     pub meta: Option<Meta>,
     pub since: Time,
 }

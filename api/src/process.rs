@@ -3,8 +3,7 @@
 //! A *tree* is a session's owner with all of its descendants. An *orphan* is a member that still runs
 //! after the owner has exited.
 
-use std::sync::Arc;
-
+use arcstr::ArcStr;
 use serde::{Deserialize, Serialize};
 
 use crate::Label;
@@ -15,8 +14,8 @@ pub const ORPHANS_IN_EVENT: usize = 32;
 /// One member of a tree. `None` stands for what could not be read, or what the reader may not know.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TreeProcess {
-    pub registry: Arc<str>,
-    pub id: Arc<str>,
+    pub registry: ArcStr,
+    pub id: ArcStr,
     pub generation: u64,
     pub pid: u32,
     pub ppid: Option<u32>,

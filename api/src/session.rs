@@ -6,6 +6,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, fmt, num::NonZeroU64, sync::Arc};
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 use presenced_core::Symptom;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
@@ -92,19 +93,19 @@ pub enum State {
 /// also store sessions in this form.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct View {
-    pub registry: Arc<str>,
-    pub id: Arc<str>,
+    pub registry: ArcStr,
+    pub id: ArcStr,
     /// The `seq` of the session's first event. It is 0 until that event is logged.
     pub generation: u64,
     /// The generation of the previous session that had this id.
     pub predecessor: Option<NonZeroU64>,
     pub state: State,
-    pub reason: Option<Arc<str>>,
+    pub reason: Option<ArcStr>,
     pub uid: u32,
     pub pid: Option<u32>,
-    pub comm: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
     /// The owner's working directory when it was last checked.
-    pub cwd: Option<Arc<str>>,
+    pub cwd: Option<ArcStr>,
     /// When the owner started.
     pub started: Option<Time>,
     pub endpoint: Option<ShownPath<BytePath>>,
@@ -135,12 +136,12 @@ pub(crate) fn none_if_unknown<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 /// the uid are set.
 #[derive(Clone, Default, Serialize)]
 pub struct About {
-    pub registry: Arc<str>,
-    pub id: Option<Arc<str>>,
+    pub registry: ArcStr,
+    pub id: Option<ArcStr>,
     pub generation: Option<u64>,
     pub uid: u32,
     pub pid: Option<u32>,
-    pub comm: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
 }
 
 /// The fields that an event repeats from its session, so that a reader can act on it after the
@@ -225,7 +226,7 @@ impl Counts {
 /// sessions, and cannot learn from events.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
-    pub registries: Vec<Arc<str>>,
+    pub registries: Vec<ArcStr>,
     /// The uids that may read every user's sessions.
     pub observers: Vec<u32>,
     /// How many times since the monitor started a session has changed without an event, as its

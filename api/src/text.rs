@@ -11,7 +11,9 @@ use std::{
     sync::Arc,
 };
 
+use arcstr::ArcStr;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use presenced_core::FilePath;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Returns whether a character can move a terminal's cursor, break a line, or reorder the text
@@ -80,11 +82,11 @@ pub fn digest(parts: &[&[u8]]) -> u64 {
     hasher.finish()
 }
 
-/// Returns an `Arc` of a text that many sessions have, such as a process's name. A small cache for
+/// Returns a counted reference to a text that many sessions have, such as a process's name. A small cache for
 /// each thread lets equal texts share one allocation.
-pub fn shared(text: &str) -> Arc<str> {
+pub fn shared(text: &str) -> ArcStr {
     thread_local! {
-        static RECENT: RefCell<[Arc<str>; 32]> = RefCell::default();
+        static RECENT: RefCell<[ArcStr; 32]> = RefCell::default();
     }
     RECENT.with_borrow_mut(|recent| {
         let slot = &mut recent[digest(&[text.as_bytes()]) as usize % 32];
@@ -97,7 +99,7 @@ pub fn shared(text: &str) -> Arc<str> {
 
 /// A path as plain bytes, which is how `presenced-core` holds paths, since it does no I/O.
 #[derive(Clone, Debug, PartialEq)]
-pub struct BytePath(pub Arc<[u8]>);
+pub struct BytePath(pub FilePath);
 
 impl AsRef<Path> for BytePath {
     fn as_ref(&self) -> &Path {

@@ -1,6 +1,8 @@
 //! The engine's settings, and the periods that more than one of its parts depend on.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
+
+use arcstr::ArcStr;
 
 /// Other hosts leave a host's claims alone for this long after its lease key has gone. Every release
 /// must use the same period.
@@ -15,7 +17,7 @@ pub const RETRY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct Config {
     /// This host's name in the fleet.
-    pub host: Arc<str>,
+    pub host: ArcStr,
     /// A random id from the state directory. Only the same installation may take over the sessions
     /// that a host has in etcd.
     pub installation: String,

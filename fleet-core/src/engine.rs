@@ -4,7 +4,9 @@
 //! After each input the engine calls them in a fixed order, and starts again from the first whenever
 //! one has moved, until none does. So an earlier part always sees a change before a later one acts on it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
+
+use arcstr::ArcStr;
 
 use crate::{
     backing::Releases,
@@ -156,7 +158,7 @@ impl Engine {
         self.cx.clock.next_deadline()
     }
 
-    pub fn host(&self) -> &Arc<str> {
+    pub fn host(&self) -> &ArcStr {
         &self.cx.config.host
     }
 

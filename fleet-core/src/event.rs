@@ -1,7 +1,7 @@
 //! Applies events to the fleet's copy of a session, and writes the events that the fleet makes
 //! itself. A monitor's events are passed on as they are, and are not written here.
 
-use std::{collections::HashMap, num::NonZeroU64, sync::Arc};
+use std::{collections::HashMap, num::NonZeroU64};
 
 use presenced_api::{
     About, Appearance, Envelope, Event, State, Time, View, WITHDRAWN, text::json_line,
@@ -69,7 +69,7 @@ fn enter_state(state: State, envelope: &Envelope, earlier: Option<&View>) -> Opt
         generation: generation?,
         predecessor: earlier.and_then(|earlier| earlier.predecessor),
         state,
-        reason: envelope.event.reason().map(Arc::from),
+        reason: envelope.event.reason().map(Into::into),
         uid,
         pid,
         comm,

@@ -4,9 +4,8 @@
 //! A *generation* is a number that tells one session from an earlier one of the same name. A
 //! *revision* is etcd's number for a transaction.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result};
+use arcstr::ArcStr;
 use presenced_api::{Time, View, text::json_line};
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +59,7 @@ pub struct Host {
     /// The id of the monitor's log that `cursor` belongs to. Older releases do not give it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
-    pub registries: Vec<Arc<str>>,
+    pub registries: Vec<ArcStr>,
     /// When the host was marked as unreachable, if it is.
     pub lost: Option<Time>,
 }
@@ -68,7 +67,7 @@ pub struct Host {
 /// The value of a claim's key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
-    pub host: Arc<str>,
+    pub host: ArcStr,
     /// The generation of the backing claim, which is the claim on that host's monitor that watches
     /// the holder.
     pub backing: u64,

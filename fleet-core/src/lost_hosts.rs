@@ -4,8 +4,9 @@
 //! Every host runs this. Each transaction is conditional on the lost host's keys being unchanged, so
 //! only one host's attempt takes effect, and none does once the lost host has joined again.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
+use arcstr::ArcStr;
 use presenced_api::{Event, Time};
 
 use crate::{
@@ -27,13 +28,13 @@ const LAST_TURN: usize = 8;
 
 #[derive(Default)]
 pub struct LostHosts {
-    absent: BTreeMap<Arc<str>, Absence>,
+    absent: BTreeMap<ArcStr, Absence>,
     /// The revision of the replica when `absent` was last brought up to date.
     revision: i64,
     /// How much later than the first host this one acts.
     delay: Duration,
     /// The transaction that is under way, and the host that it is about.
-    attempt: Option<(Arc<str>, EtcdReply)>,
+    attempt: Option<(ArcStr, EtcdReply)>,
     problem: Problem,
 }
 

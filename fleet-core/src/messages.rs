@@ -1,7 +1,8 @@
 //! The messages between the engine and its driver.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
+use arcstr::ArcStr;
 use presenced_api::request::ClaimBody;
 
 use crate::{etcd, keys::Claim, monitor};
@@ -43,11 +44,11 @@ pub enum Request {
     /// Brings the replica and the engine's `Health` up to date, as far as etcd allows. It never fails.
     CheckHealth,
     /// Takes a fleet claim, or renews one that the same process holds.
-    Claim { uid: u32, id: Arc<str>, body: Box<ClaimBody> },
+    Claim { uid: u32, id: ArcStr, body: Box<ClaimBody> },
     /// Releases a fleet claim that this host holds, if it still has this generation.
-    Release { uid: u32, id: Arc<str>, generation: u64 },
+    Release { uid: u32, id: ArcStr, generation: u64 },
     /// Deletes the keys of a host that is lost.
-    Forget { host: Arc<str> },
+    Forget { host: ArcStr },
 }
 
 /// The answer to a [`Request`]. Only a claim has a `Grant`.
@@ -75,12 +76,12 @@ pub enum Refusal {
     /// This other claim has the name.
     Held(Box<Claim>),
     /// The claim is this other host's to release.
-    OtherHost(Arc<str>),
+    OtherHost(ArcStr),
     UnknownClaim,
     TooManyClaims,
     /// The monitor refused the backing claim.
     Monitor(monitor::Refusal),
-    UnknownHost(Arc<str>),
+    UnknownHost(ArcStr),
     /// The host has a lease, and so cannot be forgotten.
-    HostIsReachable(Arc<str>),
+    HostIsReachable(ArcStr),
 }

@@ -1,7 +1,9 @@
 //! The clients' requests, from their arrival to their answer. Each is answered within
 //! `CLIENT_TIMEOUT` of its last step forward, whatever etcd and the monitor do.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
+
+use arcstr::ArcStr;
 
 use crate::{
     backing::Releases,
@@ -52,7 +54,7 @@ enum Stage {
         is_new: bool,
     },
     Releasing(Box<Claim>),
-    Forgetting(Arc<str>),
+    Forgetting(ArcStr),
 }
 
 enum Next {
@@ -267,7 +269,7 @@ pub fn why_not_current(mirror: &Mirror, cx: &Context) -> String {
     }
 }
 
-fn holder_elsewhere(uid: u32, id: &Arc<str>, parts: &Parts, cx: &Context) -> Option<Claim> {
+fn holder_elsewhere(uid: u32, id: &ArcStr, parts: &Parts, cx: &Context) -> Option<Claim> {
     parts.mirror.replica.holder(uid, id).filter(|claim| claim.host != cx.config.host).cloned()
 }
 

@@ -3,7 +3,9 @@
 //! Sessions are read host by host and not in pages, because one page of a range costs etcd as much as
 //! the whole range.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
+
+use arcstr::ArcStr;
 
 use crate::{
     connection::EtcdReply,
@@ -22,7 +24,7 @@ pub struct Snapshot {
     replica: Replica,
     reads: Vec<EtcdReply>,
     /// The hosts whose sessions have not been asked for yet. It is `None` until the hosts are known.
-    hosts_left: Option<Vec<Arc<str>>>,
+    hosts_left: Option<Vec<ArcStr>>,
 }
 
 impl Snapshot {

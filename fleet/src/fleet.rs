@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use parking_lot::Mutex;
 use presenced_api::Time;
 use presenced_fleet_core::{
@@ -16,7 +17,7 @@ pub type WithFleet = axum::extract::State<Arc<Fleet>>;
 
 pub struct Fleet {
     /// This host's name in the fleet.
-    pub host: Arc<str>,
+    pub host: ArcStr,
     pub started: Time,
     engine: watch::Sender<Engine>,
     clients: Mutex<Clients>,

@@ -3,6 +3,7 @@
 use std::{io::Write, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result};
+use arcstr::ArcStr;
 use presenced_api::text::Inert;
 use presenced_fleet_core::Config;
 use presenced_server::{ApiSocket, Audience, serve};
@@ -55,7 +56,7 @@ fn start(args: &Args) -> Result<(), (u8, anyhow::Error)> {
     runtime.block_on(run(args, host, members, credentials)).map_err(|error| (FAILED, error))
 }
 
-fn own_host_name(args: &Args) -> Result<Arc<str>> {
+fn own_host_name(args: &Args) -> Result<ArcStr> {
     if let Some(name) = &args.host {
         return Ok(name.as_str().into());
     }
@@ -65,7 +66,7 @@ fn own_host_name(args: &Args) -> Result<Arc<str>> {
 
 async fn run(
     args: &Args,
-    host: Arc<str>,
+    host: ArcStr,
     members: Vec<String>,
     credentials: Credentials,
 ) -> Result<()> {

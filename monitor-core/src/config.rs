@@ -3,6 +3,8 @@
 use alloc::{sync::Arc, vec::Vec};
 use core::{fmt, time::Duration};
 
+use arcstr::ArcStr;
+
 use crate::{FileKind, FilePath, Kind, Policy, SessionInfo};
 
 /// Which of a registry's two lists of globs a file matches.
@@ -35,7 +37,7 @@ pub trait Rules: Send + Sync {
     /// Returns where a file was before a removal hid it, or `None` if this is no hidden name.
     fn path_before_hiding(&self, path: &[u8]) -> Option<FilePath>;
     /// Returns the id of a session that has a socket and no record.
-    fn id_of_socket(&self, path: &[u8]) -> Arc<str>;
+    fn id_of_socket(&self, path: &[u8]) -> ArcStr;
     /// Returns this record's or socket's companions that have a fixed name. Globs are left out.
     fn companions_of(&self, role: Role, path: &[u8]) -> Vec<FilePath>;
     /// Returns, for each glob among this record's or socket's companions, the path up to its first

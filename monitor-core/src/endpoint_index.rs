@@ -5,10 +5,10 @@
 //! until it has dealt with that file, even after its owner's death. Root's records can name any user's
 //! socket, so this is the one table that the users' engines share. The driver holds it behind a lock.
 
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
-use crate::SessionKey;
+use crate::{CompactMap, SessionKey};
 
 /// A uid, and a session of that user's engine.
 pub type UserSession = (u32, SessionKey);
@@ -16,12 +16,12 @@ pub type UserSession = (u32, SessionKey);
 /// `Name` identifies a directory entry, whichever path leads to it.
 pub struct EndpointIndex<Name> {
     /// The value says whether the session guards the name.
-    sessions: BTreeMap<(Name, UserSession), bool>,
+    sessions: CompactMap<(Name, UserSession), bool>,
 }
 
 impl<Name> Default for EndpointIndex<Name> {
     fn default() -> Self {
-        Self { sessions: BTreeMap::new() }
+        Self { sessions: CompactMap::default() }
     }
 }
 

@@ -1,6 +1,8 @@
 //! What the driver reports about files other than a session's record and socket, and about removals.
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::vec::Vec;
+
+use arcstr::ArcStr;
 
 use crate::{FileKind, FilePath, FileVersion, Origin, OsError, SocketId};
 
@@ -57,7 +59,7 @@ impl Listing {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unreadable {
     /// The cause, in words for the log.
-    pub cause: Arc<str>,
+    pub cause: ArcStr,
     /// A system call failed, so a later try may succeed although the file has not changed.
     pub may_be_temporary: bool,
 }
@@ -82,7 +84,7 @@ pub struct HiddenLockDirectory {
     /// The low 32 bits of the inode number of the directory that was judged.
     pub inode: u32,
     /// The record's file name. This is `None` if the directory was found with no record in it.
-    pub record: Option<Arc<[u8]>>,
+    pub record: Option<FilePath>,
 }
 
 impl HiddenFile {

@@ -152,6 +152,20 @@ impl HangCheck {
         self.last_heartbeat = now;
     }
 
+    /// Notes that a signal has stopped or continued the owner, so that the next check finds out which.
+    pub fn note_signal(&mut self) {
+        self.halt.note_signal();
+    }
+
+    /// If the owner is halted and that is not yet reported, returns how soon a check would report it.
+    pub fn time_until_halt_is_reported(
+        &self,
+        threshold: Duration,
+        now: Moment,
+    ) -> Option<Duration> {
+        self.halt.time_left(threshold, now).filter(|left| !left.is_zero())
+    }
+
     /// Checks the session, and returns its symptom if it is unresponsive. A `thorough` check costs
     /// more: it examines an idle owner again, to find a freeze that did not change its CPU time.
     pub fn check(

@@ -48,7 +48,9 @@ extern crate alloc;
 
 mod backlog;
 mod caught_signal;
+mod compact_map;
 mod config;
+mod deadlines;
 mod early_exits;
 mod ending;
 mod endpoint_index;
@@ -75,7 +77,9 @@ mod verdict;
 
 pub use backlog::{Backlog, Queue, Wait};
 pub use caught_signal::{ReceivedSignal, SignalSource, signal_that_began_exit};
+pub use compact_map::CompactMap;
 pub use config::{Config, Role, Rules, queue_limit};
+pub use deadlines::Deadlines;
 pub use early_exits::{EarlyExits, EndedRecord};
 pub use ending::{CarryOver, Ending, ReapRefusal};
 pub use endpoint_index::{EndpointIndex, UserSession};

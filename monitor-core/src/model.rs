@@ -5,12 +5,12 @@
 //! listens. Its *owner* is the process whose death ends it. A *registry* is a configured set of such
 //! files. Several of these types are stored in the state directory, so their serde names must not change.
 
-use alloc::sync::Arc;
 use core::{num::NonZeroU32, time::Duration};
 
+use arcstr::ArcStr;
 use serde::{Deserialize, Serialize};
 
-use crate::{KeepReason, NamedHost};
+use crate::{FilePath, KeepReason, NamedHost};
 
 /// One process. Pids are reused, so it takes the start time too to tell it from all others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -100,7 +100,7 @@ impl Kind {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SessionInfo {
     /// Users know the session by this name.
-    pub id: Arc<str>,
+    pub id: ArcStr,
     /// This is the owner's pid as the writer saw it, which may be in a container's pid namespace.
     pub pid: Option<u32>,
     /// This is the inode number of that namespace.
@@ -108,7 +108,7 @@ pub struct SessionInfo {
     /// This is the owner's start time, which tells it from a later process with the same pid.
     pub start_time: Option<u64>,
     /// This is the path of the session's socket file.
-    pub endpoint: Option<Arc<[u8]>>,
+    pub endpoint: Option<FilePath>,
     /// The record says that the owner may not have been started yet.
     pub starting: bool,
     pub host: NamedHost,

@@ -171,6 +171,10 @@ pub trait Observer {
     /// Reads the session's record. If it is still the version `parsed`, it need not be parsed again.
     fn record(&mut self, parsed: Option<FileVersion>) -> Reading;
 
+    /// Whether it is certain that nobody has locked the record that was just read. This is quick, and
+    /// false proves nothing: only /proc/locks can show a lock.
+    fn is_record_never_locked(&mut self) -> bool;
+
     /// Checks whether the process runs. This never returns `Exiting`, which only a [`Hint`] can show.
     fn process(&mut self, process: Process) -> Liveness;
 
@@ -213,6 +217,8 @@ pub trait Observer {
 pub struct Observation {
     /// This is `None` if the session has no record.
     pub(crate) record: Option<Reading>,
+    /// Whether it is certain that nobody has locked the record. This is `None` if that was not asked.
+    pub(crate) is_never_locked: Option<bool>,
     /// This is `None` if the session names no owner, and no process has been found with its socket.
     pub(crate) owner: Option<Liveness>,
     /// This is `None` if the session has no endpoint.

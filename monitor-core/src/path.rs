@@ -1,10 +1,61 @@
 //! File paths as plain bytes. This crate has no `std`, so it cannot use `std::path`.
 
-use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
-use core::hash::Hasher;
+use alloc::vec::Vec;
+use core::{borrow::Borrow, cmp::Ordering, fmt, hash::Hasher, ops::Deref};
 
-/// An absolute path.
-pub type FilePath = Arc<[u8]>;
+/// An absolute path. It is like an `Arc<[u8]>`, but the pointer is half the size, and a session has five.
+#[derive(Clone, PartialEq, Eq)]
+pub struct FilePath(triomphe::ThinArc<(), u8>);
+
+impl Deref for FilePath {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.slice
+    }
+}
+
+impl Borrow<[u8]> for FilePath {
+    fn borrow(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Ord for FilePath {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.slice.cmp(other)
+    }
+}
+
+impl PartialOrd for FilePath {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl From<&[u8]> for FilePath {
+    fn from(bytes: &[u8]) -> Self {
+        Self(triomphe::ThinArc::from_header_and_slice((), bytes))
+    }
+}
+
+impl From<Vec<u8>> for FilePath {
+    fn from(bytes: Vec<u8>) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+impl Default for FilePath {
+    fn default() -> Self {
+        Vec::new().into()
+    }
+}
+
+impl fmt::Debug for FilePath {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "\"{}\"", self.escape_ascii())
+    }
+}
 
 /// Returns the directory that contains `path`, or `None` for the root directory.
 pub(crate) fn parent(path: &[u8]) -> Option<&[u8]> {
@@ -27,18 +78,9 @@ pub(crate) fn normalize(path: &[u8]) -> FilePath {
     normal.into()
 }
 
-/// Returns the entries of `map` whose path is `root` or is below it.
-pub(crate) fn under<'a, V>(
-    map: &'a BTreeMap<FilePath, V>,
-    root: &[u8],
-) -> impl Iterator<Item = (&'a FilePath, &'a V)> + use<'a, V> {
-    let mut prefix = root.to_vec();
-    if !prefix.ends_with(b"/") {
-        prefix.push(b'/');
-    }
-    let from_prefix = map.range(FilePath::from(&*prefix)..);
-    let below = from_prefix.take_while(move |(path, _)| path.starts_with(&prefix));
-    map.get_key_value(root).into_iter().chain(below)
+/// Returns what every path below the directory `root` starts with.
+pub(crate) fn prefix_below(root: &[u8]) -> FilePath {
+    if root.ends_with(b"/") { root.into() } else { [root, b"/"].concat().into() }
 }
 
 /// Returns the hashes of `path` cut off at each place in its file name, from none of that to all of it.

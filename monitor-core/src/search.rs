@@ -5,8 +5,10 @@
 //! socket open. That takes a slow search of /proc, which runs on another thread. So a session sends a
 //! [`SearchRequest`], and gets a [`SearchResult`] later, when its files may already have changed.
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::vec::Vec;
 use core::num::NonZeroU32;
+
+use arcstr::ArcStr;
 
 use crate::{Doubt, FileVersion, InheritedSocket, OwnerSearch, Process, SocketId};
 
@@ -50,7 +52,7 @@ pub enum Naming {
         except: Option<Process>,
     },
     /// The owner was started with the record's id in an environment variable.
-    Environment { id: Arc<str> },
+    Environment { id: ArcStr },
 }
 
 /// The questions for one search. Any number of them can be asked at once.

@@ -1,7 +1,9 @@
 //! Values and small constructors that the unit tests of this crate share.
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::vec::Vec;
 use core::time::Duration;
+
+use arcstr::ArcStr;
 
 use crate::{
     Content, Doubt, FilePath, FileState, FileVersion, Listing, Moment, Observation, OsError,
@@ -50,6 +52,7 @@ pub fn unexamined_record() -> Observation {
         Content::Parsed(SessionInfo { id: "a".into(), pid: Some(7), ..SessionInfo::default() });
     Observation {
         record: Some(Reading::File { version: 1, inode: 1, age: ms(0), content }),
+        is_never_locked: None,
         owner: None,
         probe: None,
         is_new_without_directory: false,
@@ -93,7 +96,7 @@ impl Rules for RulesBySuffix {
         path.strip_suffix(b".hidden").map(FilePath::from)
     }
 
-    fn id_of_socket(&self, _: &[u8]) -> Arc<str> {
+    fn id_of_socket(&self, _: &[u8]) -> ArcStr {
         "a".into()
     }
 

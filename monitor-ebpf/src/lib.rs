@@ -27,6 +27,9 @@ pub const OVERFLOWS: u32 = 0;
 /// The index that counts those of them that are lost, because they are not in `SPILLED` either.
 pub const LOSSES: u32 = 1;
 
+/// What the lock probe returns for a file that nobody has locked. Any other result means "cannot tell".
+pub const NEVER_LOCKED: u32 = 1;
+
 /// A pid fits in this many bits.
 pub const PID_BITS: u32 = 22;
 
@@ -76,6 +79,7 @@ pub struct Layout {
     pub file_refs_sole: u32,
     pub inode_ino: u32,
     pub inode_sb: u32,
+    pub inode_flctx: u32,
     pub sb_magic: u32,
     /// The distance from a `struct socket` to the inode that is allocated together with it.
     pub socket_inode: u32,
@@ -127,7 +131,7 @@ impl Exited {
 }
 
 /// The close probe's report that a watched socket was released. The monitor tells the ring buffer's
-/// messages apart by their size, so no other message may have the size of this one.
+/// messages apart by their size, so no two kinds of message may have the same size.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct Released {

@@ -1,4 +1,4 @@
-//! The values of the maps in which the signal probe notes who has signalled a watched process.
+//! What the signal probe notes in its maps when a watched process is signalled, and what it reports.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -9,6 +9,19 @@ pub const SENDER_SLOTS: usize = 8;
 
 /// Linux numbers its signals from 1 to this.
 pub const SIGNAL_COUNT: usize = 64;
+
+/// The signal probe reports a stop or a continuation of one process at most once in this time.
+pub const JOB_CONTROL_INTERVAL_NS: u64 = 100_000_000;
+
+/// The signal probe's report that a watched process has been sent SIGCONT, or a signal that stops it.
+/// It proves nothing, and is left out whenever it could take room from the report of an exit.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Signalled {
+    pub process: ProcessKey,
+    /// This gives the message a size that no other kind has.
+    pub padding: [u64; 2],
+}
 
 /// The process that sent a signal, and when it did. A `pid` of 0 means that the kernel sent it.
 #[repr(C)]
@@ -36,6 +49,8 @@ pub struct SignalHistory {
     slot_of_signal: [u8; SIGNAL_COUNT],
     /// How often a signal has taken a new slot. The slots are handed out in rotation.
     slots_taken: u64,
+    /// When a stop or a continuation was last reported.
+    pub job_control_reported_ns: u64,
 }
 
 impl SignalHistory {

@@ -1,8 +1,9 @@
 //! The error replies of the API. Each is `{"error": "<code>", "message": "…"}` with a fitting
 //! status, and `docs/api.md` lists the codes.
 
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
+use arcstr::ArcStr;
 use axum::{
     http::{
         HeaderValue, StatusCode,
@@ -50,7 +51,7 @@ impl Error {
         Self::new(StatusCode::NOT_FOUND, "unknown-session", "there is no such session")
     }
 
-    pub fn unknown_registry(name: &str, known: &[Arc<str>]) -> Self {
+    pub fn unknown_registry(name: &str, known: &[ArcStr]) -> Self {
         let message = format!("there is no registry `{name}`: there are {}", known.join(", "));
         Self::new(StatusCode::NOT_FOUND, "unknown-registry", message)
     }

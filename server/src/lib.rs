@@ -15,9 +15,10 @@ pub mod request;
 mod socket;
 pub mod stream;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 pub use account::Account;
+use arcstr::ArcStr;
 use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
@@ -43,7 +44,7 @@ pub trait Service: Send + Sync + 'static {
     fn connections_per_user(&self) -> usize;
 
     /// Returns the id of the event log. Every response has it in the `Presenced-Log` header.
-    fn log_id(&self) -> Option<Arc<str>>;
+    fn log_id(&self) -> Option<ArcStr>;
 
     /// The server calls this before each piece of work that a client causes, so that the program
     /// can limit the CPU time that clients get.

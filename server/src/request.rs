@@ -1,7 +1,6 @@
 //! Reads the parts of a request that the monitor's and the fleet's routes have in common.
 
-use std::sync::Arc;
-
+use arcstr::ArcStr;
 use axum::{body::Body, extract::Path, http::StatusCode};
 use presenced_api::{State, request::ClaimBody};
 use serde::Deserialize;
@@ -11,7 +10,7 @@ use crate::{Error, PATIENCE};
 const BODY_LIMIT: usize = 16 << 10;
 
 /// A session's registry and id, from the request's path.
-pub type Name = Path<(String, Arc<str>)>;
+pub type Name = Path<(String, ArcStr)>;
 
 /// The query of `GET /v1/sessions`. An empty value, as an HTML form sends it, selects everything.
 #[derive(Deserialize)]

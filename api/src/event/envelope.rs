@@ -1,7 +1,6 @@
 //! The fields that every event has, and how an event is written as a line of JSON.
 
-use std::sync::Arc;
-
+use arcstr::ArcStr;
 use serde::{Serialize, Serializer};
 
 use super::Event;
@@ -19,7 +18,7 @@ pub struct Envelope {
     pub seq: u64,
     pub time: Time,
     /// Only the fleet's events name a host.
-    pub host: Option<Arc<str>>,
+    pub host: Option<ArcStr>,
     /// An event about the monitor itself, or about a whole host, has none.
     pub about: Option<About>,
     pub event: Event,

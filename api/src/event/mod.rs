@@ -9,6 +9,7 @@ mod read;
 
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
+use arcstr::ArcStr;
 pub use envelope::{Envelope, FORMAT};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -51,7 +52,7 @@ pub enum Event {
         exit: Option<Arc<ExitCause>>,
         outcome: Option<Outcome>,
         lifetime_ms: Option<u64>,
-        cgroup: Option<Arc<str>>,
+        cgroup: Option<ArcStr>,
         #[serde(flatten)]
         context: Context,
     },
@@ -133,7 +134,7 @@ pub struct Appearance {
     pub endpoint: Option<ShownPath<BytePath>>,
     pub record: Option<ShownPath<BytePath>>,
     pub meta: Option<Meta>,
-    pub cwd: Option<Arc<str>>,
+    pub cwd: Option<ArcStr>,
     pub started: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slot: Option<u16>,

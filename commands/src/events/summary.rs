@@ -3,9 +3,9 @@
 use std::{
     collections::{BTreeMap, HashMap},
     io::{self, Write},
-    sync::Arc,
 };
 
+use arcstr::ArcStr;
 use presenced_api::{About, Envelope, Event, Outcome, text::json_line};
 use serde_json::json;
 use strum::VariantNames;
@@ -16,16 +16,16 @@ use crate::narrate;
 const UNKNOWN: &str = "unknown";
 
 /// A registry and an id.
-type Name = (Arc<str>, Arc<str>);
+type Name = (ArcStr, ArcStr);
 /// A host and a generation, which tell apart the sessions of one name.
-type Instance = (Option<Arc<str>>, Option<u64>);
+type Instance = (Option<ArcStr>, Option<u64>);
 
 #[derive(Default)]
 pub struct Summary {
     outcomes: BTreeMap<Name, HashMap<Instance, Option<Outcome>>>,
     /// For each name, host and pid, the last session that ended by closing its socket while its
     /// process ran on.
-    closed: HashMap<(Name, Option<Arc<str>>, u32), Instance>,
+    closed: HashMap<(Name, Option<ArcStr>, u32), Instance>,
 }
 
 impl Summary {

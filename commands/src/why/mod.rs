@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use arcstr::ArcStr;
 use presenced_api::{
     About, Envelope, Event, ExitCause, Filter, Label, Orphans, Outcome, State, Time, WITHDRAWN,
     reply::Session,
@@ -28,7 +29,7 @@ const WAIT_FOR_EXIT: Duration = Duration::from_millis(250);
 #[derive(Serialize)]
 struct Story {
     #[serde(skip_serializing_if = "Option::is_none")]
-    host: Option<Arc<str>>,
+    host: Option<ArcStr>,
     #[serde(flatten)]
     about: About,
     /// The type of the event that ended the session: `dead` or `withdrawn`.
@@ -145,7 +146,7 @@ async fn add_running_orphans(client: &Client, name: &SessionKey, story: &mut Sto
 }
 
 impl Story {
-    fn new(host: Option<Arc<str>>, about: About, ending: &'static str, time: Time) -> Self {
+    fn new(host: Option<ArcStr>, about: About, ending: &'static str, time: Time) -> Self {
         Self {
             host,
             about,
@@ -169,7 +170,7 @@ impl Story {
             reason: view.reason_label(),
             exit: view.exit.clone(),
             outcome: view.outcome,
-            ..Self::new(host.map(Arc::from), view.about(), ending, view.since)
+            ..Self::new(host.map(ArcStr::from), view.about(), ending, view.since)
         }
     }
 

@@ -4,9 +4,10 @@
 //! Each of the two has a *generation*. The backing claim's is the number of its first event, and the
 //! fleet claim's, which is its fencing token, is the revision that created its key.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::num::NonZeroU64;
 
 use anyhow::{Context as _, Result, anyhow};
+use arcstr::ArcStr;
 use presenced_api::{FLEET, View, request::ClaimBody};
 
 use super::{host_keys::renamed, writer::Writer};
@@ -31,7 +32,7 @@ pub const CLAIM_LIMIT: usize = 1000;
 
 pub struct ClaimRequest {
     pub uid: u32,
-    pub id: Arc<str>,
+    pub id: ArcStr,
     pub body: Box<ClaimBody>,
     pub responder: Responder<Outcome>,
 }

@@ -3,9 +3,10 @@
 //! To *absorb* an event is to add its changes to the next transaction. Events that arrive during a
 //! commit wait here, and so go into the next one together.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use anyhow::{Result, anyhow, ensure};
+use arcstr::ArcStr;
 use presenced_api::{EVENT_TYPES, Event};
 
 use super::host_keys::HostKeys;
@@ -128,7 +129,7 @@ impl Writer {
     }
 
     /// Publishes the names of the monitor's registries, if they have changed.
-    pub fn set_registries(&mut self, registries: Vec<Arc<str>>, cx: &mut Context) {
+    pub fn set_registries(&mut self, registries: Vec<ArcStr>, cx: &mut Context) {
         if self.host_keys.host.registries != registries {
             self.host_keys.host.registries = registries;
             self.commit(cx);

@@ -12,10 +12,10 @@ mod table;
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
 };
 
 use anyhow::{Context, Result};
+use arcstr::ArcStr;
 use presenced_api::{
     Envelope, Event, State, Time, View,
     text::{json_line, parse_own_json},
@@ -38,18 +38,18 @@ pub struct Replica {
     /// This is 0 until the first snapshot has been loaded.
     pub revision: i64,
     /// The id of the fleet's log. There is none while only older releases have joined.
-    pub log_id: Option<Arc<str>>,
+    pub log_id: Option<ArcStr>,
     /// The key that has the events, as it was last written.
     last_events: Option<KeyValue>,
     /// Whether etcd has the key `writable`.
     pub(crate) is_writable: bool,
     /// Whether a claim's key has been deleted by hand, and the mirror has not noted that yet.
     pub(crate) has_lost_a_claim_key: bool,
-    pub hosts: BTreeMap<Arc<str>, Versioned<Host>>,
+    pub hosts: BTreeMap<ArcStr, Versioned<Host>>,
     /// The hosts that have a lease key.
-    pub leases: BTreeSet<Arc<str>>,
+    pub leases: BTreeSet<ArcStr>,
     /// The fleet claims, by uid and id.
-    claims: BTreeMap<(u32, Arc<str>), Claim>,
+    claims: BTreeMap<(u32, ArcStr), Claim>,
     /// The claims that this host has declared lost, and that etcd still has.
     lost_early: BTreeSet<RowKey>,
     pub table: Table,
@@ -253,7 +253,7 @@ impl Replica {
     }
 
     /// Returns the claim that has this name in etcd.
-    pub fn holder(&self, uid: u32, id: &Arc<str>) -> Option<&Claim> {
+    pub fn holder(&self, uid: u32, id: &ArcStr) -> Option<&Claim> {
         self.claims.get(&(uid, id.clone()))
     }
 

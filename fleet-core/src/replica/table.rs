@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use arcstr::ArcStr;
 use presenced_api::{AFTERLIFE, State, Time, View, text::json_line};
 
 /// How much JSON each user's ended sessions may come to.
@@ -22,14 +23,14 @@ const SHORTEST_STAY: Duration = Duration::from_secs(1);
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RowKey {
     pub uid: u32,
-    pub registry: Arc<str>,
-    pub id: Arc<str>,
-    pub host: Arc<str>,
+    pub registry: ArcStr,
+    pub id: ArcStr,
+    pub host: ArcStr,
     pub generation: u64,
 }
 
 pub struct Row {
-    pub host: Arc<str>,
+    pub host: ArcStr,
     /// The session as its host last published it, whether or not that host is still reachable.
     pub session: View,
 }

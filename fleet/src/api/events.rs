@@ -6,6 +6,7 @@
 
 use std::{io, sync::Arc};
 
+use arcstr::ArcStr;
 use axum::extract::{Query, State};
 use presenced_api::{Filter, Header, request::Position};
 use presenced_fleet_core::{Engine, Replica};
@@ -25,7 +26,7 @@ struct Reader {
     /// The `seq` of the last event that was read.
     cursor: u64,
     /// The id of the log that `cursor` belongs to.
-    log_id: Option<Arc<str>>,
+    log_id: Option<ArcStr>,
     /// The `seq` at which the stream ends. A stream that follows has none.
     last: Option<u64>,
 }
@@ -55,7 +56,7 @@ pub async fn stream(
 
 impl Reader {
     /// Returns whether the cursor belongs to another log than the one with this id.
-    fn is_other_log(&self, log_id: &Option<Arc<str>>) -> bool {
+    fn is_other_log(&self, log_id: &Option<ArcStr>) -> bool {
         self.log_id.is_some() && self.log_id != *log_id
     }
 }

@@ -16,6 +16,7 @@ mod status;
 
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use axum::{
     Router,
     routing::{delete, get, post},
@@ -36,7 +37,7 @@ impl Service for Fleet {
         CONNECTIONS_PER_USER
     }
 
-    fn log_id(&self) -> Option<Arc<str>> {
+    fn log_id(&self) -> Option<ArcStr> {
         self.engine().replica().log_id.clone()
     }
 }

@@ -1,8 +1,9 @@
 //! What most routes start with: they wait until the replica, this host's copy of the fleet's keys, is
 //! up to date, and check the registry and the host that the request names.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
+use arcstr::ArcStr;
 use presenced_api::FLEET;
 use presenced_fleet_core::{Refusal, Replica, Request, Row};
 use presenced_server::Error;
@@ -28,8 +29,8 @@ impl OnHost {
 }
 
 /// Returns the names of all hosts' registries, sorted.
-pub fn registries(replica: &Replica) -> Vec<Arc<str>> {
-    let mut names = BTreeSet::from([Arc::from(FLEET)]);
+pub fn registries(replica: &Replica) -> Vec<ArcStr> {
+    let mut names = BTreeSet::from([ArcStr::from(FLEET)]);
     for host in replica.hosts.values() {
         names.extend(host.value.registries.iter().cloned());
     }

@@ -1,8 +1,9 @@
 //! The fleet's `/v1/status` and `/v1/progress`. They answer whatever state etcd is in, since that is
 //! when an operator needs them. A host is *lost*, or unreachable, once its etcd lease has expired.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
+use arcstr::ArcStr;
 use axum::{
     extract::{Query, State},
     http::StatusCode,
@@ -27,7 +28,7 @@ pub struct HostStatus {
     counts: Counts,
 }
 
-type ByName<T> = BTreeMap<Arc<str>, T>;
+type ByName<T> = BTreeMap<ArcStr, T>;
 
 /// Brings the engine up to date as far as etcd allows, and returns its health.
 pub async fn check_health(fleet: &Fleet, on: &OnHost) -> Result<Health, Error> {

@@ -1,6 +1,8 @@
 //! Everything that an [`Engine`](crate::Engine) can ask of its driver.
 
-use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use alloc::{boxed::Box, vec::Vec};
+
+use arcstr::ArcStr;
 
 use crate::{
     CarryOver, ClaimWaiter, Doubt, Ending, FileKind, FilePath, GlobQuery, HiddenFile, Holder,
@@ -19,6 +21,8 @@ pub enum Action {
     Identify(NewFile),
     /// Call [`Engine::observe`](crate::Engine::observe). The outcome is `Observed`.
     Observe(SessionKey),
+    /// Call [`Engine::confirm`](crate::Engine::confirm). The outcome is `Confirmed`.
+    Confirm(SessionKey),
     /// Confirm cheaply that these sessions' owners run and their sockets are bound. The outcome is
     /// `QuickChecked`.
     QuickCheck(Vec<QuickCheck>),
@@ -93,7 +97,7 @@ pub enum Action {
     Store(SessionKey),
     LogRemoved(LoggedFile, Origin),
     /// Log that a file stays. The text, if there is one, replaces the reason's usual explanation.
-    LogKept(LoggedFile, KeepReason, Option<Arc<str>>),
+    LogKept(LoggedFile, KeepReason, Option<ArcStr>),
 
     /// Keep what a listing will say of this request's claimant, which has this place among the waiters.
     DescribeWaiter(Place, RequestId),

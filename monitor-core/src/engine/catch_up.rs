@@ -5,7 +5,9 @@
 //! rounds may be needed. Files that never stop changing would need rounds without end, so there is a
 //! limit, and a wait that reaches it says so.
 
-use alloc::{collections::VecDeque, sync::Arc, vec::Vec};
+use alloc::{collections::VecDeque, vec::Vec};
+
+use arcstr::ArcStr;
 
 use super::{queue::Job, scheduler::Scheduler, table::SessionTable};
 use crate::{FilePath, QueryId, RequestId, SessionKey};
@@ -17,7 +19,7 @@ const ROUNDS_FOR_SOME: u8 = 8;
 pub(super) enum Scope {
     /// All the engine's work. The key is that of the newest session when the wait began.
     All(SessionKey),
-    Id(Arc<str>),
+    Id(ArcStr),
     /// These sessions, and whichever is at this path.
     File(Vec<SessionKey>, Option<FilePath>),
 }

@@ -7,12 +7,12 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use core::time::Duration;
 
 use super::{
-    deadlines::Timer,
     queries::{SharedQuery, Waiter},
     queue::Job,
     scheduler::Scheduler,
     skipped::{Quota, SkippedFiles},
     table::SessionTable,
+    timer::Timer,
     unreadable::UnreadableFiles,
 };
 use crate::{

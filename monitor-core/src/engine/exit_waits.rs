@@ -3,11 +3,12 @@
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     vec::Vec,
 };
 
-use super::{deadlines::Timer, scheduler::Scheduler};
+use arcstr::ArcStr;
+
+use super::{scheduler::Scheduler, timer::Timer};
 use crate::{
     Action, Ending, Liveness, Process, Session, SessionKey,
     exit_wait::{ExitWait, ExitWaitAction},
@@ -16,7 +17,7 @@ use crate::{
 struct Entry {
     wait: ExitWait,
     owner: Process,
-    id: Arc<str>,
+    id: ArcStr,
 }
 
 #[derive(Default)]

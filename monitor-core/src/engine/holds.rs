@@ -10,13 +10,13 @@ use core::time::Duration;
 
 use super::{
     companion_index::OtherSessions,
-    deadlines::Timer,
     hold::{HOLD, Hold, Next},
     leftovers::{Cause, Leftover},
     queries::Waiter,
     queue::Job,
     scheduler::Scheduler,
     step::{Caller, Step},
+    timer::Timer,
 };
 use crate::{
     Action, Answer, FileKind, FilePath, HiddenFile, Inspect, Inspection, KeepReason, LoggedFile,
@@ -52,8 +52,8 @@ pub(super) struct Holds {
     uid: u32,
     entries: BTreeMap<HoldId, Entry>,
     last_id: HoldId,
-    by_hidden_path: BTreeMap<FilePath, HoldId>,
-    /// The number is the hash of the path that the file had.
+    /// The numbers are the hashes of the file's hidden path, and of the path that it had.
+    by_hidden_path: BTreeSet<(u64, HoldId)>,
     by_original_path: BTreeSet<(u64, HoldId)>,
 }
 
@@ -63,7 +63,7 @@ impl Holds {
             uid,
             entries: BTreeMap::new(),
             last_id: 0,
-            by_hidden_path: BTreeMap::new(),
+            by_hidden_path: BTreeSet::new(),
             by_original_path: BTreeSet::new(),
         }
     }
@@ -78,7 +78,9 @@ impl Holds {
     }
 
     pub fn at_hidden_path(&self, path: &[u8]) -> Option<HoldId> {
-        self.by_hidden_path.get(path).copied()
+        let hash = path::hash(path);
+        let candidates = self.by_hidden_path.range((hash, 0)..=(hash, HoldId::MAX));
+        candidates.map(|(_, id)| *id).rfind(|id| *self.file(*id).path == *path)
     }
 
     pub fn file(&self, id: HoldId) -> &HiddenFile {
@@ -133,7 +135,7 @@ impl Holds {
     ) -> HoldId {
         self.last_id += 1;
         let id = self.last_id;
-        self.by_hidden_path.insert(hold.file().path.clone(), id);
+        self.by_hidden_path.insert((path::hash(&hold.file().path), id));
         if let Some(original) = hold.file().original_file_path() {
             self.by_original_path.insert((path::hash(&original), id));
         }
@@ -310,7 +312,7 @@ impl Holds {
     pub fn end(&mut self, id: HoldId, scheduler: &mut Scheduler) {
         let Some(entry) = self.entries.remove(&id) else { return };
         let file = entry.hold.file();
-        self.by_hidden_path.remove(&file.path);
+        self.by_hidden_path.remove(&(path::hash(&file.path), id));
         if let Some(original) = file.original_file_path() {
             self.by_original_path.remove(&(path::hash(&original), id));
         }

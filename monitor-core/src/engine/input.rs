@@ -1,6 +1,8 @@
 //! Everything that the driver can tell an [`Engine`](crate::Engine).
 
-use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use alloc::{boxed::Box, vec::Vec};
+
+use arcstr::ArcStr;
 
 use crate::{
     CarryOver, ClaimRequest, ClaimWaiter, Claimant, Config, DirectoryState, Doubt, Ending,
@@ -84,6 +86,8 @@ pub enum Outcome {
         /// If the session's socket was found at a new name, these are the other sessions at that name.
         neighbours: Vec<SessionKey>,
     },
+    /// For `Confirm`.
+    Confirmed(SessionKey, bool),
     /// For `Watch`. It says which of the two events some source will report.
     Watching { key: SessionKey, sees_exit: bool, sees_close: bool },
     /// For `QuickCheck`.
@@ -174,24 +178,24 @@ pub enum Request {
     /// Reply once the work that is queued now is done, with all the work that follows from it.
     FinishAll,
     /// Check the sessions that have this id again, and reply once their state is up to date.
-    CheckId(Arc<str>),
+    CheckId(ArcStr),
     /// Do the same for these sessions, and for the file at a path, which may be new.
     CheckFile {
         sessions: Vec<SessionKey>,
         file: Option<(FilePath, Role)>,
     },
     /// An operator orders the sessions with this id removed.
-    Reap(Arc<str>),
+    Reap(ArcStr),
     Claim(ClaimRequest),
     /// A client waits for the ending of this claim's holder. `callers` are its process and that one's
     /// nearest ancestors. The reply is `NotFound` unless one of them has just been refused the claim. If
     /// one has, there is no reply, and it keeps a place in the queue until the request is cancelled.
     StandBy {
-        id: Arc<str>,
+        id: ArcStr,
         callers: Vec<Process>,
     },
     Release {
-        id: Arc<str>,
+        id: ArcStr,
         holder: WhichHolder,
     },
 }

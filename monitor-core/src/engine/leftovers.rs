@@ -7,11 +7,11 @@ use alloc::{boxed::Box, collections::BTreeMap, vec, vec::Vec};
 
 use super::{
     companion_index::OtherSessions,
-    deadlines::Timer,
     holds::Belonging,
     queries::{SharedQuery, Waiter},
     scheduler::Scheduler,
     step::{Caller, Step},
+    timer::Timer,
 };
 use crate::{
     Action, Answer, Directory, DirectoryState, FileKind, FilePath, FileState, FileVersion, Inspect,

@@ -17,7 +17,6 @@ mod catch_up;
 mod claims;
 mod companion_globs;
 mod companion_index;
-mod deadlines;
 mod discovery;
 mod exit_waits;
 mod hold;
@@ -25,6 +24,7 @@ mod holds;
 mod input;
 mod leftovers;
 mod periodic;
+mod probe_order;
 mod programs;
 mod queries;
 mod queue;
@@ -39,6 +39,7 @@ mod step;
 mod table;
 #[cfg(test)]
 mod tests;
+mod timer;
 mod unreadable;
 
 use alloc::vec::Vec;
@@ -140,6 +141,17 @@ impl Engine {
     /// the order in which a record, a process and a socket are looked at decides what they prove.
     pub fn observe(&self, key: SessionKey, observer: &mut impl Observer) -> Option<Observation> {
         Some(self.table.get(key)?.observe(observer, &*self.config.rules))
+    }
+
+    /// Carries out an [`Action::Confirm`]. `cannot_miss_close` says that the session's socket was found open
+    /// after the watch on it was set.
+    pub fn confirm(
+        &self,
+        key: SessionKey,
+        cannot_miss_close: bool,
+        observer: &mut impl Observer,
+    ) -> bool {
+        self.table.get(key).is_some_and(|session| session.confirm(cannot_miss_close, observer))
     }
 
     /// Whether a job is queued, so that the driver must not sleep.

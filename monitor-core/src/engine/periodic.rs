@@ -4,16 +4,16 @@ use alloc::{collections::BTreeSet, vec::Vec};
 use core::time::Duration;
 
 use super::{
-    deadlines::Timer,
+    probe_order,
     queries::Waiter,
     queue::Job,
     scheduler::Scheduler,
     step::{Step, WhenToCheck},
     table::{Entry, SessionTable},
+    timer::Timer,
 };
 use crate::{
-    Action, Config, Moment, OwnerCheck, Query, QuickCheck, Session, SessionKey, path,
-    session::SessionInput,
+    Action, Config, Moment, OwnerCheck, Query, QuickCheck, SessionKey, session::SessionInput,
 };
 
 /// Every tick checks each living session that no source watches, and a few of the doubtful ones.
@@ -106,7 +106,7 @@ impl PeriodicCheck {
             scheduler.queue_mut().shrink();
         }
         let mut keys = if checks_all { table.keys() } else { self.due_sessions(is_round, table) };
-        keys.sort_by_cached_key(|key| table.get(*key).and_then(probe_order));
+        probe_order::sort(&mut keys, table);
         for batch in keys.chunks(BATCH) {
             self.queued_batches += 1;
             scheduler.queue_job(Job::QuickCheck(batch.to_vec()));
@@ -211,16 +211,4 @@ fn take_turns(
     *last = if keys.len() > count { keys[count - 1] } else { 0 };
     keys.truncate(count);
     keys
-}
-
-/// Sockets in one directory are probed together, so that the directory is opened once.
-fn probe_order(session: &Session) -> Option<(u64, u8)> {
-    let directory = path::parent(session.info().endpoint.as_ref()?)?;
-    Some((path::hash(directory), kernel_list_of(session.socket()?.inode)))
-}
-
-/// The kernel finds a bound socket by walking one of 256 lists, which it picks by the inode number of
-/// the file. Probing the sockets of one list together keeps that list in the CPU's cache.
-pub(super) fn kernel_list_of(inode: u64) -> u8 {
-    inode as u8
 }

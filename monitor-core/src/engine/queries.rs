@@ -3,7 +3,7 @@
 use alloc::{collections::BTreeMap, vec::Vec};
 
 use super::{companion_globs::GlobSearchId, holds::HoldId, leftovers::LeftoverId};
-use crate::{QueryId, RequestId, SessionKey};
+use crate::{CompactMap, QueryId, RequestId, SessionKey};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Waiter {
@@ -29,7 +29,7 @@ pub(super) enum SharedQuery {
 #[derive(Default)]
 pub(super) struct Queries {
     last_id: QueryId,
-    waiters: BTreeMap<QueryId, Waiter>,
+    waiters: CompactMap<QueryId, Waiter>,
     /// Further waiters may join these queries until they are started.
     open: BTreeMap<SharedQuery, QueryId>,
     has_unstarted: bool,
@@ -75,7 +75,7 @@ impl Queries {
 
     /// Whether every query up to and including `id` has been answered.
     pub fn are_answered_up_to(&self, id: QueryId) -> bool {
-        self.waiters.first_key_value().is_none_or(|(oldest, _)| *oldest > id)
+        self.waiters.iter().next().is_none_or(|(oldest, _)| *oldest > id)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -6,7 +6,7 @@ use alloc::{
 };
 
 use super::{holds::HoldId, queries::Waiter};
-use crate::{Answer, FilePath, RequestId, Role, SessionKey};
+use crate::{Answer, CompactMap, FilePath, RequestId, Role, SessionKey, path};
 
 pub(super) enum Job {
     /// Find out what this file is, and make it a session if it is one.
@@ -34,14 +34,17 @@ pub(super) struct JobQueue {
     sorted_checks: BTreeSet<(u8, SessionKey)>,
     /// These two sets keep a session or a file from being queued twice.
     queued_sessions: BTreeSet<SessionKey>,
-    queued_files: BTreeSet<FilePath>,
+    /// Each path comes after its hash, so that a search compares numbers and reads few paths.
+    queued_files: CompactMap<(u64, FilePath), ()>,
 }
 
 impl JobQueue {
     pub fn push(&mut self, job: Job) {
         let is_new = match &job {
             Job::Check(key) => self.queued_sessions.insert(*key),
-            Job::File(path, _) => self.queued_files.insert(path.clone()),
+            Job::File(path, _) => {
+                self.queued_files.insert((path::hash(path), path.clone()), ()).is_none()
+            }
             _ => true,
         };
         if is_new {
@@ -73,7 +76,7 @@ impl JobQueue {
                 self.queued_sessions.remove(key);
             }
             Job::File(path, _) => {
-                self.queued_files.remove(path);
+                self.queued_files.remove(&(path::hash(path), path.clone()));
             }
             _ => {}
         }

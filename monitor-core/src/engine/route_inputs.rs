@@ -6,7 +6,8 @@ use super::{
     Engine, Phase,
     companion_index::OtherSessions,
     holds::Belonging,
-    periodic::{PeriodicCheck, kernel_list_of},
+    periodic::PeriodicCheck,
+    probe_order::kernel_list_of,
     queue::Job,
     step::{Caller, Step, WhenToCheck},
 };
@@ -62,9 +63,9 @@ impl Engine {
                     self.scheduler.queue_job(Job::File(path, role));
                 }
             }
-            Input::HintsLost => self.queue_checks(self.table.keys()),
+            Input::HintsLost => self.queue_checks(self.table.keys_in_probe_order()),
             Input::FileNewsLost => {
-                self.queue_checks(self.table.keys());
+                self.queue_checks(self.table.keys_in_probe_order());
                 self.discovery.note_lost_news(&mut self.scheduler);
             }
             Input::ListingFinished => self.finish_listing(),
@@ -100,6 +101,9 @@ impl Engine {
                     .retain(|key| self.table.get(*key).is_some_and(|s| !s.kind().can_be_shown()));
                 self.queue_checks(neighbours);
                 self.take_observation(key, seen);
+            }
+            Outcome::Confirmed(key, is_confirmed) => {
+                self.tell(key, SessionInput::Confirmed(is_confirmed), WhenToCheck::InThisJob);
             }
             Outcome::Watching { key, sees_exit, sees_close } => {
                 if let Some(entry) = self.table.entry_mut(key) {
@@ -296,6 +300,9 @@ impl Engine {
         if has_session {
             session.make_part_of_program();
         }
+        if new.kind.has_record() {
+            self.periodic.read_locks_soon();
+        }
         let key = self.table.add(session);
         self.scheduler.emit(Action::Add(key, Added::File));
         self.configure(key, WhenToCheck::Never);
@@ -367,7 +374,7 @@ impl Engine {
         }
         self.config = config;
         PeriodicCheck::schedule(&self.config, &mut self.scheduler);
-        self.scheduler.do_in_order(Step::Configure(self.table.keys().into_iter()));
+        self.scheduler.do_in_order(Step::Configure(self.table.keys_in_probe_order().into_iter()));
         let (discovery, cx) = self.discovery();
         discovery.reconfigure(cx);
     }

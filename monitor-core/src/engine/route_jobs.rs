@@ -10,11 +10,11 @@ use alloc::{vec, vec::Vec};
 
 use super::{
     Engine, Phase,
-    deadlines::Timer,
     periodic::PeriodicCheck,
     queries::Waiter,
     queue::Job,
     step::{Step, WhenToCheck},
+    timer::Timer,
 };
 use crate::{
     Action, Answer, FileKind, FilePath, Moment, Notice, Role, Withdrawal, session::SessionInput,
@@ -22,7 +22,7 @@ use crate::{
 
 /// With this many files, the kernel's lists of sockets no longer fit in the CPU's cache. A first scan
 /// then reads all the records first, and makes the connect probes list by list. The inode number of
-/// a socket's file says which list it is in: see `periodic::kernel_list_of`.
+/// a socket's file says which list it is in: see `probe_order.rs`.
 const MANY_FILES: usize = 50_000;
 
 impl Engine {
@@ -205,6 +205,9 @@ impl Engine {
                 if let Some(stored) = sessions.next() {
                     scheduler.do_first(Step::Restore(sessions));
                     self.restore_session(stored);
+                } else {
+                    scheduler
+                        .do_first(Step::Configure(self.table.keys_in_probe_order().into_iter()));
                 }
             }
             Step::Configure(mut keys) => {

@@ -8,11 +8,11 @@ use alloc::{boxed::Box, vec::Vec};
 use super::{
     Engine,
     companion_index::has_companion,
-    deadlines::Timer,
     leftovers::{Cause, Leftover},
     queries::{SharedQuery, Waiter},
     queue::Job,
     step::{Caller, Step, WhenToCheck},
+    timer::Timer,
 };
 use crate::{
     Action, Added, CarryOver, Ending, FilePath, FileVersion, Kind, LoggedFile, Moment, Observation,
@@ -67,6 +67,11 @@ impl Engine {
         let waiter = Waiter::Session(key);
         match action {
             SessionAction::Observe => scheduler.check_again(key),
+            // A check is queued if the files have changed, and then a confirmation would not do.
+            SessionAction::Confirm if scheduler.queue().has_check(key) => {
+                scheduler.check_again(key)
+            }
+            SessionAction::Confirm => scheduler.emit(Action::Confirm(key)),
             SessionAction::WakeAt(due) => scheduler.set_timer(Timer::Session(key), due),
             SessionAction::Reconfigure => self.configure(key, WhenToCheck::InThisJob),
             SessionAction::Search(request) => scheduler.ask(waiter, Query::Search(key, request)),
@@ -297,7 +302,6 @@ impl Engine {
             self.programs.restore(key, owner);
         }
         self.scheduler.emit(Action::Add(key, Added::Restored { generation, forgets_owner }));
-        self.apply_new_config(key);
     }
 
     /// Goes on from a record that an earlier run of the monitor hid, and whose name is still free.

@@ -10,12 +10,12 @@ use alloc::{
 use core::time::Duration;
 
 use super::{
-    deadlines::{Deadlines, Timer},
     queries::{Queries, SharedQuery, Waiter},
     queue::{Job, JobQueue},
     step::{Caller, Step},
+    timer::Timer,
 };
-use crate::{Action, Moment, Query, QueryId, SessionKey};
+use crate::{Action, Deadlines, Moment, Query, QueryId, SessionKey};
 
 /// One job checks sessions at most this many times. A record that never stops changing has no end of
 /// successors, and must not keep the other sessions waiting.
@@ -33,7 +33,7 @@ pub(super) struct Scheduler {
     later_steps: VecDeque<Step>,
     checks_in_job: usize,
     queue: JobQueue,
-    deadlines: Deadlines,
+    deadlines: Deadlines<Timer>,
     queries: Queries,
     /// How many holds (hidden files), leftovers (companions and empty directories) and waits for an exit
     /// will still log events about each session.
@@ -139,7 +139,7 @@ impl Scheduler {
         self.queue.push(job);
     }
 
-    pub fn deadlines(&self) -> &Deadlines {
+    pub fn deadlines(&self) -> &Deadlines<Timer> {
         &self.deadlines
     }
 

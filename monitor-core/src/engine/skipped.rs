@@ -3,7 +3,7 @@
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::time::Duration;
 
-use super::{deadlines::Timer, queries::Waiter, scheduler::Scheduler};
+use super::{queries::Waiter, scheduler::Scheduler, timer::Timer};
 use crate::{Action, Config, FilePath, KeepReason, Limited, LoggedFile, Moment, Query, Role};
 
 /// The pause before a user's files are listed again starts at the first of these, and doubles up to

@@ -1,13 +1,9 @@
 //! The engine's sessions, and the indexes that find them by path and by id.
 
-use alloc::{
-    boxed::Box,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    vec::Vec,
-};
+use alloc::{sync::Arc, vec::Vec};
 
-use crate::{FilePath, Policy, Session, path};
+use super::probe_order;
+use crate::{CompactMap, FilePath, Policy, Session, path};
 
 /// A `SessionKey` names one session of one engine. Keys count up from 1 and are never reused.
 pub type SessionKey = u64;
@@ -30,11 +26,11 @@ pub(super) struct Entry {
 
 #[derive(Default)]
 pub(super) struct SessionTable {
-    entries: BTreeMap<SessionKey, Box<Entry>>,
+    entries: CompactMap<SessionKey, Entry>,
     last_key: SessionKey,
-    by_path: BTreeMap<FilePath, SessionKey>,
+    by_path: CompactMap<FilePath, SessionKey>,
     /// The number is the hash of the id, which never changes during a session.
-    by_id: BTreeSet<(u64, SessionKey)>,
+    by_id: CompactMap<(u64, SessionKey), ()>,
     /// How many of the sessions are of a kind that users see, which includes a program's hidden records. The
     /// rest are stray sockets and detached records.
     shown_count: usize,
@@ -46,11 +42,11 @@ impl SessionTable {
     pub fn add(&mut self, session: Session) -> SessionKey {
         self.last_key += 1;
         let key = self.last_key;
-        if session.holds_path() {
-            // Two stored sessions can have one path. The newer is restored first, and keeps it.
-            self.by_path.entry(session.path().clone()).or_insert(key);
+        // Two stored sessions can have one path. The newer is restored first, and keeps it.
+        if session.holds_path() && self.at_path(session.path()).is_none() {
+            self.by_path.insert(session.path().clone(), key);
         }
-        self.by_id.insert((path::hash(session.info().id.as_bytes()), key));
+        self.by_id.insert((path::hash(session.info().id.as_bytes()), key), ());
         if session.kind().can_be_shown() {
             self.shown_count += 1;
         }
@@ -62,7 +58,7 @@ impl SessionTable {
             has_hint: false,
             awaits_listing: false,
         };
-        self.entries.insert(key, Box::new(entry));
+        self.entries.insert(key, entry);
         key
     }
 
@@ -94,11 +90,11 @@ impl SessionTable {
     }
 
     pub fn entry(&self, key: SessionKey) -> Option<&Entry> {
-        self.entries.get(&key).map(Box::as_ref)
+        self.entries.get(&key)
     }
 
     pub fn entry_mut(&mut self, key: SessionKey) -> Option<&mut Entry> {
-        self.entries.get_mut(&key).map(Box::as_mut)
+        self.entries.get_mut(&key)
     }
 
     pub fn get(&self, key: SessionKey) -> Option<&Session> {
@@ -110,15 +106,21 @@ impl SessionTable {
     }
 
     pub fn entries_mut(&mut self) -> impl Iterator<Item = (SessionKey, &mut Entry)> {
-        self.entries.iter_mut().map(|(key, entry)| (*key, entry.as_mut()))
+        self.entries.iter_mut().map(|(key, entry)| (*key, entry))
     }
 
     pub fn keys(&self) -> Vec<SessionKey> {
-        self.entries.keys().copied().collect()
+        self.keys_after(0).collect()
+    }
+
+    pub fn keys_in_probe_order(&self) -> Vec<SessionKey> {
+        let mut keys = self.keys();
+        probe_order::sort(&mut keys, self);
+        keys
     }
 
     pub fn keys_after(&self, key: SessionKey) -> impl Iterator<Item = SessionKey> {
-        self.entries.range(key + 1..).map(|(key, _)| *key)
+        self.entries.iter_from(&(key + 1)).map(|(key, _)| *key)
     }
 
     pub fn last_key(&self) -> SessionKey {
@@ -140,16 +142,18 @@ impl SessionTable {
     /// Returns the sessions whose own file is at or below `root`. That is the record, or the socket of
     /// a session that has no record.
     pub fn under(&self, root: &[u8]) -> Vec<SessionKey> {
-        path::under(&self.by_path, root).map(|(_, key)| *key).collect()
+        let prefix = path::prefix_below(root);
+        let below =
+            self.by_path.iter_from(&prefix).take_while(|(path, _)| path.starts_with(&prefix));
+        self.at_path(root).into_iter().chain(below.map(|(_, key)| *key)).collect()
     }
 
     /// Returns the sessions that users know by this id, oldest first.
     pub fn with_id(&self, id: &str) -> Vec<SessionKey> {
         let hash = path::hash(id.as_bytes());
         let mut keys = Vec::new();
-        for (_, key) in self.by_id.range((hash, 0)..=(hash, SessionKey::MAX)) {
-            let session = &self.entries[key].session;
-            if *session.info().id == *id && session.is_shown() {
+        for ((_, key), ()) in self.by_id.range((hash, 0)..=(hash, SessionKey::MAX)) {
+            if self.get(*key).is_some_and(|it| *it.info().id == *id && it.is_shown()) {
                 keys.push(*key);
             }
         }

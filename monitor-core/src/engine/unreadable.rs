@@ -7,7 +7,7 @@ use alloc::{
 };
 use core::{ops::Bound, time::Duration};
 
-use super::{companion_index::has_companion, deadlines::Timer, scheduler::Scheduler};
+use super::{companion_index::has_companion, scheduler::Scheduler, timer::Timer};
 use crate::{
     Action, Config, FilePath, KeepReason, LoggedFile, Moment, Role, Rules, SessionKey, Unreadable,
     path,
@@ -107,7 +107,11 @@ impl UnreadableFiles {
 
     /// Returns the files at or below `root`.
     pub fn under(&self, root: &[u8]) -> Vec<(FilePath, Role)> {
-        path::under(&self.files, root).map(|(path, entry)| (path.clone(), entry.role)).collect()
+        let prefix = path::prefix_below(root);
+        let below =
+            self.files.range(prefix.clone()..).take_while(|(path, _)| path.starts_with(&prefix));
+        let entries = self.files.get_key_value(root).into_iter().chain(below);
+        entries.map(|(path, entry)| (path.clone(), entry.role)).collect()
     }
 
     /// Goes through the next `count` files, and returns those that may have become readable with no

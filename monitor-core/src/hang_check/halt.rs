@@ -2,7 +2,8 @@
 //!
 //! To *examine* a process, by reading its state and its cgroup's, costs too much to do at every check.
 //! Its CPU time is cheap to read, and a halted process uses none. So an owner is examined when it is
-//! first seen, and then once each time that it has been idle for the whole threshold.
+//! first seen, after a signal that stops or continues it, and once each time that it has been idle for
+//! the whole threshold.
 
 use core::time::Duration;
 
@@ -17,6 +18,8 @@ pub struct HaltCheck {
     idle_since: Moment,
     /// The owner has been examined since it last used CPU time.
     was_examined: bool,
+    /// The owner has been sent a signal that stops or continues it, so the next check examines it.
+    was_signalled: bool,
     halted: Option<Halted>,
 }
 
@@ -28,7 +31,13 @@ struct Halted {
 
 impl HaltCheck {
     pub fn new(now: Moment) -> Self {
-        Self { cpu_time: None, idle_since: now, was_examined: false, halted: None }
+        Self {
+            cpu_time: None,
+            idle_since: now,
+            was_examined: false,
+            was_signalled: false,
+            halted: None,
+        }
     }
 
     /// Takes a halt that an earlier run of the monitor reported. The first check confirms or ends it.
@@ -39,6 +48,15 @@ impl HaltCheck {
     /// Whether the owner is known to be halted, for however short a time.
     pub fn is_halted(&self) -> bool {
         self.halted.is_some()
+    }
+
+    pub fn note_signal(&mut self) {
+        self.was_signalled = true;
+    }
+
+    /// Returns how much longer a halt must last to reach `threshold`, or `None` if there is no halt.
+    pub fn time_left(&self, threshold: Duration, now: Moment) -> Option<Duration> {
+        Some(threshold.saturating_sub(now.since(self.halted?.since)))
     }
 
     /// Returns for how long the owner has not been seen to use CPU time.
@@ -78,7 +96,12 @@ impl HaltCheck {
         let has_run = has_changed && !is_first_reading;
         if cpu_time.is_none() || has_run {
             self.halted = None;
-        } else if is_first_reading || self.is_examination_due(threshold, thorough, now) {
+        }
+        let is_due = is_first_reading
+            || self.was_signalled
+            || (!has_run && self.is_examination_due(threshold, thorough, now));
+        self.was_signalled = false;
+        if cpu_time.is_some() && is_due {
             self.examine(observer, now);
         }
     }

@@ -406,3 +406,23 @@ fn a_full_queue_stays_reported_after_a_restart_until_it_has_room() {
     moving_queue(|_| 3)(&mut fixture.owner, 0);
     assert_eq!(fixture.check(), None);
 }
+
+#[test]
+fn a_stop_is_timed_from_the_check_after_its_signal() {
+    let mut fixture = Fixture::new();
+    fixture.check();
+    // The owner has run until it was stopped, so only the signal makes the check examine it.
+    fixture.owner.cpu_time += 1;
+    fixture.owner.halt = Some(Halt::Stopped);
+    fixture.second = 3;
+    fixture.hang_check.note_signal();
+    assert_eq!(fixture.check(), None);
+    let time_left = fixture.hang_check.time_until_halt_is_reported(ms(10_000), at_second(3));
+    assert_eq!(time_left, Some(ms(10_000)));
+    fixture.second = 13;
+    assert_eq!(fixture.check(), Some(Symptom::Stopped));
+
+    fixture.owner.halt = None;
+    fixture.hang_check.note_signal();
+    assert_eq!(fixture.check(), None);
+}

@@ -8,6 +8,8 @@
 //!
 //! An operator's reap is the same check, with an order attached.
 
+use core::time::Duration;
+
 use super::{
     Phase, Session, SessionAction,
     ended::Ended,
@@ -23,8 +25,14 @@ use crate::{
     Observation, Reading, ReapRefusal, SessionFile, SocketId, Verdict, Withdrawal,
 };
 
+/// A program may lock its record only just after it has written it. So a record that is younger than
+/// `NEW_RECORD`, and has no lock, is checked again after `LOCK_LAG`.
+const NEW_RECORD: Duration = Duration::from_secs(1);
+const LOCK_LAG: Duration = Duration::from_millis(5);
+
 impl Session {
     pub(super) fn check(&mut self, seen: &Observation, step: &mut Step) {
+        self.waits.note_check();
         // A session that has had no verdict yet may be alive, so an operator cannot remove it.
         if step.is_reap() && self.is_resolving() {
             step.refuse_reap(ReapRefusal::Alive);
@@ -165,11 +173,7 @@ impl Session {
         if evidence.distrust.is_some() {
             return Some(evidence);
         }
-        let is_lock_unchecked =
-            self.record.as_ref().is_some_and(|record| record.lock().is_unchecked());
-        if is_lock_unchecked && !self.has_ended() {
-            self.waits.read_locks(step);
-        }
+        self.look_for_lock(seen, step);
         if let Some(socket) = evidence::socket_never_seen_bound(self, seen) {
             // On an old kernel, such a file may be one that a `bind` is still in the middle of making.
             if self.policy.old_kernel {
@@ -190,6 +194,27 @@ impl Session {
             }
         }
         Some(evidence)
+    }
+
+    /// Asks for /proc/locks, unless this check or an earlier one has settled whether the record is locked.
+    /// If its lock may be about to follow, this schedules another check instead.
+    fn look_for_lock(&mut self, seen: &Observation, step: &mut Step) {
+        if self.has_ended() {
+            return;
+        }
+        let Some(record) = &mut self.record else { return };
+        let second_look_at = record.first_read_at() + LOCK_LAG;
+        let is_new = step.now() < second_look_at
+            && matches!(seen.record, Some(Reading::File { age, .. }) if age < NEW_RECORD);
+        let lock = record.lock_mut();
+        if let Some(is_never_locked) = seen.is_never_locked {
+            lock.take_check(is_never_locked, is_new);
+        }
+        if lock.is_unchecked() {
+            self.waits.read_locks(step);
+        } else if is_new && lock.may_be_about_to_be_locked() {
+            step.wake_at(second_look_at);
+        }
     }
 
     /// Ends the session, if it has not ended, because the file at its path has gone or is another's.

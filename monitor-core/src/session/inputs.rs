@@ -37,6 +37,7 @@ impl Session {
     fn take_input(&mut self, input: SessionInput, step: &mut Step) {
         match input {
             SessionInput::Observed(seen) | SessionInput::Reap(seen) => self.check(&seen, step),
+            SessionInput::Confirmed(is_confirmed) => self.take_confirmation(is_confirmed, step),
             SessionInput::Removed(attempt, removal) => self.after_removal(attempt, removal, step),
             SessionInput::FoundRetracted(version, origin) => {
                 self.resume_after_retraction(version, origin, step);
@@ -197,6 +198,10 @@ impl Session {
             socket.forget_holder(step.now());
         }
 
+        if self.needs_only_confirmation(&result.context) {
+            self.watch_and_confirm(step);
+            return;
+        }
         if self.owner() != owner_before
             || (self.process_to_watch(), self.holder()) != watched_before
         {

@@ -45,7 +45,7 @@ impl Session {
             return;
         }
         // A lock on the record shows only while the owner lives. Whoever hears the announcement may
-        // kill the owner at once, so /proc/locks must have been read before it.
+        // kill the owner at once, so a reading of /proc/locks that is under way must come before it.
         if self.waits.is_waiting_for_locks() {
             return;
         }

@@ -14,6 +14,8 @@ pub(crate) enum SessionInput {
     Observed(Box<Observation>),
     /// Like `Observed`, with an operator's order to remove the session.
     Reap(Box<Observation>),
+    /// This is the result of a `Confirm`.
+    Confirmed(bool),
     Hint(Hint),
     /// Its deadline has come, or someone has asked about it. Whatever was in doubt is found out again.
     Recheck,
@@ -47,6 +49,8 @@ pub(crate) enum SessionInput {
 pub(crate) enum SessionAction {
     /// Observe the session again now.
     Observe,
+    /// Find out whether the owner runs and still has its socket. `Observe` may be done instead.
+    Confirm,
     /// Send `Recheck` at this time. It replaces any earlier deadline.
     WakeAt(Moment),
     /// Send `Configure` again, because the policy and the companions depend on the session's endpoint.
@@ -61,7 +65,7 @@ pub(crate) enum SessionAction {
     AwaitStored,
     /// The session has a new owner, or no longer a known one.
     Adopt(Option<Process>),
-    /// Watch these in place of what was watched. `Observe` follows, for a death just before the watch.
+    /// Watch these in place of what was watched. `Observe` or `Confirm` follows, for a death just before the watch.
     Watch(Option<Process>, Option<Holder>),
     /// Send a hint when this exiting process has closed its descriptors.
     WatchExitCompletion(Process),

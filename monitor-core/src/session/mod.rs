@@ -8,11 +8,12 @@
 //! A `Session` does no I/O, and knows of no other session. The engine gives it one input at a time,
 //! and carries out the actions that it returns. `messages.rs` lists both.
 //!
-//! This file has the constructors and the getters. Four others change a session:
+//! This file has the constructors and the getters. Five others change a session:
 //!
 //! - `inputs.rs` takes each input. Most inputs end with a request to be checked again.
 //! - `check.rs` compares what a check observed with what the session knew, and gathers evidence.
 //! - `judge.rs` acts on the verdict: alive, indeterminate or dead.
+//! - `confirm.rs` announces a session that needs no further check once its owner is found.
 //! - `cleanup.rs` removes the files of a session that has ended.
 //!
 //! The remaining files have either one of the session's parts, such as `record.rs`, or functions that
@@ -20,6 +21,7 @@
 
 mod check;
 mod cleanup;
+mod confirm;
 mod ended;
 mod evidence;
 mod handover;

@@ -15,6 +15,10 @@ use crate::{
 /// bound the socket after it.
 pub fn observe(session: &Session, observer: &mut impl Observer, rules: &dyn Rules) -> Observation {
     let record = session.record.as_ref().map(|record| observer.record(record.parsed_version()));
+    let mut is_never_locked = None;
+    if matches!(record, Some(Reading::File { .. })) && must_look_for_lock(session) {
+        is_never_locked = Some(observer.is_record_never_locked());
+    }
     let (owner, probe) = check_owner_and_socket(session, observer);
 
     let mut holder_let_go = false;
@@ -46,6 +50,7 @@ pub fn observe(session: &Session, observer: &mut impl Observer, rules: &dyn Rule
     let inherited = session.inherited.as_ref();
     Observation {
         record,
+        is_never_locked,
         owner,
         probe,
         is_new_without_directory,
@@ -57,6 +62,18 @@ pub fn observe(session: &Session, observer: &mut impl Observer, rules: &dyn Rule
         guarded: observer.is_guarded(),
         tick: observer.tick(),
     }
+}
+
+fn must_look_for_lock(session: &Session) -> bool {
+    let Some(record) = &session.record else { return false };
+    if session.has_ended() {
+        return false;
+    }
+    // The check after a reported exit must be fast, so it makes up only for a second look that is still due.
+    if session.owner.was_exit_reported() {
+        return record.lock().may_be_about_to_be_locked();
+    }
+    record.lock().is_proc_locks_unread()
 }
 
 fn check_owner_and_socket(

@@ -48,6 +48,10 @@ impl Owner {
         matches!(self, Self::Known { .. } | Self::FromEarlierBoot)
     }
 
+    pub fn was_exit_reported(self) -> bool {
+        matches!(self, Self::Known { exit_was_reported: true, .. })
+    }
+
     pub fn note_exit_reported(&mut self) {
         if let Self::Known { exit_was_reported, .. } = self {
             *exit_was_reported = true;

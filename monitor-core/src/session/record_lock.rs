@@ -19,6 +19,9 @@ pub struct RecordLock {
 enum State {
     /// /proc/locks has not been read for this record.
     Unchecked,
+    /// /proc/locks need not be read yet, because the last check found that nobody had ever locked the file.
+    /// `is_new` says that the file had only just been written, so its lock may be about to follow.
+    NeverLocked { is_new: bool },
     /// The file with this inode was locked. The next check tells whether that file is the record.
     Reported(u64),
     /// The reading failed, could not show every lock, or came after the owner's death.
@@ -44,7 +47,7 @@ impl RecordLock {
     pub fn locked_inode(&self) -> Option<u64> {
         match self.state {
             State::Seen(inode) | State::Reported(inode) => Some(inode),
-            State::Unchecked | State::Unsure | State::NeverSeen => None,
+            State::Unchecked | State::NeverLocked { .. } | State::Unsure | State::NeverSeen => None,
         }
     }
 
@@ -58,7 +61,24 @@ impl RecordLock {
 
     /// Whether the record was found unlocked while the session lasted, and never found locked.
     pub fn was_seen_only_unlocked(&self) -> bool {
-        self.state == State::NeverSeen
+        matches!(self.state, State::NeverLocked { .. } | State::NeverSeen)
+    }
+
+    pub fn is_proc_locks_unread(&self) -> bool {
+        matches!(self.state, State::Unchecked | State::NeverLocked { .. })
+    }
+
+    pub fn may_be_about_to_be_locked(&self) -> bool {
+        self.state == State::NeverLocked { is_new: true }
+    }
+
+    /// Takes a check's finding that nobody has ever locked the file, or that someone may have.
+    pub fn take_check(&mut self, is_never_locked: bool, is_new: bool) {
+        self.state = match self.state {
+            State::Unchecked | State::NeverLocked { .. } if !is_never_locked => State::Unchecked,
+            State::Unchecked | State::NeverLocked { is_new: true } => State::NeverLocked { is_new },
+            other => other,
+        };
     }
 
     /// Takes what /proc/locks has just said. `check_follows` says that the session is about to be
@@ -66,9 +86,10 @@ impl RecordLock {
     pub fn take_report(&mut self, report: LockReport, check_follows: bool, session_ended: bool) {
         self.fresh_report = if check_follows { Some(Box::new(report)) } else { None };
         self.state = match (self.state, report.locks) {
-            (State::Unchecked | State::Unsure | State::NeverSeen, Locks::Held) => {
-                State::Reported(report.inode)
-            }
+            (
+                State::Unchecked | State::NeverLocked { .. } | State::Unsure | State::NeverSeen,
+                Locks::Held,
+            ) => State::Reported(report.inode),
             // A dead owner's lock has been released, so finding none then says nothing.
             (State::Unchecked, Locks::Free) if !session_ended => State::NeverSeen,
             (State::Unchecked, _) => State::Unsure,
@@ -92,7 +113,9 @@ impl RecordLock {
             State::Reported(_) => State::Unchecked,
             // The same program has replaced its record, and is likely to lock the new one too.
             State::Seen(_) => State::Seen(inode),
-            State::Unchecked | State::Unsure | State::NeverSeen => before,
+            State::Unchecked | State::NeverLocked { .. } | State::Unsure | State::NeverSeen => {
+                before
+            }
         };
         self.state != before
     }

@@ -19,16 +19,24 @@ const UNUSED_FOR: Duration = Duration::from_secs(1);
 pub struct Waits {
     /// A search of /proc for the owner, the socket's holder or the like is under way.
     search: bool,
+    /// The session has been checked again since it asked for its last search.
+    was_checked_since_search: bool,
     /// /proc/locks is being read.
     locks: bool,
     /// The engine is reading every record that exists, in case one of them names this socket.
     records: bool,
     /// The session's ending is being written to the state directory.
     storage: bool,
-    usage: Option<Box<UsageSearch>>,
-    name: Option<Box<NameAnswer>>,
-    /// When the session began to poll. Few sessions poll, so a box keeps the others small.
-    polling_since: Option<Box<Moment>>,
+    uncommon: Option<Box<UncommonWaits>>,
+}
+
+/// A session that is simply alive has none of these, so they are allocated apart.
+#[derive(Clone, Debug, Default)]
+struct UncommonWaits {
+    usage: Option<UsageSearch>,
+    name: Option<NameAnswer>,
+    /// When the session began to poll.
+    polling_since: Option<Moment>,
 }
 
 /// A search of /proc for processes that use the record, or its lock directory and all that is in it.
@@ -49,6 +57,23 @@ struct NameAnswer {
 }
 
 impl Waits {
+    /// Changes the uncommon waits, and frees them if none is left.
+    fn change(&mut self, change: impl FnOnce(&mut UncommonWaits)) {
+        let mut waits = self.uncommon.take().map(|waits| *waits).unwrap_or_default();
+        change(&mut waits);
+        if waits.usage.is_some() || waits.name.is_some() || waits.polling_since.is_some() {
+            self.uncommon = Some(Box::new(waits));
+        }
+    }
+
+    fn usage(&self) -> Option<&UsageSearch> {
+        self.uncommon.as_ref()?.usage.as_ref()
+    }
+
+    fn polling_since(&self) -> Option<Moment> {
+        self.uncommon.as_ref()?.polling_since
+    }
+
     pub fn is_any_answer_due(&self) -> bool {
         self.search || self.locks || self.records || self.storage || self.is_waiting_for_usage()
     }
@@ -56,34 +81,44 @@ impl Waits {
     /// Schedules another check, and returns true. If the session has already polled for longer than
     /// `backoff` allows, this does nothing and returns false.
     pub fn poll(&mut self, backoff: Backoff, step: &mut Step) -> bool {
-        let since = **self.polling_since.get_or_insert_with(|| Box::new(step.now()));
+        let since = self.polling_since().unwrap_or(step.now());
+        self.change(|waits| waits.polling_since = Some(since));
         let Some(delay) = backoff.delay(step.now().since(since)) else { return false };
         step.wake_at(step.now() + delay);
         true
     }
 
     pub fn is_polling(&self) -> bool {
-        self.polling_since.is_some()
+        self.polling_since().is_some()
     }
 
     /// After this, the next wait begins with short delays again.
     pub fn stop_polling(&mut self) {
-        self.polling_since = None;
+        self.change(|waits| waits.polling_since = None);
     }
 
     /// Forgets the answers that time may have changed. A search that is still under way goes on.
     pub fn forget_answers(&mut self) {
         self.forget_name_search();
         if !self.is_waiting_for_usage() {
-            self.usage = None;
+            self.change(|waits| waits.usage = None);
         }
     }
 
     pub fn search(&mut self, request: SearchRequest, step: &mut Step) {
         if !self.search {
             self.search = true;
+            self.was_checked_since_search = false;
             step.push(SessionAction::Search(Box::new(request)));
         }
+    }
+
+    pub fn note_check(&mut self) {
+        self.was_checked_since_search = true;
+    }
+
+    pub fn was_checked_since_search(&self) -> bool {
+        self.was_checked_since_search
     }
 
     pub fn is_waiting_for_search(&self) -> bool {
@@ -93,13 +128,13 @@ impl Waits {
     pub fn note_search_finished(&mut self, result: &SearchResult) {
         self.search = false;
         let version = result.context.version;
-        self.name = result.name.map(|found| Box::new(NameAnswer { found, version }));
+        self.change(|waits| waits.name = result.name.map(|found| NameAnswer { found, version }));
     }
 
     /// Returns what the last search found of a socket that is bound to the endpoint's missing path.
     /// `version` is the record's version now.
     pub fn name_search(&self, version: Option<FileVersion>) -> Option<NameSearch> {
-        let answer = self.name.as_ref()?;
+        let answer = self.uncommon.as_ref()?.name.as_ref()?;
         // A program that has rewritten the record since the search may also have bound the path since.
         // So only the answer "still bound", which removes nothing, outlasts a rewrite.
         if answer.found == NameSearch::Bound || answer.version == version {
@@ -110,7 +145,7 @@ impl Waits {
     }
 
     pub fn forget_name_search(&mut self) {
-        self.name = None;
+        self.change(|waits| waits.name = None);
     }
 
     pub fn read_locks(&mut self, step: &mut Step) {
@@ -160,21 +195,23 @@ impl Waits {
         step: &mut Step,
     ) {
         if !self.is_waiting_for_usage() {
-            self.usage = Some(Box::new(UsageSearch { version, answer: None }));
+            self.change(|waits| waits.usage = Some(UsageSearch { version, answer: None }));
             step.push(SessionAction::SearchForUsers(paths));
         }
     }
 
     pub fn has_searched_for_users(&self) -> bool {
-        self.usage.is_some()
+        self.usage().is_some()
     }
 
     pub fn is_waiting_for_usage(&self) -> bool {
-        self.usage.as_ref().is_some_and(|search| search.answer.is_none())
+        self.usage().is_some_and(|search| search.answer.is_none())
     }
 
     pub fn note_usage(&mut self, usage: Usage, now: Moment) {
-        if let Some(search) = &mut self.usage {
+        if let Some(waits) = &mut self.uncommon
+            && let Some(search) = &mut waits.usage
+        {
             search.answer = Some((usage, now));
         }
     }
@@ -182,7 +219,7 @@ impl Waits {
     /// Returns what the last search found for this version of the record or of its directory, unless
     /// that is too old to act on.
     pub fn usage_of(&self, version: FileVersion, now: Moment) -> Option<Usage> {
-        let search = self.usage.as_ref()?;
+        let search = self.usage()?;
         let (usage, found_at) = search.answer?;
         let has_expired = usage == Usage::Unused && now.since(found_at) > UNUSED_FOR;
         if search.version != version || has_expired { None } else { Some(usage) }

@@ -35,6 +35,7 @@ const FIRST_SEED_OF_CLAIMS: u64 = 1_000_000_000;
 fn random_world(seed: u64) -> World {
     let mut rng = Rng::with_seed(seed);
     let mut conditions = Conditions { loses_news: rng.bool(), ..Conditions::default() };
+    conditions.has_lock_probe = seed % 2 == 1;
     let mut registry = Registry::new(Format::Records);
     match rng.u32(..10) {
         _ if seed >= FIRST_SEED_OF_CLAIMS => registry = Registry::new(Format::Claims),

@@ -7,7 +7,7 @@
 use aya_ebpf::helpers::bpf_loop;
 use presenced_ebpf::{HeldSockets, SOCKET_SLOTS};
 
-use crate::kernel::{field, offset, opaque, read};
+use crate::kernel::{field, file_at, offset, opaque, read};
 
 const SOCKFS_MAGIC: u64 = 0x534F_434B;
 const THREAD_LIMIT: u32 = 4096;
@@ -90,13 +90,10 @@ extern "C" fn visit_thread(_index: u64, walk: &mut Walk) -> u64 {
 #[inline(never)]
 fn is_sole_reference(files: u64, fd: u32, socket: u32) -> bool {
     let check = || {
-        let table: u64 = field!(files, files_fdt)?;
-        let capacity: u32 = field!(table, fdtable_max_fds)?;
-        if socket == 0 || fd >= capacity {
+        if socket == 0 {
             return None;
         }
-        let array: u64 = field!(table, fdtable_fd)?;
-        let file: u64 = read(array + u64::from(fd) * 8)?;
+        let file = file_at(files, fd)?;
         let inode: u64 = field!(file, file_inode)?;
         let filesystem: u64 = field!(inode, inode_sb)?;
         let magic: u64 = field!(filesystem, sb_magic)?;

@@ -61,3 +61,15 @@ pub fn process_of(task: u64) -> Option<ProcessKey> {
     let start = start_ns.checked_div(overridden(&CLOCK.tick_ns))?;
     Some(start << PID_BITS | u64::from(pid))
 }
+
+/// Returns the address of the `struct file` at a descriptor. `files` is that of a `files_struct`.
+#[inline(always)]
+pub fn file_at(files: u64, fd: u32) -> Option<u64> {
+    let table: u64 = field!(files, files_fdt)?;
+    let capacity: u32 = field!(table, fdtable_max_fds)?;
+    if fd >= capacity {
+        return None;
+    }
+    let array: u64 = field!(table, fdtable_fd)?;
+    read(array + u64::from(fd) * 8)
+}

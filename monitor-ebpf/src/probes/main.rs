@@ -4,6 +4,7 @@
 //! one map look-up and usually ends there.
 //!
 //! `forks.rs` and `names.rs` have further probes, which are attached only when something needs them.
+//! `locks.rs` has one that is attached to nothing, and that the monitor runs itself.
 
 #![no_std]
 #![no_main]
@@ -14,8 +15,10 @@
 mod doomed;
 mod forks;
 mod kernel;
+mod locks;
 mod names;
 mod sender;
+mod signalled;
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
@@ -88,8 +91,20 @@ fn early_exit_plain(ctx: FEntryContext) -> u32 {
 
 #[btf_tracepoint(function = "signal_generate")]
 fn signal(ctx: BtfTracePointContext) -> u32 {
-    sender::record(ctx.arg(0), ctx.arg(1), ctx.arg(2), ctx.arg(4));
+    note_signal(ctx.arg(0), ctx.arg(1), ctx.arg(2), ctx.arg(4));
     0
+}
+
+/// Runs in the sender's context. `info` and `target_task` are the kernel's pointers to the signal's
+/// `kernel_siginfo` and to the receiving thread.
+#[inline(always)]
+fn note_signal(signal: u32, info: u64, target_task: u64, result: u32) -> Option<()> {
+    let target_pid: u32 = field!(target_task, task_tgid)?;
+    // SAFETY: the value is valid until the program returns, and the target's signal lock, which
+    // the kernel holds here, keeps out other writers.
+    let history = unsafe { &mut *PROCESSES.get_ptr_mut(target_pid)? };
+    signalled::report(history, signal, target_task);
+    sender::record(history, signal, info, target_task, target_pid, result)
 }
 
 /// This probe runs when the function returns, so that the socket is already unbound when the monitor

@@ -1,4 +1,4 @@
-//! The body of the signal probe. It remembers who sent a watched process each signal that could kill
+//! One half of the signal probe. It remembers who sent a watched process each signal that could kill
 //! it, and who had started that sender, so that the monitor can name the killer.
 
 use aya_ebpf::{
@@ -7,10 +7,10 @@ use aya_ebpf::{
     macros::map,
     maps::HashMap,
 };
-use presenced_ebpf::{ProcessKey, Sender, SignalOrigin, SignalOrigins};
+use presenced_ebpf::{ProcessKey, Sender, SignalHistory, SignalOrigin, SignalOrigins};
 
 use crate::{
-    PROCESSES, forks,
+    forks,
     kernel::{field, process_of},
     now,
 };
@@ -39,14 +39,16 @@ const TRACE_SIGNAL_LOSE_INFO: u32 = 4;
 /// time, the first sender still counts as the killer.
 const RERAISE_NS: u64 = 250_000_000;
 
-/// Runs in the sender's context. `info` and `target_task` are the kernel's pointers to the signal's
-/// `kernel_siginfo` and to the receiving thread. `None` only means that nothing was recorded.
+/// `history` is that of the process with `target_pid`. `None` only means that nothing was recorded.
 #[inline(always)]
-pub fn record(signal: u32, info: u64, target_task: u64, result: u32) -> Option<()> {
-    let target_pid: u32 = field!(target_task, task_tgid)?;
-    // SAFETY: the value is valid until the program returns, and the target's signal lock, which
-    // the kernel holds here, keeps out other writers.
-    let history = unsafe { &mut *PROCESSES.get_ptr_mut(target_pid)? };
+pub fn record(
+    history: &mut SignalHistory,
+    signal: u32,
+    info: u64,
+    target_task: u64,
+    target_pid: u32,
+    result: u32,
+) -> Option<()> {
     let was_queued = matches!(result, TRACE_SIGNAL_DELIVERED | TRACE_SIGNAL_LOSE_INFO);
     let is_harmless = signal < 64 && (HARMLESS >> signal) & 1 == 1;
     if !was_queued || is_harmless {
@@ -79,7 +81,7 @@ fn record_origin(sender: &Sender, target_task: u64, target_pid: u32, index: usiz
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy takes scarce stack")]
         ORIGINS.insert(target, &NO_ORIGINS, BPF_NOEXIST.into()).ok()?;
     }
-    // SAFETY: as for the history in `record`.
+    // SAFETY: the value is valid until the program returns, and the target's signal lock is held.
     let origin = unsafe { &mut *ORIGINS.get_ptr_mut(target)? }.get_mut(index)?;
     // However long a process takes to raise a signal again, it is the first sender that began its exit.
     let is_raised_again = sender.pid == target_pid

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use arcstr::ArcStr;
 use axum::{Extension, extract::State};
 use presenced_api::{LOCAL, text::json_line};
 use presenced_server::listing;
@@ -57,7 +58,7 @@ pub async fn list(
         let holders = claims.filter(|row| row.session.state != presenced_api::State::Dead);
         (holders.cloned().collect(), table.waiters(caller.scope).cloned().collect())
     };
-    let mut claims: BTreeMap<(Arc<str>, u32), Rows> = BTreeMap::new();
+    let mut claims: BTreeMap<(ArcStr, u32), Rows> = BTreeMap::new();
     for row in holders {
         claims.entry((row.session.id.clone(), row.session.uid)).or_default().holders.push(row);
     }

@@ -6,6 +6,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use axum::{
     Extension,
     body::Body,
@@ -111,7 +112,7 @@ fn overlap(one: &str, other: &str) -> bool {
 }
 
 fn parse_request(
-    id: Arc<str>,
+    id: ArcStr,
     query: ClaimQuery,
     body: ClaimBody,
     caller: Caller,

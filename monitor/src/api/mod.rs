@@ -17,6 +17,7 @@ mod status;
 
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use axum::{
     Router,
     extract::{Request, State},
@@ -44,7 +45,7 @@ impl Service for Monitor {
         self.settings().limits.connections_per_user
     }
 
-    fn log_id(&self) -> Option<Arc<str>> {
+    fn log_id(&self) -> Option<ArcStr> {
         self.services.event_store.log_id.clone()
     }
 

@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use axum::{
     Extension,
     extract::{Query, State},
@@ -75,7 +76,7 @@ async fn find_named_session(
     caller: Caller,
 ) -> Result<Option<u64>, Error> {
     let handle = query.registry.as_ref().map(|name| find_registry(monitor, name)).transpose()?;
-    let Some(id) = query.id.as_deref().map(Arc::<str>::from) else { return Ok(None) };
+    let Some(id) = query.id.as_deref().map(ArcStr::from) else { return Ok(None) };
     let handle = handle.ok_or(Error::bad_request("`id` needs `registry`"))?;
     let searched = handle.search(id.clone(), caller.scope).await;
     let event_store = monitor.services.event_store.lock();

@@ -8,8 +8,9 @@
 //! worker thread is first asked to check the session. If a living session could have been missed,
 //! the reply is an error that means "cannot tell", and never "dead" or "unknown".
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, time::Duration};
 
+use arcstr::ArcStr;
 use axum::{
     extract::{Path, Query, State},
     http::StatusCode,
@@ -108,7 +109,7 @@ fn latest(monitor: &Monitor, view: View) -> View {
 async fn find_generation(
     monitor: &Monitor,
     handle: &Handle,
-    id: &Arc<str>,
+    id: &ArcStr,
     generation: u64,
     caller: Caller,
 ) -> Result<View, Error> {
@@ -131,7 +132,7 @@ async fn find_generation(
 async fn find(
     monitor: &Monitor,
     handle: &Handle,
-    id: &Arc<str>,
+    id: &ArcStr,
     caller: Caller,
 ) -> Result<View, Error> {
     let best = || best_match(monitor, handle, id, caller);
@@ -162,16 +163,16 @@ async fn find(
 fn best_match(
     monitor: &Monitor,
     handle: &Handle,
-    id: &Arc<str>,
+    id: &ArcStr,
     caller: Caller,
 ) -> Result<Option<View>, Error> {
     let event_store = monitor.services.event_store.lock();
     let mut rows: Vec<_> =
         event_store.table.named(&handle.registry.name, id, caller.scope).collect();
     // Another user's session does not count once it has ended and its files have been dealt with.
-    if let Some(unfinished) = rows.iter().find(|row| row.memory.finished.is_none()) {
+    if let Some(unfinished) = rows.iter().find(|row| row.memory.finished().is_none()) {
         let uid = unfinished.session.uid;
-        if rows.iter().any(|row| row.session.uid != uid && row.memory.finished.is_none()) {
+        if rows.iter().any(|row| row.session.uid != uid && row.memory.finished().is_none()) {
             return Err(Error::ambiguous());
         }
         rows.retain(|row| row.session.uid == uid);

@@ -10,6 +10,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+use arcstr::ArcStr;
 use axum::{
     Extension,
     extract::{RawQuery, State},
@@ -37,7 +38,7 @@ pub struct RegistryStatus {
 }
 
 /// Returns the status of each registry by its name, as far as the caller may see it.
-pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<Arc<str>, RegistryStatus> {
+pub fn registries(monitor: &Monitor, caller: Caller) -> BTreeMap<ArcStr, RegistryStatus> {
     let visible = |messages: Vec<(u32, String)>| {
         messages.into_iter().filter(|(uid, _)| caller.sees(*uid)).map(|(_, text)| text).collect()
     };

@@ -2,8 +2,9 @@
 //!
 //! `presenced doctor` and `presenced discover` use this to show what a configuration would find.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
+use arcstr::ArcStr;
 use presenced_core::SessionInfo;
 use rustix::io::Errno;
 use serde_json::Value;
@@ -23,7 +24,7 @@ pub enum Inspection {
     /// The value is the record's whole content. It can hold secrets, and must not be shown.
     Record(SessionInfo, Value),
     Socket {
-        id: Arc<str>,
+        id: ArcStr,
         is_dead: bool,
     },
     /// The file fails the registry's `require` or `match`, or has gone.

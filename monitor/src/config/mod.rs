@@ -96,7 +96,7 @@ impl Default for Limits {
             waiters_per_user: 4096,
             processes_per_user: 10_000,
             log_bytes: 64 << 20,
-            ring_bytes: 512 << 10,
+            ring_bytes: 64 << 10,
         }
     }
 }

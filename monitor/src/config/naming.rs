@@ -6,8 +6,9 @@
 use std::{
     ffi::OsStr,
     path::{Path, PathBuf},
-    sync::Arc,
 };
+
+use arcstr::ArcStr;
 
 use super::{
     Registry, Role,
@@ -16,7 +17,7 @@ use super::{
 
 impl Registry {
     /// Returns the id of a session whose record gives none, or that has only a socket.
-    pub fn id_at(&self, path: &Path) -> Arc<str> {
+    pub fn id_at(&self, path: &Path) -> ArcStr {
         if let Some(template) = &self.id_template
             && let Some(id) = template.expand(path, self.path_pattern.as_ref())
         {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use arcstr::ArcStr;
 use globset::{Glob, GlobSet};
 use serde::Deserialize;
 
@@ -40,7 +41,7 @@ pub enum Component {
     Glob {
         /// Clones share the compiled glob, because a copy would have to fill a cache of its own.
         glob: Arc<GlobSet>,
-        text: Arc<str>,
+        text: ArcStr,
     },
 }
 

@@ -10,11 +10,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use arcstr::ArcStr;
 use presenced_api::Period;
 use presenced_core::Role;
 use serde::Deserialize;
@@ -45,7 +45,7 @@ pub type Conditions = BTreeMap<String, Vec<Value>>;
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Registry {
-    pub name: Arc<str>,
+    pub name: ArcStr,
     pub records: Vec<Pattern>,
     pub sockets: Vec<Pattern>,
     pub processes: Option<ProcessNames>,
@@ -84,7 +84,7 @@ pub struct Registry {
     pub matches: Conditions,
     pub supported: Conditions,
     pub starting: Conditions,
-    pub owner_env: Option<Arc<str>>,
+    pub owner_env: Option<ArcStr>,
     pub owner_launchers: Vec<String>,
     pub companions: Vec<Template>,
     pub socket_companions: Vec<Template>,

@@ -36,6 +36,7 @@ pub struct Endpoints {
 
 /// The directory stays watched until the last session that holds this has dropped it.
 pub struct DirectoryWatch {
+    pub id: DirId,
     endpoints: Arc<Endpoints>,
     /// This is `None` if inotify refused, so that only the periodic check sees changes there.
     descriptor: Option<i32>,
@@ -95,7 +96,7 @@ impl Endpoints {
     fn add_watch(self: &Arc<Self>, dir: &Dir, id: DirId) -> Arc<DirectoryWatch> {
         let new_watch = |descriptor| {
             let is_deleted = AtomicBool::new(false);
-            Arc::new(DirectoryWatch { endpoints: self.clone(), descriptor, is_deleted })
+            Arc::new(DirectoryWatch { id, endpoints: self.clone(), descriptor, is_deleted })
         };
         loop {
             let Ok(descriptor) = self.inotify.watch(&sys::fd_path(dir), ENTRIES) else {

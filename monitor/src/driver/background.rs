@@ -14,7 +14,7 @@ use presenced_core::{Answer, Locks, QueryId, SessionKey, Usage};
 use super::batch_thread::{BatchThread, GROUP};
 use crate::{
     evidence::process,
-    pool::{Answered, Inbox},
+    pool::{Answered, Finding, FoundHolder, Inbox},
     registry::record::FileId,
     search::{
         SearchJob, Searcher,
@@ -34,7 +34,7 @@ pub struct Asker {
 
 impl Asker {
     pub fn answered(self, answer: Answer) -> Answered {
-        Answered { uid: self.uid, query: self.query, answer, holder_cgroup: None }
+        Answered { uid: self.uid, query: self.query, finding: Finding::Other(answer) }
     }
 }
 
@@ -139,9 +139,13 @@ fn answer_searches(
     searcher.run(&jobs, &|| inbox.search_progress.begin_step(), &mut |index, result| {
         let (asker, key) = askers[index];
         let holder = result.holder.as_ref().and_then(|search| search.found?.process());
-        let holder_cgroup =
-            holder.and_then(|holder| Some((key, holder, process::cgroup(holder.pid)?)));
-        deliver(Answered { holder_cgroup, ..asker.answered(Answer::Search(Box::new(result))) });
+        let holder = holder.map(|holder| {
+            let cgroup = process::cgroup(holder.pid);
+            let cwd = process::cwd_if_visible(holder.pid, jobs[index].uid);
+            FoundHolder { process: holder, cgroup, cwd }
+        });
+        let finding = Finding::Search { key, result, holder };
+        deliver(Answered { uid: asker.uid, query: asker.query, finding });
     });
     inbox.search_progress.begin_sleep();
 }

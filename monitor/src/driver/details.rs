@@ -7,6 +7,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use presenced_api::{Actor, ExitCause, Meta, Outcome, Time, text::shared};
 use presenced_core::{Death, EndedRecord, Ending, Exclusion, Process};
 use rustix::time::ClockId;
@@ -15,7 +16,7 @@ use super::{exit_status::ExitStatus, token::Tokens, tools::Tools};
 use crate::{
     events::{FailedProcess, KnownOwner, Row, exit},
     evidence::process::{self, Stat},
-    pool::ClaimRequest,
+    pool::{ClaimRequest, FoundHolder},
     registry::record::{FileId, RecordFile},
     sources::{Report, Source},
     sys::clock,
@@ -39,8 +40,8 @@ pub struct Details {
 #[derive(Clone, Default)]
 pub struct Profile {
     pub owner: Option<KnownOwner>,
-    pub comm: Option<Arc<str>>,
-    pub cwd: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
+    pub cwd: Option<ArcStr>,
     pub started: Option<Time>,
     pub meta: Option<Meta>,
     /// A claim's heartbeat. Zero means that it has none.
@@ -118,7 +119,7 @@ impl Details {
             return Profile::clone(profile);
         }
         let Some(row) = &self.row else { return Profile::default() };
-        let terms = row.memory.terms.as_deref().cloned().unwrap_or_default();
+        let terms = row.memory.terms().cloned().unwrap_or_default();
         Profile {
             owner: row.memory.owner.clone(),
             comm: row.session.comm.clone(),
@@ -209,13 +210,16 @@ impl Details {
         }
     }
 
-    /// Reads the working directory of an owner that has just been seen running.
-    pub fn read_owner(&mut self, uid: u32) {
+    /// Reads the working directory of an owner that has just been seen running, unless a search has just
+    /// read it for `holder`.
+    pub fn read_owner(&mut self, uid: u32, holder: Option<FoundHolder>) {
         let profile = self.profile();
         let Some(owner) = profile.visible_owner().map(|owner| owner.process) else { return };
-        // The owner may have run a setuid program since it was found.
-        let is_own = || process::is_visible_to(owner.pid, profile.proxy_for.unwrap_or(uid));
-        let cwd = process::cwd(owner.pid).filter(|_| is_own()).or(profile.cwd.clone());
+        let cwd = match holder {
+            Some(holder) if holder.process == owner => holder.cwd,
+            _ => process::cwd_if_visible(owner.pid, profile.proxy_for.unwrap_or(uid)),
+        };
+        let cwd = cwd.or(profile.cwd.clone());
         if cwd != profile.cwd || profile.started.is_none() {
             let profile = self.profile_mut();
             profile.cwd = cwd;

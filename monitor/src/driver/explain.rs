@@ -5,6 +5,7 @@
 
 use std::{path::Path, sync::Arc};
 
+use arcstr::ArcStr;
 use presenced_api::View;
 use presenced_core::{
     Doubt, Endpoint, Engine, Evidence, FileKind, KeepReason, Kind, Liveness, Role, Session,
@@ -150,7 +151,7 @@ impl<'a> Sessions<'a> {
         session: &Session,
         kind: FileKind,
         file: &Located,
-        registry: &Arc<str>,
+        registry: &ArcStr,
     ) -> Explanation {
         let kept = match kind {
             FileKind::Socket => session.kept(SessionFile::Socket),

@@ -36,8 +36,8 @@ mod worker;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use presenced_core::{
-    Action, Added, Doubt, Ending, Engine, Input, Kind, Moment, Outcome, Process, Proof, Removal,
-    SessionKey, Target, Thresholds, Withdrawal,
+    Action, Added, Answer, Doubt, Ending, Engine, Input, Kind, Moment, Outcome, Process, Proof,
+    Removal, SessionKey, Target, Thresholds, Withdrawal,
 };
 
 pub use self::{
@@ -57,9 +57,9 @@ use self::{
 };
 use crate::{
     events::Row,
-    evidence::open_files::OpenFiles,
+    evidence::{HOST, open_files::OpenFiles},
     hang_checks::{Announced, HangChecks},
-    pool::Answered,
+    pool::{Answered, Finding},
     reaper,
     sources::Report,
     sys::{self, as_path},
@@ -91,7 +91,7 @@ impl Driver {
         let config = tools.engine_config(uid);
         let mut driver = Self {
             uid,
-            engine: Engine::new(uid, restore::own_pid_view(), config, is_first_scan, sys::now()),
+            engine: Engine::new(uid, HOST.pid_view(), config, is_first_scan, sys::now()),
             open_files: OpenFiles::default(),
             watches: SessionWatches::new(engine_id),
             reporter: Reporter::new(uid, tools),
@@ -144,6 +144,7 @@ impl Driver {
                 return Some(Outcome::Identified(file.path, file.role, identity));
             }
             Action::Observe(key) => return self.observe(key, tools),
+            Action::Confirm(key) => return self.confirm(key, tools),
             Action::QuickCheck(checks) => {
                 let unconfirmed = quick_check::unconfirmed(&checks, uid);
                 let may_search = tools.background.have_searches_rested();
@@ -282,6 +283,17 @@ impl Driver {
         Some(Outcome::Observed { key, seen: Box::new(seen), neighbours })
     }
 
+    fn confirm(&mut self, key: SessionKey, tools: &Tools) -> Option<Outcome> {
+        let session = self.engine.session(key)?;
+        let cannot_miss_close = self.watches.cannot_miss_close(key);
+        let endpoint = self.watches.endpoint_mut(key);
+        let mut observer =
+            SessionObserver::new(key, session, endpoint, &mut self.open_files, tools);
+        let is_confirmed = self.engine.confirm(key, cannot_miss_close, &mut observer);
+        self.reporter.take_extras(key, observer.finish());
+        Some(Outcome::Confirmed(key, is_confirmed))
+    }
+
     fn remove(&mut self, proof: Proof, tools: &Tools) -> Outcome {
         // The monitor gave up on this worker while it was stuck, so it may no longer remove
         // anything.
@@ -416,10 +428,16 @@ impl Driver {
     }
 
     fn take_answer(&mut self, answered: Answered, tools: &mut Tools) {
-        if let Some((key, holder, cgroup)) = answered.holder_cgroup {
-            self.reporter.note_cgroup(key, holder, cgroup);
-        }
-        self.feed(Input::Answer(answered.query, answered.answer), tools);
+        let answer = match answered.finding {
+            Finding::Search { key, result, holder } => {
+                if let Some(holder) = holder {
+                    self.reporter.note_holder(key, holder);
+                }
+                Answer::Search(Box::new(result))
+            }
+            Finding::Other(answer) => answer,
+        };
+        self.feed(Input::Answer(answered.query, answer), tools);
     }
 
     fn run_hang_checks(&mut self, time_slice: Duration, tools: &Tools) {

@@ -7,7 +7,7 @@
 //! and the *endpoint* is the path of the session's socket. A *connect probe* tries to connect to
 //! that file, to learn whether a socket is still bound to it.
 
-use std::{ffi::OsStr, path::Path, time::Duration};
+use std::{ffi::OsStr, os::fd::AsFd, path::Path, time::Duration};
 
 use presenced_api::{Meta, text::digest};
 use presenced_core::{
@@ -102,10 +102,10 @@ impl<'a> SessionObserver<'a> {
         let dir_id = DirId::of(&dir.stat()?);
         let entry = dir_id.entry(name);
         let earlier = self.endpoint_watch.as_ref();
-        if earlier.is_some_and(|watch| watch.entry == entry && watch.directory.is_active()) {
+        if earlier.is_some_and(|watch| watch.entry() == entry && watch.directory.is_active()) {
             return Ok(());
         }
-        let earlier_entry = earlier.map(|watch| watch.entry);
+        let earlier_entry = earlier.map(|watch| watch.entry());
         let endpoints = self.tools.endpoints();
         let own = (self.session.uid(), self.key);
         // The session is entered first, so that it is told if the directory is deleted just now.
@@ -122,8 +122,10 @@ impl<'a> SessionObserver<'a> {
             }
         }
         drop(index);
-        *self.endpoint_watch =
-            Some(EndpointWatch { entry, directory: endpoints.watch(dir, dir_id) });
+        *self.endpoint_watch = Some(EndpointWatch {
+            name_hash: entry.name_hash(),
+            directory: endpoints.watch(dir, dir_id),
+        });
         Ok(())
     }
 
@@ -171,6 +173,12 @@ impl Observer for SessionObserver<'_> {
         self.extras.record_version = Some(version);
         self.open_files.keep(self.session.path().clone(), OpenFile::Plain(file));
         Reading::File { version, inode, age, content }
+    }
+
+    fn is_record_never_locked(&mut self) -> bool {
+        let Some(probes) = &self.tools.services.sources.probes else { return false };
+        let record = self.open_files.plain(self.session.path());
+        record.is_some_and(|record| probes.is_never_locked(record.as_fd()))
     }
 
     fn process(&mut self, process: Process) -> Liveness {
@@ -258,7 +266,7 @@ impl Observer for SessionObserver<'_> {
             return false;
         };
         let own = (self.session.uid(), self.key);
-        self.tools.endpoints().index().is_guarded(watch.entry, socket_uid, Some(own))
+        self.tools.endpoints().index().is_guarded(watch.entry(), socket_uid, Some(own))
     }
 
     fn tick(&self) -> u64 {

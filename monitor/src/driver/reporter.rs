@@ -5,51 +5,47 @@
 //! with each session's latest state. A session ends as `dead` if its *owner*, the process behind
 //! it, is proven gone, and otherwise as `withdrawn`.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use parking_lot::MutexGuard;
 use presenced_api::{
-    About, Actor, Appearance, Event, Meta, State, Time, View, WITHDRAWN, label,
+    About, Actor, Appearance, Event, Meta, State, View, WITHDRAWN, label,
     text::{ShownPath, shared},
 };
 use presenced_core::{
-    Death, Doubt, Ending, FileKind, FileVersion, KeepReason, Kind, Liveness, LoggedFile, Origin,
-    Process, Session, SessionKey, Symptom, Withdrawal,
+    CompactMap, Death, Doubt, Ending, FileKind, FileVersion, KeepReason, Kind, Liveness,
+    LoggedFile, Origin, Process, Session, SessionKey, Symptom, Withdrawal,
 };
 use rustix::time::ClockId;
 
-use super::{details::Details, observer::Extras, restore, row, tools::Tools};
+use super::{details::Details, observer::Extras, row, tools::Tools};
 use crate::{
     config::Registry,
-    events::{EventStore, LockedEventStore, Reason, Row},
+    events::{EventStore, KnownOwner, LockedEventStore, Reason, Row},
     evidence::process,
-    pool::Pool,
+    pool::{FoundHolder, Pool},
     registry::record::FileId,
     sources::{Report, Source},
-    sys::{as_path, clock, shrink_if_sparse},
+    sys::{as_path, clock},
     trees::Trees,
 };
 
 pub struct Reporter {
     uid: u32,
-    registry: Arc<str>,
+    registry: ArcStr,
     event_store: Arc<EventStore>,
     pool: Arc<Pool>,
     trees: Arc<Trees>,
-    /// A B-tree would take more memory, because keys that only count up leave its nodes half empty.
-    sessions: HashMap<SessionKey, Details>,
+    sessions: CompactMap<SessionKey, Details>,
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
     /// the session's own, because a successor's must never appear in its predecessor's ending.
     new_fields: BTreeMap<SessionKey, (FileVersion, Option<Meta>)>,
-    /// The process that holds a session's socket, and its cgroup, as a search has just read them.
-    found_cgroups: BTreeMap<SessionKey, (Process, Arc<str>)>,
+    /// What a search has just read of the process that holds a session's socket. The next announcement drops it.
+    found_holders: CompactMap<SessionKey, FoundHolder>,
     /// A new claim's owner may be shown under the name of the command that it is about to run. These are
     /// its own name, and the one to show for as long as it has that.
-    early_names: BTreeMap<SessionKey, (String, Arc<str>)>,
+    early_names: BTreeMap<SessionKey, (String, ArcStr)>,
     /// When a record was last renamed out of sight, on the monotonic clock.
     last_retraction: Duration,
 }
@@ -62,27 +58,27 @@ impl Reporter {
             event_store: tools.services.event_store.clone(),
             pool: tools.threads.pool.clone(),
             trees: tools.services.trees.clone(),
-            sessions: HashMap::new(),
+            sessions: CompactMap::default(),
             new_fields: BTreeMap::new(),
-            found_cgroups: BTreeMap::new(),
+            found_holders: CompactMap::default(),
             early_names: BTreeMap::new(),
             last_retraction: Duration::ZERO,
         }
     }
 
     pub fn add(&mut self, key: SessionKey) -> &mut Details {
-        self.sessions.entry(key).or_insert_with(Details::new)
+        self.sessions.insert(key, Details::new());
+        self.details_mut(key)
     }
 
     pub fn forget(&mut self, key: SessionKey) {
         self.sessions.remove(&key);
-        shrink_if_sparse(&mut self.sessions);
         self.new_fields.remove(&key);
-        self.found_cgroups.remove(&key);
+        self.found_holders.remove(&key);
         self.early_names.remove(&key);
     }
 
-    pub fn show_name_early(&mut self, key: SessionKey, own: String, shown: Arc<str>) {
+    pub fn show_name_early(&mut self, key: SessionKey, own: String, shown: ArcStr) {
         self.early_names.insert(key, (own, shown));
     }
 
@@ -113,9 +109,9 @@ impl Reporter {
         true
     }
 
-    pub fn note_cgroup(&mut self, key: SessionKey, holder: Process, cgroup: Arc<str>) {
-        if self.sessions.contains_key(&key) {
-            self.found_cgroups.insert(key, (holder, cgroup));
+    pub fn note_holder(&mut self, key: SessionKey, holder: FoundHolder) {
+        if self.sessions.get(&key).is_some() {
+            self.found_holders.insert(key, holder);
         }
     }
 
@@ -181,16 +177,15 @@ impl Reporter {
         owner: Option<Process>,
         is_first_scan: bool,
     ) {
-        let found_cgroup = self.found_cgroups.remove(&key);
         let uid = self.details(key).profile().proxy_for.unwrap_or(self.uid);
         let known = owner.map(|process| {
             let is_visible = process::is_visible_to(process.pid, uid);
-            let cgroup = match found_cgroup {
+            let cgroup = match self.found_holders.get(&key) {
                 _ if !is_visible => None,
-                Some((holder, cgroup)) if holder == process => Some(cgroup),
+                Some(holder) if holder.process == process => holder.cgroup.clone(),
                 _ => process::cgroup(process.pid),
             };
-            restore::known_owner(process, !is_visible, cgroup)
+            KnownOwner { process, earlier_view: None, foreign: !is_visible, cgroup }
         });
         let trees = self.trees.clone();
         let details = self.details_mut(key);
@@ -206,10 +201,10 @@ impl Reporter {
 
     /// Logs `alive`, or with a doubt `indeterminate`, if that is news.
     pub fn announce(&mut self, key: SessionKey, session: &Session, doubt: Option<Doubt>) {
-        self.found_cgroups.remove(&key);
+        let holder = self.found_holders.remove(&key);
         self.details_mut(key).note_announcement(doubt.is_none());
         if session.evidence().is_some_and(|evidence| evidence.owner == Some(Liveness::Runs)) {
-            self.details_mut(key).read_owner(session.uid());
+            self.details_mut(key).read_owner(session.uid(), holder);
         }
         let state = if doubt.is_some() { State::Indeterminate } else { State::Alive };
         let row = self.make_row(key, session, state, doubt.map(|doubt| shared(doubt.name())));
@@ -315,7 +310,7 @@ impl Reporter {
     pub fn finish(&mut self, key: SessionKey) {
         if let Some(row) = self.details(key).row() {
             let mut row = Row::clone(row);
-            row.memory.finished = Some(Box::new(Time::now()));
+            row.memory.finish();
             self.store_row(key, row);
         }
     }
@@ -369,7 +364,7 @@ impl Reporter {
         key: SessionKey,
         session: &Session,
         state: State,
-        reason: Option<Arc<str>>,
+        reason: Option<ArcStr>,
     ) -> Row {
         self.accept_new_fields(key, session);
         row::make(&self.registry, session, self.details(key), state, reason)

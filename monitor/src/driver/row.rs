@@ -1,23 +1,24 @@
 //! Makes the row that the event store keeps for a session: what the API shows of it, and what the next
 //! run of the monitor needs in order to know it again. `restore.rs` goes the other way.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::num::NonZeroU64;
 
+use arcstr::ArcStr;
 use presenced_api::{
     State, Time, View, WITHDRAWN,
-    text::{BytePath, ShownPath, StoredPath},
+    text::{BytePath, ShownPath},
 };
 use presenced_core::{Kind, NamedHost, Session};
 
 use super::details::{Details, Profile};
-use crate::events::{ClaimTerms, Memory, Row};
+use crate::events::{ClaimTerms, Memory, Row, UncommonFacts};
 
 pub fn make(
-    registry: &Arc<str>,
+    registry: &ArcStr,
     session: &Session,
     details: &Details,
     state: State,
-    reason: Option<Arc<str>>,
+    reason: Option<ArcStr>,
 ) -> Row {
     let profile = details.profile();
     let earlier = details.row().map(|row| &row.session);
@@ -78,12 +79,16 @@ fn memory_of(session: &Session, profile: Profile, began: u64) -> Memory {
         exclusion: profile.exclusion,
         was_unused: profile.was_unused,
     };
+    let uncommon = UncommonFacts {
+        named_start: info.start_time,
+        contested: facts.contested.and_then(NonZeroU64::new),
+        lock_file: facts.lock_file.and_then(NonZeroU64::new),
+        terms: if terms == ClaimTerms::default() { None } else { Some(Box::new(terms)) },
+        finished: None,
+    };
     Memory {
         kind: session.kind(),
-        path: StoredPath(BytePath(session.path().clone())),
-        endpoint: info.endpoint.clone().map(|path| StoredPath(BytePath(path))),
         named_pid: info.pid,
-        named_start: info.start_time,
         owner: profile.owner,
         socket: facts.socket,
         seen_bound: facts.own_socket,
@@ -91,9 +96,6 @@ fn memory_of(session: &Session, profile: Profile, began: u64) -> Memory {
         began,
         stuck: facts.stuck,
         other_host: info.host == NamedHost::Other,
-        contested: facts.contested.and_then(NonZeroU64::new),
-        lock_file: facts.lock_file.and_then(NonZeroU64::new),
-        terms: if terms == ClaimTerms::default() { None } else { Some(Box::new(terms)) },
-        finished: None,
+        uncommon: uncommon.boxed(),
     }
 }

@@ -4,8 +4,7 @@
 //! The engine makes the decisions, but knows nothing of globs or templates, and has paths only as
 //! bytes. So it asks through the `Rules` trait, which this file implements.
 
-use std::sync::Arc;
-
+use arcstr::ArcStr;
 use presenced_api::text::digest;
 use presenced_core::{FilePath, KeepReason, Policy, Role, Rules, SessionInfo};
 
@@ -69,7 +68,7 @@ impl Rules for RegistryRules {
         if hidden::is_hidden(path) { Some(file_path(&hidden::original_of(path))) } else { None }
     }
 
-    fn id_of_socket(&self, path: &[u8]) -> Arc<str> {
+    fn id_of_socket(&self, path: &[u8]) -> ArcStr {
         self.registry().id_at(as_path(path))
     }
 

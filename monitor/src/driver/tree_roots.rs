@@ -21,7 +21,7 @@ impl TreeRoots {
     ) {
         let registry = tools.registry();
         let Some(row) = details.row() else { return };
-        let is_wanted = registry.tree || row.memory.terms.as_ref().is_some_and(|terms| terms.tree);
+        let is_wanted = registry.tree || row.memory.terms().is_some_and(|terms| terms.tree);
         if !is_wanted || tools.services.is_one_pass {
             self.0.remove(&key);
             return;

@@ -7,13 +7,12 @@ use presenced_api::{LOCAL, Waiter};
 use presenced_core::{ClaimWaiter, Outcome, PidView, Place, Process};
 
 use super::{
-    restore,
     token::{self, EngineId},
     tools::Tools,
 };
 use crate::{
     events::WaiterRow,
-    evidence::process,
+    evidence::{HOST, process},
     sources::watcher::{Watcher, Watches},
 };
 
@@ -58,7 +57,7 @@ impl Waiters {
 
     pub fn store(&self, waiter: ClaimWaiter, tools: &Tools) {
         let Some(entry) = self.entries.get(&waiter.place) else { return };
-        let view = restore::own_pid_view();
+        let view = HOST.pid_view();
         let row = WaiterRow { uid: self.uid, waiter, view, shown: entry.shown.clone() };
         if !tools.threads.pool.is_abandoned() {
             tools.services.event_store.lock().set_waiter(

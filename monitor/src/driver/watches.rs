@@ -1,12 +1,9 @@
 //! The watches that each of one user's sessions has: on its owner's exit, on its socket's close, and on
 //! the directory that its socket is in.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use presenced_core::{Holder, Outcome, Process, SessionKey};
+use presenced_core::{CompactMap, Holder, Outcome, Process, SessionKey};
 
 use super::{
     token::{EngineId, Tokens},
@@ -18,13 +15,19 @@ use crate::{
         Source,
         watcher::{Watcher, Watches},
     },
-    sys::{dir::DirEntryId, shrink_if_sparse},
+    sys::dir::DirEntryId,
 };
 
 /// The name at which a session has its socket, with the watch on that name's directory.
 pub struct EndpointWatch {
-    pub entry: DirEntryId,
+    pub name_hash: u64,
     pub directory: Arc<DirectoryWatch>,
+}
+
+impl EndpointWatch {
+    pub fn entry(&self) -> DirEntryId {
+        DirEntryId::new(self.directory.id, self.name_hash)
+    }
 }
 
 #[derive(Default)]
@@ -35,14 +38,14 @@ struct Entry {
 
 pub struct SessionWatches {
     engine_id: EngineId,
-    sessions: HashMap<SessionKey, Entry>,
+    sessions: CompactMap<SessionKey, Entry>,
     /// These are on the owners of sessions that have ended, and outlast the sessions' own.
     exit_waits: BTreeMap<SessionKey, Watches>,
 }
 
 impl SessionWatches {
     pub fn new(engine_id: EngineId) -> Self {
-        Self { engine_id, sessions: HashMap::new(), exit_waits: BTreeMap::new() }
+        Self { engine_id, sessions: CompactMap::default(), exit_waits: BTreeMap::new() }
     }
 
     pub fn tokens(&self, key: SessionKey) -> Tokens {
@@ -96,8 +99,12 @@ impl SessionWatches {
         self.sessions.get(&key).map(|entry| entry.kernel.sources()).unwrap_or_default()
     }
 
+    pub fn cannot_miss_close(&self, key: SessionKey) -> bool {
+        self.sessions.get(&key).is_some_and(|entry| entry.kernel.cannot_miss_close())
+    }
+
     pub fn endpoint(&self, key: SessionKey) -> Option<DirEntryId> {
-        Some(self.sessions.get(&key)?.endpoint.as_ref()?.entry)
+        Some(self.sessions.get(&key)?.endpoint.as_ref()?.entry())
     }
 
     pub fn endpoint_mut(&mut self, key: SessionKey) -> &mut Option<EndpointWatch> {
@@ -114,16 +121,15 @@ impl SessionWatches {
 
     pub fn remove(&mut self, uid: u32, key: SessionKey, tools: &mut Tools) {
         let Some(entry) = self.sessions.remove(&key) else { return };
-        shrink_if_sparse(&mut self.sessions);
         tools.watcher.unwatch(self.tokens(key).session, entry.kernel);
         if let Some(endpoint) = entry.endpoint {
-            tools.endpoints().index().remove(endpoint.entry, (uid, key));
+            tools.endpoints().index().remove(endpoint.entry(), (uid, key));
         }
     }
 
     pub fn remove_all(&mut self, watcher: &mut Watcher) {
-        for (key, entry) in std::mem::take(&mut self.sessions) {
-            watcher.unwatch(self.tokens(key).session, entry.kernel);
+        for (key, entry) in std::mem::take(&mut self.sessions).iter_mut() {
+            watcher.unwatch(self.tokens(*key).session, std::mem::take(&mut entry.kernel));
         }
         for (key, watches) in std::mem::take(&mut self.exit_waits) {
             watcher.unwatch(self.tokens(key).exit_wait, watches);
@@ -131,6 +137,9 @@ impl SessionWatches {
     }
 
     fn entry(&mut self, key: SessionKey) -> &mut Entry {
-        self.sessions.entry(key).or_default()
+        if self.sessions.get(&key).is_none() {
+            self.sessions.insert(key, Entry::default());
+        }
+        self.sessions.get_mut(&key).expect("the entry has just been found or made")
     }
 }

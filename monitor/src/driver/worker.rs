@@ -18,7 +18,7 @@ use presenced_core::{Engine, Input, Moment};
 
 use super::{
     Driver, Services,
-    token::{self, ENGINE_LIMIT, EngineId},
+    token::{self, ENGINE_LIMIT, EngineId, Watched},
     tools::Tools,
 };
 use crate::{
@@ -79,6 +79,7 @@ impl Worker {
                 self.apply_config(config);
             }
             self.serve_reports();
+            self.serve_signals();
             self.read_inbox();
             self.serve_timers();
             self.run_queued_jobs();
@@ -143,6 +144,16 @@ impl Worker {
         }
         for driver in self.drivers.values_mut() {
             run_turn(driver, Engine::start_urgent_job, &mut self.tools);
+        }
+    }
+
+    fn serve_signals(&mut self) {
+        for token in self.tools.inbox.reports.take_signalled() {
+            if let (engine_id, Watched::Session(key)) = token::split(token)
+                && let Some(driver) = self.drivers.get_mut(&engine_id)
+            {
+                driver.hang_checks.note_signal(key);
+            }
         }
     }
 

@@ -47,7 +47,7 @@ pub fn cause_in_report(report: &ExitReport, find_session: FindSession) -> ExitCa
     let mut sender = None;
     if status.signal() == Some(exited.sender.signal as i32) {
         let is_same = |it: &&SignalOrigin| it.sender.monotonic_ns == exited.sender.monotonic_ns;
-        sender = describe(&exited.sender, report.signals.iter().find(is_same), find_session);
+        sender = describe(&exited.sender, report.signals().iter().find(is_same), find_session);
     }
     // The out-of-memory killer also marks a process that was dying anyway, to let it free its memory.
     // So the mark counts only if the kernel itself sent a SIGKILL.
@@ -77,7 +77,7 @@ pub fn cause_in_report(report: &ExitReport, find_session: FindSession) -> ExitCa
 /// Returns the signal that led a process to end itself with this status.
 fn caught_signal(report: &ExitReport, status: i32) -> Option<&SignalOrigin> {
     let mut received = Vec::new();
-    for SignalOrigin { sender, .. } in &report.signals {
+    for SignalOrigin { sender, .. } in report.signals() {
         let source = match sender.pid {
             0 => SignalSource::Kernel,
             pid if pid == report.exited.pid => SignalSource::Itself,
@@ -87,7 +87,7 @@ fn caught_signal(report: &ExitReport, status: i32) -> Option<&SignalOrigin> {
         let before_exit = Duration::from_nanos(before_exit);
         received.push(ReceivedSignal { number: sender.signal, before_exit, source });
     }
-    report.signals.get(signal_that_began_exit(&received, status)?)
+    report.signals().get(signal_that_began_exit(&received, status)?)
 }
 
 /// Returns `None` if the kernel itself sent the signal.

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use arcstr::ArcStr;
 use presenced_api::{LastHolder, State, Time};
 use presenced_core::{Kind, ids_above, prefix_below};
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,7 @@ impl EndedClaim {
     /// Returns `None` unless the row is that of a claim which was used and has ended.
     pub fn of(row: &Row) -> Option<Self> {
         let Row { session: view, memory } = row;
-        let terms = memory.terms.as_deref();
+        let terms = memory.terms();
         if memory.kind != Kind::Claim
             || view.state != State::Dead
             || terms.is_some_and(|terms| terms.was_unused)
@@ -49,7 +50,7 @@ impl EndedClaim {
 }
 
 /// One user's last holders, by the claim's id and slot.
-type OfUser = BTreeMap<(Arc<str>, u16), Arc<EndedClaim>>;
+type OfUser = BTreeMap<(ArcStr, u16), Arc<EndedClaim>>;
 
 #[derive(Default)]
 pub struct LastHolders(HashMap<u32, OfUser>);
@@ -85,7 +86,7 @@ impl LastHolders {
         self.0.values().map(BTreeMap::len).sum()
     }
 
-    pub(super) fn of_slot(&self, uid: u32, id: &Arc<str>, slot: u16) -> Option<&LastHolder> {
+    pub(super) fn of_slot(&self, uid: u32, id: &ArcStr, slot: u16) -> Option<&LastHolder> {
         Some(&self.0.get(&uid)?.get(&(id.clone(), slot))?.holder)
     }
 
@@ -121,7 +122,7 @@ fn paths_below<'a>(
     claims: &'a OfUser,
     id: &str,
 ) -> impl Iterator<Item = &'a Arc<EndedClaim>> + use<'a> {
-    let prefix: Arc<str> = prefix_below(id).into();
+    let prefix: ArcStr = prefix_below(id).into();
     // The root's prefix is its own id. No slot is this high, so the range leaves the root out.
     let from_prefix = claims.range((prefix.clone(), u16::MAX)..).map(|(_, claim)| claim);
     from_prefix

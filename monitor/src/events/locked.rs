@@ -9,7 +9,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use parking_lot::Condvar;
 use presenced_api::{About, Event, ExitCause, State, Time, View, WITHDRAWN, label};
 use presenced_core::{Place, Withdrawal};
@@ -23,6 +23,8 @@ use super::{
 };
 use crate::config::Limits;
 
+const LINE_BLOCK_BYTES: usize = 16 << 10;
+
 pub struct LockedEventStore {
     /// The number of the latest event.
     pub seq: u64,
@@ -34,6 +36,8 @@ pub struct LockedEventStore {
     pub edits: u64,
     pub(super) limits: Limits,
     pub(super) queue: Queue,
+    /// Events' lines are cut from this. An allocation for each would leave gaps among the rows when freed.
+    room_for_lines: BytesMut,
     /// The upkeep thread sleeps on this while it has nothing to watch over.
     pub(super) wake_upkeep: Arc<Condvar>,
     /// By generation. Dropping a sender wakes the requests that wait for that session to end.
@@ -52,6 +56,7 @@ impl LockedEventStore {
             edits: 0,
             limits,
             queue: Queue::new(destination),
+            room_for_lines: BytesMut::new(),
             wake_upkeep: Arc::default(),
             endings: HashMap::new(),
             exit_waits: HashMap::new(),
@@ -103,7 +108,7 @@ impl LockedEventStore {
     /// Ends a session that no worker will look at again.
     pub fn abandon(&mut self, row: &Row) {
         let mut row = row.clone();
-        row.memory.finished = Some(Box::new(Time::now()));
+        row.memory.finish();
         if row.session.state == State::Dead {
             self.remember(row);
             return;
@@ -213,14 +218,19 @@ impl LockedEventStore {
         if let Some(about) = about {
             self.metrics.count(about, event);
         }
-        EventLine { seq: self.seq, line: event.line(self.seq, about).into() }
+        let line = event.line(self.seq, about);
+        if self.room_for_lines.capacity() < line.len() {
+            self.room_for_lines = BytesMut::with_capacity(LINE_BLOCK_BYTES);
+        }
+        self.room_for_lines.extend_from_slice(line.as_bytes());
+        EventLine { seq: self.seq, line: self.room_for_lines.split().freeze() }
     }
 
     fn store(&mut self, row: Row, event: Option<EventLine>, is_ending: bool) -> Arc<Row> {
         let row = Arc::new(row);
         self.table.put(row.clone());
         self.enqueue(Entry { event, row: Some(row.clone()), is_ending, waiter: None });
-        if row.memory.finished.is_some() {
+        if row.memory.finished().is_some() {
             self.wake_upkeep.notify_one();
         }
         row

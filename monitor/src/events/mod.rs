@@ -45,6 +45,7 @@ mod reader;
 mod reservation;
 mod row;
 mod session_file;
+mod stored_row;
 mod subscribers;
 mod table;
 #[cfg(test)]
@@ -62,12 +63,13 @@ use std::{
 };
 
 use anyhow::Result;
+use arcstr::ArcStr;
 pub use boots::note_boot;
 pub use locked::LockedEventStore;
 use parking_lot::{Mutex, MutexGuard};
 pub use reader::Reader;
 pub use reservation::stored_log_id;
-pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row, WaiterRow};
+pub use row::{ClaimTerms, FailedProcess, KnownOwner, Memory, Row, UncommonFacts, WaiterRow};
 use tokio::sync::watch;
 pub use words::Reason;
 
@@ -90,7 +92,7 @@ pub struct EventStore {
     pub opened_after: u64,
     /// The id that tells this log from an earlier one with the same numbers. A store with no state
     /// directory has none.
-    pub log_id: Option<Arc<str>>,
+    pub log_id: Option<ArcStr>,
 }
 
 /// What the store's callers share with its own threads.
@@ -132,7 +134,7 @@ impl EventStore {
         let mut writer = Writer::new(shared.clone(), directory, last_run.has_gap);
         writer.catch_up(Instant::now());
         let writer = Mutex::new(WriterHandle::NotStarted(Box::new(writer)));
-        let log_id = last_run.log_id.map(Arc::from);
+        let log_id = last_run.log_id.map(ArcStr::from);
         Ok(Self { shared, writer, opened_after: last_run.seq, log_id })
     }
 

@@ -1,68 +1,104 @@
-//! One session, or one waiter for a claim, as the event store's table holds it and `sessions.jsonl`
-//! stores it.
+//! One session, or one waiter for a claim, as the event store's table holds it.
 //!
-//! Workers make a new `Row` for each change. The field names are part of the stored format.
+//! Workers make a new `Row` for each change. `stored_row.rs` has the form in which `sessions.jsonl`
+//! stores that. The other types here are stored as they are, so their field names are part of the format.
 
-use std::{num::NonZeroU64, sync::Arc, time::Duration};
+use std::{num::NonZeroU64, time::Duration};
 
-use presenced_api::{
-    ExitCause, Time, View, Waiter,
-    text::{BytePath, StoredPath},
-};
+use arcstr::ArcStr;
+use presenced_api::{ExitCause, Time, View, Waiter};
 use presenced_core::{
-    ClaimWaiter, Exclusion, FileVersion, Inheritance, Kind, PidView, Process, SocketId,
+    ClaimWaiter, Exclusion, FilePath, FileVersion, Inheritance, Kind, PidView, Process, SocketId,
 };
 use serde::{Deserialize, Serialize};
 
+use super::stored_row::StoredRow;
+use crate::evidence::HOST;
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredRow", into = "StoredRow")]
 pub struct Row {
     /// What the API shows.
     pub session: View,
     pub memory: Memory,
 }
 
+impl Row {
+    /// Returns the record or socket file by which the session was found. Without one, it is empty.
+    pub fn path(&self) -> FilePath {
+        let file = if self.memory.kind.is_socket() {
+            &self.session.endpoint
+        } else {
+            &self.session.record
+        };
+        file.as_ref().map(|path| path.0.0.clone()).unwrap_or_default()
+    }
+
+    pub fn endpoint(&self) -> Option<FilePath> {
+        self.session.endpoint.as_ref().map(|path| path.0.0.clone())
+    }
+}
+
 /// The facts that the API does not show, but that a restarted monitor needs to recognise the session.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq)]
 pub struct Memory {
     pub kind: Kind,
-    /// The record or socket file by which the session was found. It is empty for a claim.
-    pub path: StoredPath<BytePath>,
-    pub endpoint: Option<StoredPath<BytePath>>,
     /// The pid that the record gives, which may be from another pid namespace.
     pub named_pid: Option<u32>,
-    /// The process's start time, if the record gives one.
-    pub named_start: Option<u64>,
     pub owner: Option<KnownOwner>,
-    /// Tells the socket file at `endpoint` from a later one at the same path.
+    /// Tells the socket file at the endpoint from a later one at the same path.
     pub socket: Option<SocketId>,
     /// Whether that socket was seen bound as this session's own.
     pub seen_bound: bool,
     /// The version of the record that `owner` and `seen_bound` hold for.
-    #[serde(rename = "stamp")]
     pub version: FileVersion,
     /// When the session was first seen, in milliseconds since boot.
     pub began: u64,
     /// Whether the `stuck` event has been logged.
     pub stuck: bool,
-    /// A version of the record whose pid matched several processes, in different pid namespaces.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub contested: Option<NonZeroU64>,
     /// Whether the record says that it belongs to another host.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub other_host: bool,
+    /// This comes from [`UncommonFacts::boxed`].
+    pub uncommon: Option<Box<UncommonFacts>>,
+}
+
+/// Most living sessions have none of these, so they are allocated apart.
+#[derive(Clone, Default, PartialEq)]
+pub struct UncommonFacts {
+    /// The process's start time, if the record gives one.
+    pub named_start: Option<u64>,
+    /// A version of the record whose pid matched several processes, in different pid namespaces.
+    pub contested: Option<NonZeroU64>,
     /// The record's inode, if it was seen locked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lock_file: Option<NonZeroU64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terms: Option<Box<ClaimTerms>>,
     /// When the last of an ended session's files was dealt with. It is forgotten ten minutes later.
-    /// The box keeps the rows of living sessions small.
-    pub finished: Option<Box<Time>>,
+    pub finished: Option<Time>,
+}
+
+impl UncommonFacts {
+    /// Returns `None` if there are none.
+    pub fn boxed(self) -> Option<Box<Self>> {
+        if self == Self::default() { None } else { Some(Box::new(self)) }
+    }
 }
 
 impl Memory {
+    pub fn terms(&self) -> Option<&ClaimTerms> {
+        self.uncommon.as_ref()?.terms.as_deref()
+    }
+
     pub fn exclusion(&self) -> Exclusion {
-        self.terms.as_ref().map(|terms| terms.exclusion).unwrap_or_default()
+        self.terms().map(|terms| terms.exclusion).unwrap_or_default()
+    }
+
+    pub fn finished(&self) -> Option<Time> {
+        self.uncommon.as_ref()?.finished
+    }
+
+    /// Notes that no run of the monitor has anything left to do for the session.
+    pub fn finish(&mut self) {
+        self.uncommon.get_or_insert_default().finished = Some(Time::now());
     }
 }
 
@@ -102,26 +138,29 @@ pub struct WaiterRow {
 }
 
 /// The process that owns a session.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq)]
 pub struct KnownOwner {
     pub process: Process,
-    /// The boot and the pid namespace in which `process` has its meaning.
-    pub boot: u64,
-    pub pid_namespace: u64,
-    /// What the monitor's time namespace added to the start time in `process`.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub boottime_offset_ns: i64,
+    /// This is set if `process` was seen in another boot, or from other namespaces, than this monitor's.
+    pub earlier_view: Option<Box<PidView>>,
     /// Whether the process is another user's. If so, the session's user is told nothing about it.
     pub foreign: bool,
-    pub cgroup: Option<Arc<str>>,
+    pub cgroup: Option<ArcStr>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+impl KnownOwner {
+    /// Returns the boot and the namespaces in which `process` has its meaning.
+    pub fn view(&self) -> PidView {
+        self.earlier_view.as_deref().copied().unwrap_or_else(|| HOST.pid_view())
+    }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct FailedProcess {
     pub pid: u32,
-    pub comm: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
 }

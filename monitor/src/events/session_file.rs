@@ -19,6 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use arcstr::ArcStr;
 use presenced_api::{FORMAT, Header, State};
 use rustix::{
     fs::{FallocateFlags, fallocate},
@@ -69,7 +70,7 @@ struct Line<'a> {
     forgotten_id: Option<(u64, u64)>,
     /// The generation of a session that ended while the disk was full, and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
-    ended: Option<(u64, Option<Arc<str>>)>,
+    ended: Option<(u64, Option<ArcStr>)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     waiter: Option<Arc<WaiterRow>>,
     /// This waiter has left the queue.
@@ -236,7 +237,7 @@ impl SessionFile {
 
         // The table forgets finished sessions in the order in which it is given them.
         let mut rows: Vec<_> = contents.rows.into_values().map(Arc::new).collect();
-        rows.sort_by_key(|row| row.memory.finished.as_deref().copied());
+        rows.sort_by_key(|row| row.memory.finished());
         table.restore(Snapshot {
             rows,
             forgotten_ids: contents.forgotten_ids,

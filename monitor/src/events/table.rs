@@ -15,6 +15,7 @@ use std::{
     time::Instant,
 };
 
+use arcstr::ArcStr;
 use presenced_api::{LastHolder, State, View, text::digest};
 use presenced_core::ids_above;
 
@@ -166,15 +167,16 @@ impl Table {
 
     /// Returns a registry's sessions that are not over, or whose files are still to be dealt with.
     pub fn unfinished(&self, registry: &str, user: Option<u32>) -> impl Iterator<Item = &Arc<Row>> {
-        self.rows(user)
-            .filter(move |row| row.memory.finished.is_none() && *row.session.registry == *registry)
+        self.rows(user).filter(move |row| {
+            row.memory.finished().is_none() && *row.session.registry == *registry
+        })
     }
 
     /// Returns every generation of the sessions with this name.
     pub fn named(
         &self,
-        registry: &Arc<str>,
-        id: &Arc<str>,
+        registry: &ArcStr,
+        id: &ArcStr,
         user: Option<u32>,
     ) -> impl Iterator<Item = &Arc<Row>> {
         self.users(user).flat_map(move |uid| self.generations(uid, registry, id))
@@ -238,8 +240,8 @@ impl Table {
             self.last_holders.add(Arc::new(claim));
         }
         let earlier = self.rows.replace(Entry(row.clone()));
-        let was_finished = earlier.is_some_and(|Entry(row)| row.memory.finished.is_some());
-        if let Some(finished) = &row.memory.finished
+        let was_finished = earlier.is_some_and(|Entry(row)| row.memory.finished().is_some());
+        if let Some(finished) = row.memory.finished()
             && !was_finished
         {
             let due = Instant::now() + presenced_api::AFTERLIFE.saturating_sub(finished.age());

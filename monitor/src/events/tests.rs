@@ -219,7 +219,8 @@ fn at_rest_only_the_promised_number_of_ids_is_kept() {
 fn ended_claim(store: &EventStore, id: &str, was_unused: bool) -> Row {
     let mut row = begin(store, id);
     row.memory.kind = Kind::Claim;
-    row.memory.terms = Some(Box::new(ClaimTerms { was_unused, ..ClaimTerms::default() }));
+    row.memory.uncommon.get_or_insert_default().terms =
+        Some(Box::new(ClaimTerms { was_unused, ..ClaimTerms::default() }));
     store.lock().abandon(&row);
     row
 }

@@ -9,6 +9,8 @@ pub mod socket;
 
 use std::{fs, os::unix::fs::MetadataExt, sync::LazyLock};
 
+use presenced_api::text::digest;
+use presenced_core::PidView;
 use procfs::KernelVersion;
 
 /// Facts about this boot, the kernel and the monitor's own namespaces.
@@ -46,6 +48,17 @@ pub fn is_wsl() -> bool {
 }
 
 impl Host {
+    /// Returns the boot and the namespaces in which this monitor sees processes.
+    pub fn pid_view(&self) -> PidView {
+        let boot =
+            if self.boot_id.is_empty() { None } else { Some(digest(&[self.boot_id.as_bytes()])) };
+        PidView {
+            boot,
+            pid_namespace: self.pid_namespace,
+            boottime_offset_ns: self.boottime_offset_ns,
+        }
+    }
+
     /// Whether the monitor is in a nested pid namespace, and so cannot see all of the host's processes.
     pub fn in_container(&self) -> bool {
         const PROC_PID_INIT_INO: u64 = 0xEFFF_FFFC;

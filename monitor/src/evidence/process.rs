@@ -10,10 +10,10 @@ use std::{
     io::Read,
     mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, OwnedFd},
-    sync::Arc,
     time::Duration,
 };
 
+use arcstr::ArcStr;
 use presenced_api::text::shared;
 use presenced_core::{Doubt, Liveness, Process};
 use procfs::FromRead;
@@ -400,9 +400,14 @@ pub fn current_tick() -> u64 {
 }
 
 /// Returns the process's working directory.
-pub fn cwd(pid: u32) -> Option<Arc<str>> {
+pub fn cwd(pid: u32) -> Option<ArcStr> {
     let path = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
     Some(shared(&path.to_string_lossy()))
+}
+
+/// Does the same, unless `uid` may not learn about the process, as after it has run a setuid program.
+pub fn cwd_if_visible(pid: u32, uid: u32) -> Option<ArcStr> {
+    cwd(pid).filter(|_| is_visible_to(pid, uid))
 }
 
 /// Returns the arguments of a thread's process, up to 128 KiB of them. This reads that process's memory,
@@ -430,7 +435,7 @@ pub fn started_at(process: Process, start: u64) -> Result<bool> {
 
 /// Returns the path of the process's cgroup. That is its cgroup v2, unless the host uses cgroup v1,
 /// where systemd keeps its units in a hierarchy of its own.
-pub fn cgroup(pid: u32) -> Option<Arc<str>> {
+pub fn cgroup(pid: u32) -> Option<ArcStr> {
     let text = read(pid, "cgroup").ok()?;
     let text = String::from_utf8_lossy(&text);
     // A line reads `ID:CONTROLLERS:PATH`, and the line for cgroup v2 has no controllers.

@@ -82,6 +82,18 @@ impl CheckedSession {
         self.check.beat(now);
     }
 
+    pub fn note_signal(&mut self) {
+        self.check.note_signal();
+    }
+
+    pub fn time_until_halt_is_reported(
+        &self,
+        threshold: Duration,
+        now: Moment,
+    ) -> Option<Duration> {
+        self.check.time_until_halt_is_reported(threshold, now)
+    }
+
     /// Notes the record's present version, and returns whether that is a heartbeat.
     pub fn take_version(&mut self, version: FileVersion) -> bool {
         if self.has_heartbeat_file {

@@ -5,6 +5,10 @@
 //! *passes* over all of their sessions. A pass shares its thread with the handling of deaths, so it runs
 //! in short slices. It also *rests* afterwards, to stay within a budget of CPU time (`budget.rs`).
 //!
+//! Among thousands of sessions, the passes are seconds apart. So a session whose owner the eBPF signal
+//! probe has seen stopped or continued gets *extra checks*: one soon, and one when the threshold is up.
+//! These are outside the budget. The probe reports a process at most ten times a second, which bounds them.
+//!
 //! The result is only advice. The engine never hears of it, so it can end no session and remove no file.
 
 mod budget;
@@ -17,7 +21,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use presenced_core::{AwakeClock, FileVersion, Moment, SessionKey, Symptom, Thresholds};
+use presenced_core::{AwakeClock, Deadlines, FileVersion, Moment, SessionKey, Symptom, Thresholds};
+use presenced_ebpf::JOB_CONTROL_INTERVAL_NS;
 use rustix::time::ClockId;
 
 pub use self::checked_session::Announced;
@@ -37,6 +42,10 @@ const WAKE_UP_COST: Duration = Duration::from_micros(20);
 const LONGEST_BURST: Duration = Duration::from_millis(25);
 /// A pass reads the clock once for this many sessions, to see whether its slice is over.
 const SESSIONS_PER_CLOCK_READING: usize = 8;
+
+/// An extra check comes this long after the report of a signal. By then that signal has taken effect,
+/// and so have any further ones that the probe has not reported because they followed too soon.
+const AFTER_SIGNAL: Duration = Duration::from_nanos(2 * JOB_CONTROL_INTERVAL_NS);
 
 /// What the hang checks of all users share.
 #[derive(Default)]
@@ -86,8 +95,10 @@ pub struct HangChecks {
     clock: AwakeClock,
     /// This is `None` between passes.
     pass: Option<Pass>,
+    /// The next pass, or the next slice of this one, is due at this time.
     deadline: Option<Moment>,
-    /// The budget allows no checks before this time.
+    extra_checks: Deadlines<SessionKey>,
+    /// The budget allows no pass before this time.
     rest_until: Moment,
     /// This session had the last thorough check, so it is the turn of those with higher keys.
     last_thorough: SessionKey,
@@ -102,6 +113,7 @@ impl HangChecks {
             clock: AwakeClock::default(),
             pass: None,
             deadline: None,
+            extra_checks: Deadlines::default(),
             rest_until: Moment::ZERO,
             last_thorough: 0,
         }
@@ -109,7 +121,7 @@ impl HangChecks {
 
     /// Returns when [`Self::run`] should next be called.
     pub fn deadline(&self) -> Option<Moment> {
-        self.deadline
+        self.deadline.into_iter().chain(self.extra_checks.earliest()).min()
     }
 
     /// Begins or updates the checks of a session that has just been announced. Returns its symptom.
@@ -137,6 +149,14 @@ impl HangChecks {
 
     pub fn forget(&mut self, key: SessionKey) {
         self.sessions.remove(&key);
+        self.extra_checks.clear(key);
+    }
+
+    /// Notes that the session's owner has been sent a signal that stops or continues it.
+    pub fn note_signal(&mut self, key: SessionKey) {
+        if self.sessions.contains_key(&key) {
+            self.extra_checks.set(key, sys::now() + AFTER_SIGNAL);
+        }
     }
 
     pub fn note_heartbeat(&mut self, key: SessionKey) {
@@ -155,6 +175,9 @@ impl HangChecks {
 
     /// Skips the checks that are due, and tries again after `delay`.
     pub fn postpone(&mut self, delay: Duration) {
+        while let Some(key) = self.extra_checks.pop_due(sys::now()) {
+            self.extra_checks.set(key, sys::now() + delay);
+        }
         self.deadline = None;
         self.schedule(delay);
     }
@@ -171,9 +194,50 @@ impl HangChecks {
         }
     }
 
-    /// Goes on with the pass, or begins one, for about `time_slice`. Returns the sessions whose symptom
-    /// has changed. `read_version` reads the present version of the file that has a session's heartbeat.
+    /// Makes the checks that are due, for about `time_slice`. Returns the sessions whose symptom has
+    /// changed. `read_version` reads the present version of the file that has a session's heartbeat.
     pub fn run(
+        &mut self,
+        unresponsive_after: Duration,
+        time_slice: Duration,
+        read_version: &dyn Fn(SessionKey) -> Option<FileVersion>,
+    ) -> Vec<(SessionKey, Option<Symptom>)> {
+        if self.deadline.is_some_and(|due| due <= sys::now()) {
+            return self.run_pass(unresponsive_after, time_slice, read_version);
+        }
+        Vec::from_iter(self.run_extra_check(unresponsive_after, read_version))
+    }
+
+    /// Makes the next extra check that is due. Returns the session's symptom if that has changed.
+    fn run_extra_check(
+        &mut self,
+        unresponsive_after: Duration,
+        read_version: &dyn Fn(SessionKey) -> Option<FileVersion>,
+    ) -> Option<(SessionKey, Option<Symptom>)> {
+        let key = self.extra_checks.pop_due(sys::now())?;
+        let checked = self.sessions.get_mut(&key)?;
+        let now = self.clock.read(sys::now());
+        let waits = self.listeners.waits();
+        let thresholds =
+            Thresholds { unresponsive_after, heartbeat: checked.heartbeat_threshold() };
+        let earlier = checked.symptom();
+        checked.note_signal();
+        checked.check(
+            thresholds,
+            false,
+            &self.listeners,
+            waits.as_ref(),
+            &|| read_version(key),
+            now,
+        );
+        if let Some(delay) = checked.time_until_halt_is_reported(unresponsive_after, now) {
+            self.extra_checks.set(key, sys::now() + delay);
+        }
+        if checked.symptom() == earlier { None } else { Some((key, checked.symptom())) }
+    }
+
+    /// Goes on with the pass, or begins one.
+    fn run_pass(
         &mut self,
         unresponsive_after: Duration,
         time_slice: Duration,

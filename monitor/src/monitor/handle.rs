@@ -11,6 +11,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use arcstr::ArcStr;
 use futures_util::future::join_all;
 use presenced_api::{Actor, Time, request::ReleaseQuery};
 use presenced_core::ClaimWait;
@@ -127,20 +128,20 @@ impl Handle {
     }
 
     /// Returns once the event store has the present state of this user's known sessions with this id.
-    pub async fn recheck(&self, id: Arc<str>, uid: u32) -> Result<(), Refusal> {
+    pub async fn recheck(&self, id: ArcStr, uid: u32) -> Result<(), Refusal> {
         self.threads.ask(uid, Request::CheckId(id), Delivery::IfUserHasWorker).await?;
         Ok(())
     }
 
     /// Like [`Self::recheck`], but also for a file that has just appeared in a watched directory.
-    pub async fn recheck_after_inotify(&self, id: Arc<str>, uid: u32) -> Result<(), Refusal> {
+    pub async fn recheck_after_inotify(&self, id: ArcStr, uid: u32) -> Result<(), Refusal> {
         self.threads.catch_up(Some(uid), Depth::Events).await?;
         self.recheck(id, uid).await
     }
 
     /// Like [`Self::recheck`], but also for sessions that are yet to be found, of one user or of all.
     /// It succeeds only if none can have been missed.
-    pub async fn search(&self, id: Arc<str>, user: Option<u32>) -> Result<(), Refusal> {
+    pub async fn search(&self, id: ArcStr, user: Option<u32>) -> Result<(), Refusal> {
         // A user who catches up during the search may have files that were queued after our request.
         let was_behind = self.health().is_behind(user);
         match user {
@@ -153,7 +154,7 @@ impl Handle {
         if was_behind || self.health().is_behind(user) { Err(Refusal::Behind) } else { Ok(()) }
     }
 
-    async fn search_all_users(&self, id: Arc<str>) -> Result<(), Refusal> {
+    async fn search_all_users(&self, id: ArcStr) -> Result<(), Refusal> {
         let delivered =
             timeout(WAIT_FOR_EACH_USER, self.threads.catch_up(None, Depth::Files)).await;
         let users = self.threads.pool.users().into_iter();
@@ -170,7 +171,7 @@ impl Handle {
 
     /// Removes, on an operator's order, the files of the sessions with this id that are not alive.
     /// Living sessions are skipped. It fails if all are alive, or if any other keeps its record or socket.
-    pub async fn reap(&self, id: Arc<str>, uid: u32, operator: Actor) -> Result<(), Refusal> {
+    pub async fn reap(&self, id: ArcStr, uid: u32, operator: Actor) -> Result<(), Refusal> {
         self.ask_existing(uid, Request::Reap(id, operator)).await
     }
 
@@ -206,7 +207,7 @@ impl Handle {
 
     /// Says that the process `caller` waits for the ending of this claim's holder. If it has just been
     /// refused the claim, it has a place in the queue for as long as the result is kept.
-    pub async fn stand_by(&self, id: Arc<str>, uid: u32, caller: u32) -> Option<Postponed> {
+    pub async fn stand_by(&self, id: ArcStr, uid: u32, caller: u32) -> Option<Postponed> {
         let request = Request::StandBy { id, caller };
         match self.threads.ask(uid, request, Delivery::IfUserHasWorker).await {
             Ok(Some(Success::Postponed(postponed))) => Some(postponed),
@@ -216,7 +217,7 @@ impl Handle {
 
     pub async fn release(
         &self,
-        id: Arc<str>,
+        id: ArcStr,
         uid: u32,
         which: ReleaseQuery,
         caller: Option<u32>,

@@ -18,6 +18,7 @@ use std::{
 };
 
 use anyhow::Result;
+use arcstr::ArcStr;
 use futures_util::future::join_all;
 use parking_lot::RwLock;
 use presenced_api::{Time, text::ShownPath};
@@ -34,7 +35,7 @@ use crate::{
     pool::{Explanation, Refusal, STALL},
 };
 
-type Handles = BTreeMap<Arc<str>, Handle>;
+type Handles = BTreeMap<ArcStr, Handle>;
 
 pub struct Monitor {
     pub services: Services,
@@ -57,7 +58,7 @@ struct Current {
 pub struct Explained {
     path: ShownPath,
     registries: Vec<Explanation>,
-    stalled: Vec<Arc<str>>,
+    stalled: Vec<ArcStr>,
 }
 
 impl Monitor {
@@ -93,7 +94,7 @@ impl Monitor {
     }
 
     /// Returns the names of the registries.
-    pub fn names(&self) -> Vec<Arc<str>> {
+    pub fn names(&self) -> Vec<ArcStr> {
         self.current.read().handles.keys().cloned().collect()
     }
 
@@ -142,7 +143,7 @@ impl Monitor {
 
     /// Returns once the new configuration is in force, except in the stalled registries whose names it
     /// returns. A registry that keeps its name keeps its workers, and with them every session and watch.
-    pub async fn reload(&self, config: Config) -> Result<Vec<Arc<str>>> {
+    pub async fn reload(&self, config: Config) -> Result<Vec<ArcStr>> {
         let Config { settings, registries, claims, observers, .. } = config;
         let mut old = self.current.read().handles.clone();
         let mut handles = Handles::new();
@@ -260,7 +261,7 @@ async fn on_thread<T: Send + 'static>(
 fn end_stored_sessions(services: &Services, is_unwatched: impl Fn(&str) -> bool) {
     let mut rows = Vec::new();
     for row in services.event_store.lock().table.rows(None) {
-        if row.memory.finished.is_none() && is_unwatched(&row.session.registry) {
+        if row.memory.finished().is_none() && is_unwatched(&row.session.registry) {
             rows.push(row.clone());
         }
     }

@@ -5,13 +5,14 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use presenced_api::{
     Actor, LastHolder, Meta, View,
     request::{Proxy, ReleaseQuery},
 };
 use presenced_core::{
     Answer, CarryOver, ClaimWait, Exclusion, FileKind, FilePath, Process, QueryId, ReapRefusal,
-    RequestId, Role, SessionKey,
+    RequestId, Role, SearchResult, SessionKey,
 };
 use rustix::io::Errno;
 use serde::Serialize;
@@ -77,10 +78,27 @@ impl Message {
 pub struct Answered {
     pub uid: u32,
     pub query: QueryId,
-    pub answer: Answer,
-    /// The process that a search found holding a session's socket, and its cgroup. The search reads
-    /// that too, to spare the worker the time if this process turns out to be the owner.
-    pub holder_cgroup: Option<(SessionKey, Process, Arc<str>)>,
+    pub finding: Finding,
+}
+
+#[expect(clippy::large_enum_variant, reason = "most findings are those of searches")]
+pub enum Finding {
+    /// The worker boxes this result itself. glibc would give it the memory of another thread's box for
+    /// its own long-lived data, and that thread's heap could then never shrink.
+    Search {
+        key: SessionKey,
+        result: SearchResult,
+        holder: Option<FoundHolder>,
+    },
+    Other(Answer),
+}
+
+/// The process that a search has found holding a session's socket. The search also reads what events
+/// will say of it, to spare the worker the time if this process turns out to be the owner.
+pub struct FoundHolder {
+    pub process: Process,
+    pub cgroup: Option<ArcStr>,
+    pub cwd: Option<ArcStr>,
 }
 
 pub enum Request {
@@ -91,27 +109,27 @@ pub enum Request {
     /// Respond once those files have also had their verdicts.
     FinishAll,
     /// Check the sessions with this id now.
-    CheckId(Arc<str>),
+    CheckId(ArcStr),
     /// Say why a file is still there. With a role, the file may be a session that is not known yet.
     Explain(Located, Option<Role>),
     /// Remove the files of the sessions with this id, on the order of this operator.
-    Reap(Arc<str>, Actor),
+    Reap(ArcStr, Actor),
     Claim(Box<ClaimRequest>),
     /// The process with this pid waits for the ending of a claim's holder, and may be a standby.
     StandBy {
-        id: Arc<str>,
+        id: ArcStr,
         caller: u32,
     },
     /// `caller` is the pid of the process that asks, if that is in our pid namespace.
     Release {
-        id: Arc<str>,
+        id: ArcStr,
         which: ReleaseQuery,
         caller: Option<u32>,
     },
 }
 
 pub struct ClaimRequest {
-    pub id: Arc<str>,
+    pub id: ArcStr,
     /// The pid of the process at the other end of the API's socket.
     pub caller: u32,
     /// The process that is to hold the claim, in the caller's pid namespace, if it is not the caller.
@@ -127,7 +145,7 @@ pub struct ClaimRequest {
     pub exclusion: Exclusion,
     pub wait: ClaimWait,
     /// The name to show for the holder until it changes its own.
-    pub comm: Option<Arc<str>>,
+    pub comm: Option<ArcStr>,
 }
 
 pub struct Claimed {
@@ -139,7 +157,7 @@ pub struct Claimed {
 /// What one registry makes of a file, as `GET /v1/explain` shows it.
 #[derive(Serialize)]
 pub struct Explanation {
-    pub registry: Arc<str>,
+    pub registry: ArcStr,
     pub kind: FileKind,
     pub session: Option<View>,
     pub evidence: Vec<String>,
@@ -153,7 +171,7 @@ pub struct Explanation {
 
 impl Explanation {
     /// Makes the explanation of a file that belongs to no session.
-    pub fn of_file(registry: &Arc<str>, kind: FileKind, why: String) -> Self {
+    pub fn of_file(registry: &ArcStr, kind: FileKind, why: String) -> Self {
         Self {
             registry: registry.clone(),
             kind,

@@ -26,8 +26,8 @@ pub use self::{
     health::Health,
     inbox::Inbox,
     message::{
-        Answered, ClaimRequest, Claimed, Explanation, Located, Message, Refusal, Request,
-        Responder, Response, Success,
+        Answered, ClaimRequest, Claimed, Explanation, Finding, FoundHolder, Located, Message,
+        Refusal, Request, Responder, Response, Success,
     },
     postponed::Postponed,
     progress::{Progress, STALL, is_making_progress},

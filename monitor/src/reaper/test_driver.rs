@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use arcstr::ArcStr;
 use presenced_core::{
     Action, Answer, Candidate, Config, ConnectProbe, Content, Descriptor, DirectoryState, Engine,
     FilePath, FileState, FileVersion, HOLD, HolderSearch, Identity, Input, Inspect, Inspection,
@@ -187,6 +188,7 @@ impl TestDriver {
                 let seen = Box::new(self.engine.observe(key, &mut observer).unwrap());
                 Outcome::Observed { key, seen, neighbours: Vec::new() }
             }
+            Action::Confirm(key) => Outcome::Confirmed(key, false),
             Action::Inspect(what) => Outcome::Inspected(self.files.inspect(&what)),
             Action::Watch(key, ..) => Outcome::Watching { key, sees_exit: true, sees_close: true },
             Action::Query(id, query) => return Some(Input::Answer(id, self.answer(query))),
@@ -344,6 +346,10 @@ impl Observer for TestObserver<'_> {
         Reading::File { version, inode, age: Duration::from_secs(60), content }
     }
 
+    fn is_record_never_locked(&mut self) -> bool {
+        false
+    }
+
     fn process(&mut self, process: Process) -> Liveness {
         if process == LIVE { Liveness::Runs } else { Liveness::Gone }
     }
@@ -425,8 +431,8 @@ impl Rules for RulesByName {
         if hidden::is_hidden(path) { Some(file_path(&hidden::original_of(path))) } else { None }
     }
 
-    fn id_of_socket(&self, _: &[u8]) -> Arc<str> {
-        Arc::default()
+    fn id_of_socket(&self, _: &[u8]) -> ArcStr {
+        ArcStr::default()
     }
 
     fn companions_of(&self, _: Role, _: &[u8]) -> Vec<FilePath> {

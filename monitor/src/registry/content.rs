@@ -8,10 +8,10 @@
 //! path of the program's UNIX socket. The *registry* is the configuration for such files, and its
 //! *pointers* are JSON pointers.
 
-use std::{os::unix::ffi::OsStrExt, path::Path, sync::Arc};
+use std::{os::unix::ffi::OsStrExt, path::Path};
 
 use presenced_api::Meta;
-use presenced_core::{NamedHost, SessionInfo};
+use presenced_core::{FilePath, NamedHost, SessionInfo};
 use rustix::io::Errno;
 use serde_json::Value;
 
@@ -257,7 +257,7 @@ fn read_fields(
 }
 
 /// Returns `Ok(None)` for text that names no socket file, such as a relative path or an HTTP URL.
-fn read_endpoint(value: &Value, pointer: &str) -> Result<Option<Arc<[u8]>>, FileError> {
+fn read_endpoint(value: &Value, pointer: &str) -> Result<Option<FilePath>, FileError> {
     match value.as_str().map(without_scheme) {
         Some(path) if !path.starts_with('/') => Ok(None),
         Some(path) if is_endpoint(path) => Ok(Some(path.as_bytes().into())),

@@ -3,8 +3,9 @@
 //! This serves a registry with `owner_env`, whose records name no pid. It reads `/proc/PID/environ`
 //! for each of the user's processes. `monitor-core` then decides which match, if any, is the owner.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
+use arcstr::ArcStr;
 use presenced_core::{EnvMatch, Search};
 use rustix::io::{Errno, Result};
 
@@ -32,7 +33,7 @@ enum Attempt {
 #[derive(Default)]
 pub struct EnvSearch {
     /// The key is the variable's name, the uid and the attempt.
-    listings: HashMap<(Arc<str>, u32, Attempt), Result<Listing>>,
+    listings: HashMap<(ArcStr, u32, Attempt), Result<Listing>>,
 }
 
 impl EnvSearch {

@@ -16,7 +16,7 @@ use presenced_core::{Descriptor, Holder};
 
 use super::{
     SearchJob,
-    holder_cache::{HolderCache, OpenSocket},
+    holder_cache::{CachedHolder, HolderCache, OpenSocket},
     netns, pid_index,
 };
 use crate::{
@@ -79,7 +79,7 @@ pub fn holders_of(sockets: &[u32]) -> rustix::io::Result<HashMap<u32, Vec<u32>>>
     Ok(holders)
 }
 
-fn descriptors_of(pid: u32) -> Option<Descriptors> {
+pub(super) fn descriptors_of(pid: u32) -> Option<Descriptors> {
     let list = |thread| Descriptors::list(thread).ok().filter(|list| !list.numbers.is_empty());
     if let Some(descriptors) = list(pid) {
         return Some(descriptors);
@@ -127,10 +127,11 @@ impl WantedSocket {
     ///
     /// A parent and its children often share a socket. This goes up through the parents that have it
     /// at the same descriptor, and stops at the expected pid, or else at the topmost.
-    fn choose_holder(&self, open: OpenSocket) -> Option<Descriptor> {
+    fn choose_holder(&self, open: OpenSocket, may_be_shared: bool) -> Option<Descriptor> {
         let OpenSocket { socket, pid, mut thread, fd } = open;
         let mut stat = Stat::read(pid).ok()?;
-        while socket_at(stat.parent, fd) == Some(socket)
+        while may_be_shared
+            && socket_at(stat.parent, fd) == Some(socket)
             && !self.is_expected(stat.process.pid)
             && process::is_visible_to(stat.parent, self.uid)
             && let Ok(parent) = Stat::read(stat.parent)
@@ -161,14 +162,20 @@ fn base_name(path: &[u8]) -> &[u8] {
 pub struct HolderFinder {
     /// The holder that was found last. It may well open more sockets.
     last_holder: Option<u32>,
-    /// This is `None` until a search has been asked to fill it.
+    /// This is `None` until it has been filled.
     cache: Option<HolderCache>,
 }
 
 impl HolderFinder {
+    /// Scans all processes for the holders of every bound socket, unless that has been done before.
+    pub fn fill_cache(&mut self, uid: u32, progress: &dyn Fn()) {
+        self.cache.get_or_insert_with(|| HolderCache::scan(uid, progress));
+    }
+
     /// Returns the holder if the cache has it, and it still has the socket.
     pub fn find_cached(&mut self, wanted: &WantedSocket) -> Option<Holder> {
-        let mut open = self.cache.as_mut()?.take(wanted.device, wanted.inode)?;
+        let CachedHolder { mut open, is_shared } =
+            self.cache.as_mut()?.take(wanted.device, wanted.inode)?;
         // The choice among processes that share the socket depends on which one it starts from.
         if let Some(pid) = wanted.expected_pid {
             open.pid = pid;
@@ -177,28 +184,17 @@ impl HolderFinder {
         if !process::is_visible_to(open.pid, wanted.uid) {
             return None;
         }
-        let descriptor = wanted.choose_holder(open)?;
+        let descriptor = wanted.choose_holder(open, is_shared)?;
         Some(Holder { socket: open.socket, exact: true, descriptor: Some(descriptor) })
     }
 
     /// Returns a result for each of `wanted`: `None` if no socket was found bound to the file, and a
     /// holder with no descriptor if no process was found to have that socket.
-    ///
-    /// The first time that `expects_many` is set, a scan goes through all processes to fill the cache.
-    pub fn find(
-        &mut self,
-        wanted: &[WantedSocket],
-        expects_many: bool,
-        progress: &dyn Fn(),
-    ) -> Vec<Option<Holder>> {
+    pub fn find(&mut self, wanted: &[WantedSocket], progress: &dyn Fn()) -> Vec<Option<Holder>> {
         let mut expected_pids: Vec<u32> = wanted.iter().filter_map(|it| it.expected_pid).collect();
         expected_pids.sort_unstable();
         expected_pids.dedup();
-        let mut search =
-            BatchSearch { wanted, found: vec![None; wanted.len()], cache_to_fill: None, progress };
-        if expects_many && self.cache.is_none() && !wanted.is_empty() {
-            search.cache_to_fill = Some(self.cache.insert(HolderCache::default()));
-        }
+        let mut search = BatchSearch { wanted, found: vec![None; wanted.len()], progress };
 
         let diag = Diag::open().ok();
         if let Some(diag) = &diag
@@ -242,7 +238,7 @@ fn likely_holders(expected_pids: &[u32], last_holder: Option<u32>) -> Vec<u32> {
 }
 
 /// Returns every pid on the host: the expected ones, which must be sorted, and then the newest first.
-fn all_pids_by_likelihood(expected_pids: &[u32]) -> Vec<u32> {
+pub(super) fn all_pids_by_likelihood(expected_pids: &[u32]) -> Vec<u32> {
     let mut others = process::numbers_in("/proc").unwrap_or_default();
     others.retain(|pid| expected_pids.binary_search(pid).is_err());
     let last_pid = pid_index::last_pid().unwrap_or(0);
@@ -255,7 +251,6 @@ struct BatchSearch<'a> {
     wanted: &'a [WantedSocket],
     /// The result so far for each of `wanted`.
     found: Vec<Option<Holder>>,
-    cache_to_fill: Option<&'a mut HolderCache>,
     progress: &'a dyn Fn(),
 }
 
@@ -294,7 +289,7 @@ impl BatchSearch<'_> {
                 && let Some(holder) = wanted.match_with(bound)
                 && process::is_visible_to(open.pid, wanted.uid)
             {
-                *found = Some(Holder { descriptor: wanted.choose_holder(open), ..holder });
+                *found = Some(Holder { descriptor: wanted.choose_holder(open, true), ..holder });
             }
         }
     }
@@ -308,9 +303,6 @@ impl BatchSearch<'_> {
         }
         let listed = diag.query(None, |bound| {
             (self.progress)();
-            if let Some(cache) = &mut self.cache_to_fill {
-                cache.add_bound_socket(&bound);
-            }
             let Some(indices) = by_inode.get(&bound.file_inode) else { return };
             for &index in indices {
                 if let Some(holder) = self.wanted[index].match_with(&bound)
@@ -323,8 +315,7 @@ impl BatchSearch<'_> {
         listed.is_ok()
     }
 
-    /// Goes through the processes until every file has its socket and its holder. If the cache is to
-    /// be filled, it goes through them all.
+    /// Goes through the processes until every file has its socket and its holder.
     fn scan_processes(&mut self, expected_pids: &[u32], has_listed_our_netns: bool) {
         let mut unresolved = Unresolved::default();
         for (index, wanted) in self.wanted.iter().enumerate() {
@@ -343,12 +334,11 @@ impl BatchSearch<'_> {
             listed_namespaces.insert(ours);
         }
         let uids: HashSet<u32> = self.wanted.iter().map(|wanted| wanted.uid).collect();
-        let fills_cache = self.cache_to_fill.is_some();
 
         for pid in all_pids_by_likelihood(expected_pids) {
             (self.progress)();
             let lacks_sockets = !unresolved.without_socket.is_empty();
-            if !lacks_sockets && unresolved.without_process.is_empty() && !fills_cache {
+            if !lacks_sockets && unresolved.without_process.is_empty() {
                 return;
             }
             if !uids.iter().any(|uid| process::is_visible_to(pid, *uid)) {
@@ -360,7 +350,7 @@ impl BatchSearch<'_> {
             {
                 self.match_by_name(pid, &mut unresolved);
             }
-            if !unresolved.without_process.is_empty() || fills_cache {
+            if !unresolved.without_process.is_empty() {
                 self.check_descriptors(pid, &mut unresolved);
             }
         }
@@ -393,16 +383,13 @@ impl BatchSearch<'_> {
     /// Looks for the sockets that still lack a process among the descriptors of `pid`.
     fn check_descriptors(&mut self, pid: u32, unresolved: &mut Unresolved) {
         for open in sockets_of(pid, usize::MAX, self.progress) {
-            if let Some(cache) = &mut self.cache_to_fill {
-                cache.add_holder(open);
-            }
             let Some(indices) = unresolved.without_process.get_mut(&open.socket) else { continue };
             for &index in indices.iter() {
                 let wanted = &self.wanted[index];
                 if process::is_visible_to(pid, wanted.uid)
                     && let Some(holder) = &mut self.found[index]
                 {
-                    holder.descriptor = wanted.choose_holder(open);
+                    holder.descriptor = wanted.choose_holder(open, true);
                 }
             }
             indices.retain(|index| !has_process(&self.found[*index]));

@@ -7,7 +7,12 @@
 
 use std::collections::HashMap;
 
-use crate::sys::diag::Bound;
+use super::holder::{all_pids_by_likelihood, descriptors_of};
+use crate::{evidence::process, sys::diag::Diag};
+
+/// The scan leaves out the standard streams, which are most descriptors of a small process and seldom
+/// a bound socket. A holder that the cache lacks is found by an ordinary search.
+const FIRST_DESCRIPTOR: u32 = 3;
 
 /// A socket at one of a process's descriptors.
 #[derive(Clone, Copy)]
@@ -20,31 +25,60 @@ pub struct OpenSocket {
     pub fd: u32,
 }
 
+pub struct CachedHolder {
+    pub open: OpenSocket,
+    /// The scan came to the socket more than once, so the holder's parent may have it too.
+    pub is_shared: bool,
+}
+
 #[derive(Default)]
 pub struct HolderCache {
     /// Maps a file's device and inode to the socket that was bound to it.
     sockets: HashMap<(u64, u64), u32>,
     /// Maps each of those sockets to the first holder that the scan came to, if it came to one.
-    holders: HashMap<u32, Option<OpenSocket>>,
+    holders: HashMap<u32, Option<CachedHolder>>,
 }
 
 impl HolderCache {
-    pub fn add_bound_socket(&mut self, bound: &Bound) {
-        self.sockets.insert((bound.file_device, bound.file_inode.into()), bound.socket);
-        self.holders.insert(bound.socket, None);
+    /// Scans the processes that `uid` may see. What cannot be read is left out.
+    pub fn scan(uid: u32, progress: &dyn Fn()) -> Self {
+        let mut cache = Self::default();
+        let Ok(diag) = Diag::open() else { return cache };
+        let _ = diag.query(None, |bound| {
+            progress();
+            cache.sockets.insert((bound.file_device, bound.file_inode.into()), bound.socket);
+            cache.holders.insert(bound.socket, None);
+        });
+        for pid in all_pids_by_likelihood(&[]) {
+            progress();
+            if process::is_visible_to(pid, uid) {
+                cache.scan_process(pid, progress);
+            }
+        }
+        cache
     }
 
-    /// Does nothing if the socket is not bound to a file, or has a holder already.
-    pub fn add_holder(&mut self, open: OpenSocket) {
-        if let Some(holder) = self.holders.get_mut(&open.socket)
-            && holder.is_none()
-        {
-            *holder = Some(open);
+    fn scan_process(&mut self, pid: u32, progress: &dyn Fn()) {
+        let Some(descriptors) = descriptors_of(pid) else { return };
+        for &fd in descriptors.numbers.iter().rev().take_while(|fd| **fd >= FIRST_DESCRIPTOR) {
+            progress();
+            if let Some(socket) = descriptors.socket_at(fd) {
+                self.add_holder(OpenSocket { socket, pid, thread: descriptors.thread, fd });
+            }
+        }
+    }
+
+    fn add_holder(&mut self, open: OpenSocket) {
+        match self.holders.get_mut(&open.socket) {
+            Some(Some(first)) => first.is_shared = true,
+            Some(unknown) => *unknown = Some(CachedHolder { open, is_shared: false }),
+            // The socket is not bound to a file.
+            None => {}
         }
     }
 
     /// Removes the entry for the socket file with this device and inode, and returns its holder.
-    pub fn take(&mut self, device: u64, inode: u64) -> Option<OpenSocket> {
+    pub fn take(&mut self, device: u64, inode: u64) -> Option<CachedHolder> {
         let socket = self.sockets.remove(&(device, inode))?;
         let holder = self.holders.remove(&socket)?;
         if self.sockets.len() < self.sockets.capacity() / 16 {

@@ -100,6 +100,9 @@ impl Searcher {
                 deliver(index, batch.finish_job(job, None));
                 continue;
             }
+            if job.is_one_of_many {
+                self.holders.fill_cache(job.uid, progress);
+            }
             let wanted = WantedSocket::of(job);
             if let Some(holder) = self.holders.find_cached(&wanted) {
                 deliver(index, batch.finish_job(job, Some(holder)));
@@ -108,8 +111,7 @@ impl Searcher {
                 wanted_sockets.push(wanted);
             }
         }
-        let expects_many = jobs.iter().any(|job| job.is_one_of_many);
-        let holders = self.holders.find(&wanted_sockets, expects_many, progress);
+        let holders = self.holders.find(&wanted_sockets, progress);
         for (index, holder) in waiting_jobs.into_iter().zip(holders) {
             deliver(index, batch.finish_job(&jobs[index], holder));
         }

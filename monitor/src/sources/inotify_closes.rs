@@ -3,9 +3,7 @@
 //! An inotify watch on /proc/PID/fd/N is a watch on the socket itself. It fires when the last
 //! descriptor of that socket is closed, in whichever process, and it needs no privilege.
 
-use std::collections::BTreeMap;
-
-use presenced_core::Holder;
+use presenced_core::{CompactMap, Holder};
 use rustix::{fs::inotify::WatchFlags, time::ClockId};
 
 use super::{Key, News, Report, Source, mailbox::Mailbox};
@@ -17,12 +15,12 @@ use crate::{
 pub struct InotifyCloses {
     queue: InotifyQueue,
     /// For each watch descriptor and each key that uses it, this has the inode of the socket.
-    sockets: BTreeMap<(i32, Key), u32>,
+    sockets: CompactMap<(i32, Key), u32>,
 }
 
 impl InotifyCloses {
     pub fn new(queue: InotifyQueue) -> Self {
-        Self { queue, sockets: BTreeMap::new() }
+        Self { queue, sockets: CompactMap::default() }
     }
 
     /// Watches the holder's socket, and returns the watch descriptor. Returns `None` if the holder's

@@ -1,9 +1,12 @@
 //! A worker's queue of reports. Whichever thread reads a report from the kernel posts it here, and
 //! wakes the worker.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
@@ -15,6 +18,9 @@ pub struct Mailbox {
     /// This lock guards the reports that the worker has not taken yet. No other lock may be taken
     /// while it is held.
     reports: Mutex<Vec<Report>>,
+    /// These keys' processes have been sent a signal that stops or continues them. It is a set, so that it
+    /// cannot grow without end while the worker is stuck. No other lock may be taken under this one either.
+    signalled: Mutex<BTreeSet<Key>>,
     /// This is set when a report may have been lost, so that the worker checks every session.
     overflowed: AtomicBool,
     pub waker: Arc<Waker>,
@@ -23,7 +29,12 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new() -> rustix::io::Result<Self> {
         let waker = Waker::new()?;
-        Ok(Self { reports: Mutex::default(), overflowed: AtomicBool::new(false), waker })
+        Ok(Self {
+            reports: Mutex::default(),
+            signalled: Mutex::default(),
+            overflowed: AtomicBool::new(false),
+            waker,
+        })
     }
 
     /// Adds a report. `awake` is the calling thread's own waker, so that no thread wakes itself.
@@ -42,8 +53,21 @@ impl Mailbox {
         std::mem::take(&mut self.reports.lock())
     }
 
+    /// Notes a signal that stops or continues a process. Unlike a report, that is no evidence of anything.
+    pub fn post_signalled(&self, key: Key, awake: &Waker) {
+        let is_new = self.signalled.lock().insert(key);
+        if is_new {
+            self.waker.wake_unless(awake);
+        }
+    }
+
+    pub fn take_signalled(&self) -> BTreeSet<Key> {
+        std::mem::take(&mut self.signalled.lock())
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.reports.lock().is_empty()
+        let has_reports = !self.reports.lock().is_empty();
+        !has_reports && self.signalled.lock().is_empty()
     }
 
     /// Calls `show` for each report with this key, and leaves them in the mailbox. `show` runs under

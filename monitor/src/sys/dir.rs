@@ -75,8 +75,16 @@ pub struct DirId(u64);
 pub struct DirEntryId(DirId, u64);
 
 impl DirEntryId {
+    pub fn new(dir: DirId, name_hash: u64) -> Self {
+        Self(dir, name_hash)
+    }
+
     pub fn dir(self) -> DirId {
         self.0
+    }
+
+    pub fn name_hash(self) -> u64 {
+        self.1
     }
 }
 

@@ -5,7 +5,7 @@
 //! their threads. One instance watches a registry's directories, and another watches sockets close.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ffi::{OsStr, OsString},
     mem::MaybeUninit,
     os::{
@@ -19,6 +19,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
+use presenced_core::CompactMap;
 use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
     io::Result,
@@ -79,13 +80,13 @@ struct Routes {
     subscribers: BTreeMap<u32, Arc<Subscriber>>,
     last_number: u32,
     /// Each pair is a watch descriptor, and the number of a queue that has that watch.
-    watches: BTreeSet<(i32, u32)>,
+    watches: CompactMap<(i32, u32), ()>,
 }
 
 impl Routes {
     fn subscribers_of(&self, watch: i32) -> impl Iterator<Item = &Subscriber> {
         let pairs = self.watches.range((watch, 0)..=(watch, u32::MAX));
-        pairs.map(|(_, number)| &*self.subscribers[number])
+        pairs.map(|((_, number), ())| &*self.subscribers[number])
     }
 }
 
@@ -176,7 +177,7 @@ impl InotifyQueue {
         let mut removals_before = shared.removals.load(SeqCst);
         let mut watch = add_watch()?;
         loop {
-            shared.routes.lock().watches.insert((watch, self.number));
+            shared.routes.lock().watches.insert((watch, self.number), ());
             let removals_after = shared.removals.load(SeqCst);
             if removals_after == removals_before {
                 return Ok(watch);
@@ -196,7 +197,7 @@ impl InotifyQueue {
     /// Gives up a watch. The kernel keeps it for as long as another queue has it.
     pub fn unwatch(&self, watch: i32) {
         let mut routes = self.shared.routes.lock();
-        let was_ours = routes.watches.remove(&(watch, self.number));
+        let was_ours = routes.watches.remove(&(watch, self.number)).is_some();
         if was_ours && routes.subscribers_of(watch).next().is_none() {
             // This fails if the kernel has dropped the watch already, as it does for a deleted directory.
             let _ = inotify::remove_watch(&self.shared.inotify, watch);
@@ -206,7 +207,7 @@ impl InotifyQueue {
 
     /// Whether this queue has added the watch, and has not given it up.
     pub fn has(&self, watch: i32) -> bool {
-        self.shared.routes.lock().watches.contains(&(watch, self.number))
+        self.shared.routes.lock().watches.get(&(watch, self.number)).is_some()
     }
 
     /// Returns the events that have been copied to this queue, and empties it.
@@ -218,7 +219,7 @@ impl InotifyQueue {
 impl Drop for InotifyQueue {
     fn drop(&mut self) {
         let mut ours = Vec::new();
-        for &(watch, number) in &self.shared.routes.lock().watches {
+        for (&(watch, number), ()) in self.shared.routes.lock().watches.iter() {
             if number == self.number {
                 ours.push(watch);
             }

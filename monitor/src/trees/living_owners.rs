@@ -31,7 +31,7 @@ impl LivingOwners {
             if row.session.state == State::Dead {
                 continue;
             }
-            let proxy_for = row.memory.terms.as_ref().and_then(|terms| terms.proxy_for);
+            let proxy_for = row.memory.terms().and_then(|terms| terms.proxy_for);
             let uid = proxy_for.unwrap_or(row.session.uid);
             let own = row.memory.owner.as_ref().filter(|owner| !owner.foreign);
             owners.known.extend(own.map(|owner| owner.process));

@@ -30,6 +30,7 @@ use std::{
     time::Duration,
 };
 
+use arcstr::ArcStr;
 use parking_lot::{Condvar, Mutex};
 use presenced_api::View;
 use presenced_core::{Generation, Lineage, Process, Tree, TreeTerms};
@@ -99,8 +100,8 @@ struct SurveyRequest {
 
 #[derive(Clone)]
 struct SessionName {
-    registry: Arc<str>,
-    id: Arc<str>,
+    registry: ArcStr,
+    id: ArcStr,
     uid: u32,
 }
 
@@ -115,7 +116,7 @@ impl SessionName {
 struct Published {
     members: BTreeMap<Process, Lineage>,
     /// The number of orphans, by user and by registry.
-    orphans: BTreeMap<(u32, Arc<str>), u64>,
+    orphans: BTreeMap<(u32, ArcStr), u64>,
 }
 
 /// Only `to_restore` is held while other locks are taken.

@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use arcstr::ArcStr;
 use parking_lot::{Condvar, Mutex};
 use presenced_api::{Envelope, Event, Header, View, text::parse_own_json};
 use presenced_core::{Generation, StoredForest};
@@ -43,7 +44,7 @@ struct Heading {
     boot_id: String,
     pid_namespace: u64,
     boottime_offset_ns: i64,
-    log_id: Option<Arc<str>>,
+    log_id: Option<ArcStr>,
 }
 
 #[derive(Clone)]
@@ -66,7 +67,7 @@ struct Latest {
 }
 
 impl TreeStore {
-    pub fn new(state_dir: Option<&Path>, log_id: Option<Arc<str>>) -> Self {
+    pub fn new(state_dir: Option<&Path>, log_id: Option<ArcStr>) -> Self {
         let heading = Heading {
             v: FORMAT,
             boot_id: HOST.boot_id.clone(),

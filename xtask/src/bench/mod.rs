@@ -32,7 +32,7 @@ pub struct Args {
     /// Run only these parts [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Kills for each peer with no extra memory, and under each load. Each larger size gets a tenth as many
+    /// Kills for each peer with no extra memory, and under each load. Each larger size gets a third as many
     #[arg(long, default_value_t = 200)]
     samples: usize,
     /// The largest extra memory of a dying process, in MiB
@@ -128,7 +128,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         let curves = delay::by_memory(
             &binary,
             baseline.as_deref(),
-            args.samples.div_ceil(10),
+            args.samples.div_ceil(3),
             args.memory,
             &mut scores,
         )?;

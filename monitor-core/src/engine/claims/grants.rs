@@ -10,12 +10,12 @@ use super::types::{ClaimRequest, Claimant};
 use crate::{
     Action, Added, Query, Reply, RequestId, Session, SessionInfo, SessionKey, Withdrawal,
     engine::{
-        deadlines::Timer,
         queries::Waiter,
         requests::{Context, Next},
         scheduler::Scheduler,
         step::{Step, WhenToCheck},
         table::SessionTable,
+        timer::Timer,
     },
     session::SessionInput,
 };

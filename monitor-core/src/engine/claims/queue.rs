@@ -10,7 +10,6 @@
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     vec,
     vec::Vec,
 };
@@ -18,6 +17,8 @@ use core::{
     cell::LazyCell,
     ops::Bound::{Excluded, Unbounded},
 };
+
+use arcstr::ArcStr;
 
 use super::{
     paths::{ids_above, prefix_below},
@@ -29,11 +30,11 @@ use crate::{Process, SessionKey};
 type ClaimantId = (Process, Option<u64>);
 
 /// The holders' keys, or the waiters' places, by the id of their claim. No set is empty.
-type ById = BTreeMap<Arc<str>, BTreeSet<u64>>;
+type ById = BTreeMap<ArcStr, BTreeSet<u64>>;
 
 #[derive(Clone, Debug)]
 pub struct ClaimHolder {
-    pub id: Arc<str>,
+    pub id: ArcStr,
     pub exclusion: Exclusion,
     pub slot: u16,
     /// The process that took the claim, unless that is known to have exited or is out of sight.
@@ -63,7 +64,7 @@ pub struct ClaimQueue {
     waiters_by_id: ById,
     waiters_by_claimant: BTreeSet<(ClaimantId, Place)>,
     /// The ids whose waiters' turn may have come since `take_ready` was last called.
-    changed: BTreeSet<Arc<str>>,
+    changed: BTreeSet<ArcStr>,
 }
 
 impl ClaimQueue {
@@ -322,7 +323,7 @@ fn overlapping<'a>(
     map: &'a ById,
     id: &str,
     is_path: bool,
-) -> impl Iterator<Item = (&'a Arc<str>, &'a BTreeSet<u64>)> + use<'a> {
+) -> impl Iterator<Item = (&'a ArcStr, &'a BTreeSet<u64>)> + use<'a> {
     let mut found = Vec::from_iter(map.get_key_value(id));
     let mut below = None;
     if is_path && !map.is_empty() {

@@ -1,8 +1,8 @@
 //! The types in which the engine and its driver speak of claims.
 
-use alloc::sync::Arc;
 use core::time::Duration;
 
+use arcstr::ArcStr;
 use serde::{Deserialize, Serialize};
 
 use crate::{FilePath, InheritedSocket, Process, SessionKey};
@@ -46,7 +46,7 @@ pub enum ClaimWait {
 
 #[derive(Clone, Debug)]
 pub struct ClaimRequest {
-    pub id: Arc<str>,
+    pub id: ArcStr,
     pub exclusion: Exclusion,
     pub wait: ClaimWait,
     pub endpoint: Option<FilePath>,
@@ -71,7 +71,7 @@ pub struct Claimant {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClaimWaiter {
     pub place: Place,
-    pub id: Arc<str>,
+    pub id: ArcStr,
     pub exclusion: Exclusion,
     /// The process that is to hold the claim.
     pub process: Process,

@@ -4,11 +4,11 @@ use super::{config, session, take_actions};
 use crate::{
     CarryOver, Config, Identity, Kind, Notice, Role, SessionInfo,
     engine::{
-        deadlines::Timer,
         discovery::{Context, Discovery, NewSession},
         queue::Job,
         scheduler::Scheduler,
         table::SessionTable,
+        timer::Timer,
     },
     test_support::path,
 };

@@ -3,10 +3,10 @@
 use alloc::{format, string::String, vec::Vec};
 
 use crate::{
-    Role,
+    Deadlines, Role,
     engine::{
-        deadlines::{Deadlines, Timer},
         queue::{Job, JobQueue},
+        timer::Timer,
     },
     test_support::{at_ms, path},
 };

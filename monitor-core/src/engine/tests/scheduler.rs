@@ -6,11 +6,11 @@ use super::take_actions;
 use crate::{
     Query, Role,
     engine::{
-        deadlines::Timer,
         queries::{SharedQuery, Waiter},
         queue::Job,
         scheduler::Scheduler,
         step::Step,
+        timer::Timer,
     },
     test_support::{at_ms, ms, path},
 };

@@ -6,9 +6,9 @@ use super::{config, take_actions};
 use crate::{
     Role,
     engine::{
-        deadlines::Timer,
         scheduler::Scheduler,
         skipped::{Quota, SkippedFiles},
+        timer::Timer,
     },
     queue_limit,
     test_support::{at_ms, path},

@@ -3,6 +3,7 @@
 //! `scene.rs` explains how to read them, and `world.rs` has the pretend host that they run on.
 
 mod closing;
+mod first_sight;
 mod handover;
 mod in_use;
 mod inherited;

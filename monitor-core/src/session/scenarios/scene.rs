@@ -56,6 +56,7 @@ pub struct Scene {
 
 enum Todo {
     Observe,
+    Confirm,
     Give(SessionInput),
 }
 
@@ -299,6 +300,9 @@ impl Scene {
                 let seen = Box::new(self.session.observe(&mut self.world, &RulesBySuffix));
                 Some(if is_reap { SessionInput::Reap(seen) } else { SessionInput::Observed(seen) })
             }
+            Some(Todo::Confirm) => {
+                Some(SessionInput::Confirmed(self.session.confirm(false, &mut self.world)))
+            }
             None if self.is_slow => None,
             None => self.pending.pop_front(),
         }
@@ -309,6 +313,7 @@ impl Scene {
         use SessionAction as A;
         match action {
             A::Observe => todo.push_back(Todo::Observe),
+            A::Confirm => todo.push_back(Todo::Confirm),
             A::Reconfigure => {
                 todo.push_back(Todo::Give(SessionInput::Configure(self.policy.clone().into())));
             }

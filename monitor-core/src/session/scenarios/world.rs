@@ -72,6 +72,8 @@ pub struct World {
     /// Another session has the same endpoint.
     pub guarded: bool,
     pub tick: u64,
+    /// The eBPF lock probe works, and nobody has ever locked the record.
+    pub is_never_locked: bool,
 
     // Searches of /proc find these.
     pub candidates: Vec<Candidate>,
@@ -90,6 +92,7 @@ pub struct World {
     pub removals: VecDeque<Removal>,
 
     // These record how the session has used the observer.
+    pub record_readings: u32,
     pub process_checks: u32,
     pub directory_listings: u32,
     pub settled: Option<SocketId>,
@@ -115,6 +118,7 @@ impl World {
             remote: false,
             guarded: false,
             tick: 1000,
+            is_never_locked: false,
             candidates: vec![candidate(OWNER)],
             env_matches: vec![env_match(OWNER)],
             gap: None,
@@ -126,6 +130,7 @@ impl World {
             usage: Usage::Unused,
             openers: Openers::Nobody,
             removals: VecDeque::new(),
+            record_readings: 0,
             process_checks: 0,
             directory_listings: 0,
             settled: None,
@@ -174,6 +179,7 @@ impl World {
 
 impl Observer for World {
     fn record(&mut self, parsed: Option<FileVersion>) -> Reading {
+        self.record_readings += 1;
         if let Some(reading) = &self.reading {
             reading.clone()
         } else if parsed == Some(self.version) {
@@ -181,6 +187,10 @@ impl Observer for World {
         } else {
             self.file(Content::Parsed(self.info.clone()))
         }
+    }
+
+    fn is_record_never_locked(&mut self) -> bool {
+        self.is_never_locked
     }
 
     fn process(&mut self, process: Process) -> Liveness {

@@ -13,8 +13,9 @@ mod claims;
 mod events;
 mod removals;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
+use arcstr::ArcStr;
 use presenced_core::{
     Doubt, FilePath, KeepReason, Moment, NamedHost, ReapRefusal, Reply, Request, RequestId,
 };
@@ -101,7 +102,7 @@ pub struct Notes {
     /// When the monitor last had no news to read and no work to do.
     last_idle: Tick,
     /// The ids that an operator is waiting to have reaped.
-    reap_orders: Vec<(RequestId, Arc<str>)>,
+    reap_orders: Vec<(RequestId, ArcStr)>,
     /// Those orders that were given while calls could fail, so that any session might be in doubt.
     hasty_orders: Vec<RequestId>,
     /// The programs whose record was taken away while such an order stood.

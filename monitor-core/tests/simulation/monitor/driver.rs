@@ -103,7 +103,16 @@ impl Driver {
                     world.kernel.files.at(&file.path).map(|it| world.kernel.files[it].author);
                 Outcome::Identified(file.path, file.role, identity)
             }
-            Action::Observe(key) => self.observe(key, shared, world),
+            Action::Observe(key) => {
+                self.close_files(world);
+                let (engine, mut observer) = self.observer(key, shared, world);
+                let seen = Box::new(engine.observe(key, &mut observer).unwrap());
+                Outcome::Observed { key, seen, neighbours: observer.neighbours }
+            }
+            Action::Confirm(key) => {
+                let (engine, mut observer) = self.observer(key, shared, world);
+                Outcome::Confirmed(key, engine.confirm(key, false, &mut observer))
+            }
             Action::QuickCheck(checks) => {
                 let mut unconfirmed = Vec::new();
                 for check in checks {
@@ -321,9 +330,13 @@ impl Driver {
         }
     }
 
-    fn observe(&mut self, key: SessionKey, shared: &mut Shared, world: &mut World) -> Outcome {
-        self.close_files(world);
-        let mut observer = SessionObserver {
+    fn observer<'a>(
+        &'a mut self,
+        key: SessionKey,
+        shared: &'a mut Shared,
+        world: &'a mut World,
+    ) -> (&'a Engine, SessionObserver<'a>) {
+        let observer = SessionObserver {
             key,
             session: self.engine.session(key).expect("the session to be observed exists"),
             details: self.sessions.get_mut(&key).expect("the session has been added"),
@@ -335,8 +348,7 @@ impl Driver {
             found_directory: false,
             socket_uid: None,
         };
-        let seen = Box::new(self.engine.observe(key, &mut observer).unwrap());
-        Outcome::Observed { key, seen, neighbours: observer.neighbours }
+        (&self.engine, observer)
     }
 
     fn announce(

@@ -14,7 +14,7 @@ use super::{
     driver::Details,
     inspect::{self, OpenFiles},
 };
-use crate::world::{CHECK_FAILED, Call, FileId, INIT, State, World, paths};
+use crate::world::{Access, CHECK_FAILED, Call, FileId, INIT, State, World, paths};
 
 pub struct SessionObserver<'a> {
     pub key: SessionKey,
@@ -79,6 +79,12 @@ impl Observer for SessionObserver<'_> {
         };
         let age = self.world.now.since(file.written);
         Reading::File { version: file.version, inode: file.inode, age, content }
+    }
+
+    /// The real probe says so less often, because the kernel remembers a lock that has been released.
+    fn is_record_never_locked(&mut self) -> bool {
+        let Some(record) = self.details.record else { return false };
+        self.world.conditions.has_lock_probe && !self.world.kernel.files[record].has(Access::Lock)
     }
 
     fn process(&mut self, process: Process) -> Liveness {

@@ -36,3 +36,16 @@ fn a_companion_of_two_records_goes_with_the_last() {
     host.run_for(AFTER_THE_HOLD);
     assert!(host.files().is_empty());
 }
+
+#[test]
+fn a_stop_just_after_a_death_leaves_no_companion() {
+    let mut host = Host::new(Registry::new(Format::Records));
+    let create = Step::Create(path("/run/a.lock"), FileType::Plain);
+    let owner = host.start(Description::new("a.json"), &[create, Step::Publish]);
+    host.settle();
+
+    host.perform(owner, &[Step::Exit]);
+    host.step_until("Remove");
+    host.stop();
+    assert!(host.files().is_empty(), "{:?}", host.files());
+}

@@ -74,6 +74,8 @@ pub struct Conditions {
     pub lacks_leases: bool,
     /// The programs lock their records.
     pub has_lock_files: bool,
+    /// The eBPF lock probe works.
+    pub has_lock_probe: bool,
     /// The kernel's reports can be lost or repeated, and the directory watcher's queue can
     /// overflow.
     pub loses_news: bool,

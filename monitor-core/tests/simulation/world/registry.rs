@@ -9,6 +9,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use presenced_core::{Config, FilePath, Policy, Role, Rules, SessionInfo};
 
 use super::paths;
@@ -124,7 +125,7 @@ impl Rules for Registry {
         paths::before_hiding(path)
     }
 
-    fn id_of_socket(&self, path: &[u8]) -> Arc<str> {
+    fn id_of_socket(&self, path: &[u8]) -> ArcStr {
         paths::text(paths::file_name(paths::parent(path))).into()
     }
 

@@ -4,9 +4,8 @@
 //! A watch stays in the table until its owner removes it, even after the close has been reported.
 //! Removing the last watch of a socket always deletes it from the map, so no entry is left behind.
 
-use std::collections::BTreeSet;
-
 use aya::maps::{HashMap, MapData};
+use presenced_core::CompactMap;
 use presenced_ebpf::Released;
 
 use super::subscribers::{Subscribers, WatchId};
@@ -32,12 +31,12 @@ impl Watch {
 
 pub struct CloseWatches {
     sockets_map: HashMap<MapData, u32, u32>,
-    watches: BTreeSet<Watch>,
+    watches: CompactMap<Watch, ()>,
 }
 
 impl CloseWatches {
     pub fn new(sockets_map: HashMap<MapData, u32, u32>) -> Self {
-        Self { sockets_map, watches: BTreeSet::new() }
+        Self { sockets_map, watches: CompactMap::default() }
     }
 
     /// Returns false if the kernel refused.
@@ -45,7 +44,7 @@ impl CloseWatches {
         if !self.is_watched(socket) && self.sockets_map.insert(socket, 0, 0).is_err() {
             return false;
         }
-        self.watches.insert(Watch { socket, watcher: id.watcher, key: id.key });
+        self.watches.insert(Watch { socket, watcher: id.watcher, key: id.key }, ());
         true
     }
 
@@ -58,8 +57,12 @@ impl CloseWatches {
     }
 
     pub fn remove_all_of(&mut self, watcher: u32) {
-        let its_watches: Vec<Watch> =
-            self.watches.iter().filter(|watch| watch.watcher == watcher).copied().collect();
+        let its_watches: Vec<Watch> = self
+            .watches
+            .iter()
+            .map(|(watch, ())| *watch)
+            .filter(|it| it.watcher == watcher)
+            .collect();
         for watch in its_watches {
             self.remove(watch.id(), watch.socket);
         }
@@ -80,7 +83,7 @@ impl CloseWatches {
     fn watches_of(&self, socket: u32) -> impl Iterator<Item = &Watch> {
         let first = Watch { socket, watcher: 0, key: 0 };
         let last = Watch { socket, watcher: u32::MAX, key: Key::MAX };
-        self.watches.range(first..=last)
+        self.watches.range(first..=last).map(|(watch, ())| watch)
     }
 
     /// Counts the entries in the kernel map and in the table.

@@ -5,18 +5,24 @@
 //! after the exit has been reported. Removing the last watch of a pid always deletes the pid from the
 //! maps, so no entry is left behind, whichever way a watch and an exit have raced.
 
-use std::{collections::BTreeMap, io::ErrorKind, ops::RangeInclusive, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    ops::RangeInclusive,
+    sync::{Arc, OnceLock},
+};
 
 use aya::maps::{HashMap, MapData, MapError};
-use presenced_core::Process;
+use parking_lot::Mutex;
+use presenced_core::{CompactMap, Process};
 use presenced_ebpf::{
     Exited, HeldSocket, HeldSockets, ProcessKey, SOCKET_SLOTS, SignalHistory, SignalOrigin,
-    SignalOrigins,
+    SignalOrigins, Signalled,
 };
 use zerocopy::transmute;
 
 use super::{
-    key_of, process_of,
+    key_of, process_of, process_with,
     subscribers::{Subscribers, WatchId},
 };
 use crate::{
@@ -69,16 +75,33 @@ pub type OriginsMap = HashMap<MapData, ProcessKey, [u8; size_of::<SignalOrigins>
 /// All that the probes know of one exit.
 pub struct ExitReport {
     pub exited: Exited,
-    /// The last of each signal that the process has had, if the kernel had the memory to note it.
-    pub signals: Vec<SignalOrigin>,
+    /// This is read when it is first needed, so that the record's removal does not wait for it.
+    signals: OnceLock<Vec<SignalOrigin>>,
+    origins_map: Arc<Mutex<OriginsMap>>,
+}
+
+impl ExitReport {
+    /// Returns the last of each signal that the process has had, if the kernel had the memory to note it.
+    pub fn signals(&self) -> &[SignalOrigin] {
+        self.signals.get_or_init(|| {
+            if self.exited.was_signalled == 0 {
+                return Vec::new();
+            }
+            let key = key_of(process_of(&self.exited));
+            let Ok(origins) = self.origins_map.lock().get(&key, 0) else { return Vec::new() };
+            let origins: SignalOrigins = transmute!(origins);
+            origins.into_iter().filter(|origin| origin.sender.signal != 0).collect()
+        })
+    }
 }
 
 pub struct ExitWatches {
     processes_map: ProcessesMap,
     held_sockets_map: HeldSocketsMap,
-    origins_map: OriginsMap,
+    /// No other lock is taken while this one is held.
+    origins_map: Arc<Mutex<OriginsMap>>,
     /// The value is the socket that the watching session wants examined at the exit.
-    watches: BTreeMap<Watch, HeldSocket>,
+    watches: CompactMap<Watch, HeldSocket>,
     /// The kernel reports an exit only once. The report is kept while the process has any watch, so
     /// that a watch that is added just after the exit gets it too.
     reported: BTreeMap<Process, Arc<ExitReport>>,
@@ -93,8 +116,8 @@ impl ExitWatches {
         Self {
             processes_map,
             held_sockets_map,
-            origins_map,
-            watches: BTreeMap::new(),
+            origins_map: Arc::new(Mutex::new(origins_map)),
+            watches: CompactMap::default(),
             reported: BTreeMap::new(),
         }
     }
@@ -132,14 +155,21 @@ impl ExitWatches {
             self.write_held_sockets(process.pid);
         }
         if !self.has_any(Watch::all_of_process(process)) {
-            self.reported.remove(&process);
-            let _ = self.origins_map.remove(&key_of(process));
+            // A worker may still have the report, so its signals are read before they are deleted.
+            if let Some(report) = self.reported.remove(&process) {
+                report.signals();
+            }
+            let _ = self.origins_map.lock().remove(&key_of(process));
         }
     }
 
     pub fn remove_all_of(&mut self, watcher: u32) {
-        let its_watches: Vec<Watch> =
-            self.watches.keys().filter(|watch| watch.watcher == watcher).copied().collect();
+        let its_watches: Vec<Watch> = self
+            .watches
+            .iter()
+            .map(|(watch, _)| *watch)
+            .filter(|it| it.watcher == watcher)
+            .collect();
         for watch in its_watches {
             self.remove(watch.id(), Process { pid: watch.pid, start: watch.start });
         }
@@ -153,18 +183,20 @@ impl ExitWatches {
         if self.reported.contains_key(&process) || !self.has_any(Watch::all_of_process(process)) {
             return;
         }
-        let mut signals = Vec::new();
-        if exited.was_signalled != 0
-            && let Ok(origins) = self.origins_map.get(&key_of(process), 0)
-        {
-            let origins: SignalOrigins = transmute!(origins);
-            signals.extend(origins.into_iter().filter(|origin| origin.sender.signal != 0));
-        }
-        let exited = Arc::new(ExitReport { exited, signals });
+        let origins_map = self.origins_map.clone();
+        let exited = Arc::new(ExitReport { exited, signals: OnceLock::new(), origins_map });
         for (watch, _) in self.watches.range(Watch::all_of_process(process)) {
             post(&exited, watch.id(), subscribers, awake);
         }
         self.reported.insert(process, exited);
+    }
+
+    /// Posts the signal probe's report to everyone who watches that process.
+    pub fn deliver_signal(&self, signalled: Signalled, subscribers: &Subscribers, awake: &Waker) {
+        let Some(process) = process_with(signalled.process) else { return };
+        for (watch, _) in self.watches.range(Watch::all_of_process(process)) {
+            subscribers.post_signalled(watch.id(), awake);
+        }
     }
 
     fn has_any(&self, range: RangeInclusive<Watch>) -> bool {
@@ -199,7 +231,7 @@ impl ExitWatches {
     pub fn entry_count(&self) -> usize {
         let in_kernel = self.processes_map.keys().count()
             + self.held_sockets_map.keys().count()
-            + self.origins_map.keys().count();
+            + self.origins_map.lock().keys().count();
         in_kernel + self.watches.len() + self.reported.len()
     }
 }

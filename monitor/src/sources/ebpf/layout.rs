@@ -48,6 +48,7 @@ pub fn find(btf: &[u8]) -> Result<Layout> {
         file_refs_sole,
         inode_ino: offset("inode", "i_ino")?,
         inode_sb: offset("inode", "i_sb")?,
+        inode_flctx: offset("inode", "i_flctx")?,
         sb_magic: offset("super_block", "s_magic")?,
         socket_inode: offset("socket_alloc", "vfs_inode")?
             .checked_sub(offset("socket_alloc", "socket")?)

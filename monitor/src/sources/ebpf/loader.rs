@@ -9,10 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{Map, RingBuf},
-    programs::{BtfTracePoint, Program, ProgramError},
+    programs::{BtfTracePoint, Program, ProgramError, RawTracePoint},
 };
 use aya_log::EbpfLogger;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use presenced_ebpf::{Clock, OBJECT};
 use rustix::thread::CapabilitySet;
 use zerocopy::IntoBytes;
@@ -23,7 +23,7 @@ use super::{
     drops::{DropCounters, SpilledExits, open_fdinfo},
     exits::ExitWatches,
     forks::ForkProbe,
-    layout,
+    layout, locks,
     names::NameProbe,
     subscribers::Subscribers,
 };
@@ -107,7 +107,20 @@ impl Loader {
             Ok(_) => self.has_name_probes = true,
             Err(error) => missing.push(format!("`processes` are found by polling: {error}")),
         }
+        if let Err(error) = self.load_lock_probe() {
+            missing.push(format!("a new session waits for /proc/locks: {error}"));
+        }
         Ok(missing.join("; "))
+    }
+
+    fn load_lock_probe(&mut self) -> Result<()> {
+        let program = self.ebpf.program_mut(locks::PROGRAM);
+        let probe: &mut RawTracePoint =
+            program.context("the object has no lock probe")?.try_into()?;
+        if let Err(error) = probe.load() {
+            bail!("the kernel refused raw_tp: {}", describe(error));
+        }
+        Ok(())
     }
 
     /// Loads two programs, each for its tracepoint, and returns their fdinfo files.
@@ -195,7 +208,7 @@ impl Loader {
                 exits,
                 closes,
             }),
-            programs: Mutex::new(self.ebpf),
+            programs: RwLock::new(self.ebpf),
         })
     }
 

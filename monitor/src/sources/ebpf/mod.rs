@@ -11,13 +11,14 @@ mod exits;
 mod forks;
 mod layout;
 mod loader;
+mod locks;
 mod names;
 mod subscribers;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    os::fd::OwnedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -34,9 +35,9 @@ pub use exits::ExitReport;
 pub use forks::{ForkProbe, LineageReader};
 pub use loader::Loader;
 pub use names::NameProbe;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use presenced_core::Process;
-use presenced_ebpf::{Exited, HeldSocket, PID_BITS, ProcessKey, Released};
+use presenced_ebpf::{Exited, HeldSocket, PID_BITS, ProcessKey, Released, Signalled};
 pub use subscribers::WatchId;
 use zerocopy::FromBytes;
 
@@ -90,13 +91,13 @@ pub struct Probes {
     losses: AtomicU64,
     skipped_runs: AtomicU64,
     /// This lock guards the reading of both ring buffers, and keeps the tables of watches in step
-    /// with the kernel's maps. While it is held, only a `Mailbox`'s lock may be taken, and the
-    /// logger's in `flush_log`.
+    /// with the kernel's maps. While it is held, only a `Mailbox`'s locks may be taken, that of
+    /// the map of signals' origins, and the logger's in `flush_log`.
     state: Mutex<State>,
     /// These two are here until they are attached. No other lock is taken under any of these three.
     forks: Mutex<Option<ForkProbe>>,
     names: Mutex<Option<NameProbe>>,
-    programs: Mutex<Ebpf>,
+    programs: RwLock<Ebpf>,
 }
 
 struct State {
@@ -126,12 +127,17 @@ impl Probes {
 
     /// Attaching a program that is loaded needs no capability.
     fn attach(&self, names: [&str; 2]) -> Result<()> {
-        let mut programs = self.programs.lock();
+        let mut programs = self.programs.write();
         for name in names {
             let attached = loader::tracepoint(&mut programs, name)?.attach();
             attached.with_context(|| format!("attaching the probe `{name}`"))?;
         }
         Ok(())
+    }
+
+    /// Whether it is certain that nobody has locked this open file. False proves nothing.
+    pub fn is_never_locked(&self, file: BorrowedFd) -> bool {
+        locks::is_never_locked(&self.programs.read(), file)
     }
 
     /// Registers a watcher's mailbox, and returns the number to use in its [`WatchId`]s.
@@ -185,8 +191,10 @@ impl Probes {
                 state.exits.deliver(exited, &state.subscribers, awake);
             } else if let Ok(released) = Released::read_from_bytes(&message) {
                 state.closes.deliver(released, &state.subscribers, awake);
+            } else if let Ok(signalled) = Signalled::read_from_bytes(&message) {
+                state.exits.deliver_signal(signalled, &state.subscribers, awake);
             } else {
-                // The probes send a message of a third size after a report that did not fit.
+                // The probes send a message of yet another size after a report that did not fit.
                 was_told_of_overflow = true;
             }
         }

@@ -41,6 +41,12 @@ impl Subscribers {
         }
     }
 
+    pub fn post_signalled(&self, to: WatchId, awake: &Waker) {
+        if let Some(mailbox) = self.mailboxes.get(&to.watcher) {
+            mailbox.post_signalled(to.key, awake);
+        }
+    }
+
     /// Tells every worker that a report may have been lost, so that it checks all of its sessions.
     pub fn tell_all_of_loss(&self) {
         for mailbox in self.mailboxes.values() {

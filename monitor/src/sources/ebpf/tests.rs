@@ -1,20 +1,28 @@
-//! Tests that the kernel's maps empty again, and that skipped probes are noticed. They load the real
-//! probes, so they need root.
+//! Tests that the kernel's maps empty again, that skipped probes are noticed, and what the signal probe
+//! and the lock probe say. They load the real probes, so they need root.
 
 use std::{
-    os::unix::{fs::FileExt, net::UnixDatagram},
+    fs::File,
+    os::{
+        fd::AsFd,
+        unix::{fs::FileExt, net::UnixDatagram},
+    },
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use presenced_core::{Descriptor, Holder, Process};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use rustix::{
+    fs::{FlockOperation, fcntl_lock, flock},
+    process::{Pid, Signal, kill_process},
+    thread::{CpuSet, sched_getcpu, sched_setaffinity},
+};
 
 use super::{Probes, WatchId, drops::recursion_misses};
 use crate::{
     evidence::{is_at_least, process::Stat},
     sources::{
-        Source,
+        News, Source,
         testing::{self, Fixture, Victim, say_skipped},
     },
     sys::{identity, waker::Waker},
@@ -169,4 +177,45 @@ fn a_probe_that_the_kernel_really_skips_is_noticed() {
     probes(&fixture).check_for_drops(&Waker::new().unwrap());
     assert!(fixture.mailbox.take_overflowed());
     assert!(probes(&fixture).skipped_runs() > 0);
+}
+
+#[test]
+fn a_stop_is_reported_but_is_no_report_of_an_exit() {
+    let Some(mut fixture) = Fixture::start(&[Source::EbpfExit]) else { return };
+    let victim = Victim::spawn();
+    let _watches = fixture.watcher.watch(1, Some(victim.process), None);
+    let pid = Pid::from_raw(victim.process.pid as i32).unwrap();
+    kill_process(pid, Signal::WINCH).unwrap();
+    assert!(fixture.reports().is_empty() && fixture.mailbox.take_signalled().is_empty());
+    kill_process(pid, Signal::STOP).unwrap();
+    assert!(fixture.reports().is_empty());
+    assert_eq!(Vec::from_iter(fixture.mailbox.take_signalled()), [1]);
+}
+
+#[test]
+fn the_lock_probe_vouches_only_for_a_file_that_nobody_has_locked() {
+    let Some(fixture) = Fixture::start(&[Source::EbpfExit]) else { return };
+    let lockers: [fn(&File); 2] = [
+        |file| flock(file, FlockOperation::LockShared).unwrap(),
+        |file| fcntl_lock(file, FlockOperation::LockExclusive).unwrap(),
+    ];
+    for lock in lockers {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let opened_by_monitor = File::open(file.path()).unwrap();
+        assert!(probes(&fixture).is_never_locked(opened_by_monitor.as_fd()));
+        lock(file.as_file());
+        assert!(!probes(&fixture).is_never_locked(opened_by_monitor.as_fd()));
+    }
+}
+
+#[test]
+fn a_report_keeps_its_signals_when_its_watch_is_removed() {
+    let Some(mut fixture) = Fixture::start(&[Source::EbpfExit]) else { return };
+    let mut victim = Victim::spawn();
+    let watches = fixture.watcher.watch(1, Some(victim.process), None);
+    victim.kill();
+    let News::Exit(report) = fixture.reports().remove(0).news else { panic!("that is no exit") };
+    fixture.watcher.unwatch(1, watches);
+    let senders = Vec::from_iter(report.signals().iter().map(|origin| origin.sender.pid));
+    assert_eq!(senders, [std::process::id()]);
 }

@@ -72,6 +72,11 @@ impl Watches {
         self.close.is_some()
     }
 
+    /// Whether the socket was also found open after its watch was set, so that no close came before that.
+    pub fn cannot_miss_close(&self) -> bool {
+        matches!(self.close, Some(CloseWatch::Inotify { .. }))
+    }
+
     /// Returns the sources that watch the owner and the socket.
     pub fn sources(&self) -> Vec<Source> {
         let mut sources = Vec::new();

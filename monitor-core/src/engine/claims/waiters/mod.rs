@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Action, Liveness, Process, RequestId,
-    engine::{deadlines::Timer, queue::Job, scheduler::Scheduler, step::Step},
+    engine::{queue::Job, scheduler::Scheduler, step::Step, timer::Timer},
 };
 
 /// A stored waiter keeps its place for this long after a restart of the monitor.

@@ -1,37 +1,21 @@
-//! The engine's timers.
+//! A set of timers, each of which has one deadline.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 
-use super::{holds::HoldId, leftovers::LeftoverId};
-use crate::{FilePath, Moment, Place, Role, SessionKey};
+use crate::Moment;
 
-/// What to do when a deadline comes. Each timer has at most one deadline.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
-    /// Check this session again.
-    Session(SessionKey),
-    /// Look at this file, which is no session yet.
-    File(FilePath, Role),
-    Hold(HoldId),
-    Leftover(LeftoverId),
-    /// See whether the owner of this ended session has exited.
-    ExitWait(SessionKey),
-    /// This waiter for a claim has timed out, or has not asked again in time.
-    WaiterDeadline(Place),
-    /// See whether this waiter's process still runs.
-    WaiterCheck(Place),
-    PeriodicCheck,
-    /// Try again to read the files that were skipped.
-    SkippedFiles,
-}
-
-#[derive(Default)]
-pub(super) struct Deadlines {
+pub struct Deadlines<Timer> {
     by_timer: BTreeMap<Timer, Moment>,
     by_time: BTreeSet<(Moment, Timer)>,
 }
 
-impl Deadlines {
+impl<Timer> Default for Deadlines<Timer> {
+    fn default() -> Self {
+        Self { by_timer: BTreeMap::new(), by_time: BTreeSet::new() }
+    }
+}
+
+impl<Timer: Clone + Ord> Deadlines<Timer> {
     /// Replaces any earlier deadline of the same timer.
     pub fn set(&mut self, timer: Timer, due: Moment) {
         if let Some(earlier) = self.by_timer.insert(timer.clone(), due) {
@@ -63,7 +47,7 @@ impl Deadlines {
         Some(timer)
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.by_timer.len()
     }
 }
