@@ -44,13 +44,20 @@ fn is_removal(flags: ReadFlags) -> bool {
     flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM)
 }
 
-/// Of equal events, only the last is kept. That is enough, since a file is examined as it is now.
-fn without_duplicates(events: &[Notification]) -> Vec<&Notification> {
+/// A file is examined as it is now. So of equal events only the last is needed, and none is needed that
+/// came before the deletion of the same name. `MOVED_FROM` does not count as one, because it is also the
+/// last event of a name that has been exchanged with another.
+fn without_outdated(events: &[Notification]) -> Vec<&Notification> {
     let mut seen = HashSet::new();
+    let mut deleted = HashSet::new();
     let mut kept = Vec::new();
     for event in events.iter().rev() {
-        if seen.insert((event.watch, event.flags, &event.name)) {
+        let name = (event.watch, &event.name);
+        if !deleted.contains(&name) && seen.insert((name, event.flags)) {
             kept.push(event);
+        }
+        if event.flags.contains(ReadFlags::DELETE) {
+            deleted.insert(name);
         }
     }
     kept.reverse();
@@ -62,7 +69,7 @@ impl DirTree {
     /// gone, and the caller must start a scan that lists them all.
     pub fn read_events(&mut self) -> bool {
         let received = self.directories.inotify.take();
-        let events = without_duplicates(&received.events);
+        let events = without_outdated(&received.events);
         for events_of_watch in events.chunk_by(|a, b| a.watch == b.watch) {
             for path in self.directories.watched_by(events_of_watch[0].watch) {
                 let parent = Parent { path, opened: OnceCell::new() };
@@ -177,5 +184,38 @@ impl DirTree {
             self.queue.push(ReadTask::new(path.clone(), glob, directory.uid, batch));
         }
         self.remove_subtree(path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_names_last_deletion_and_what_follows_it_are_kept() {
+        let event = |name: &str, flags| Notification { watch: 1, flags, name: name.into() };
+        let events = [
+            event("a", ReadFlags::CREATE),
+            event("b", ReadFlags::ATTRIB),
+            event("a", ReadFlags::DELETE),
+            event("a", ReadFlags::CREATE),
+            event("b", ReadFlags::ATTRIB),
+        ];
+        let kept = without_outdated(&events);
+        let kept = Vec::from_iter(kept.iter().map(|it| (it.name.to_str().unwrap(), it.flags)));
+        assert_eq!(
+            kept,
+            [("a", ReadFlags::DELETE), ("a", ReadFlags::CREATE), ("b", ReadFlags::ATTRIB)]
+        );
+    }
+
+    #[test]
+    fn a_name_that_is_exchanged_keeps_the_event_of_its_new_file() {
+        let events = [ReadFlags::MOVED_TO, ReadFlags::MOVED_FROM].map(|flags| Notification {
+            watch: 1,
+            flags,
+            name: "a".into(),
+        });
+        assert_eq!(without_outdated(&events).len(), 2);
     }
 }
