@@ -82,8 +82,8 @@ pub fn digest(parts: &[&[u8]]) -> u64 {
     hasher.finish()
 }
 
-/// Returns a counted reference to a text that many sessions have, such as a process's name. A small cache for
-/// each thread lets equal texts share one allocation.
+/// Returns a counted reference to a text that many sessions have, such as a process's name. A small
+/// cache for each thread lets equal texts share one allocation.
 pub fn shared(text: &str) -> ArcStr {
     thread_local! {
         static RECENT: RefCell<[ArcStr; 32]> = RefCell::default();

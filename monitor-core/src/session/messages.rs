@@ -65,7 +65,8 @@ pub(crate) enum SessionAction {
     AwaitStored,
     /// The session has a new owner, or no longer a known one.
     Adopt(Option<Process>),
-    /// Watch these in place of what was watched. `Observe` or `Confirm` follows, for a death just before the watch.
+    /// Watch these in place of what was watched. `Observe` or `Confirm` follows, for a death just before
+    /// the watch.
     Watch(Option<Process>, Option<Holder>),
     /// Send a hint when this exiting process has closed its descriptors.
     WatchExitCompletion(Process),

@@ -23,6 +23,7 @@ use super::{
 };
 use crate::config::Limits;
 
+/// The room for events' lines is allocated in blocks of this size.
 const LINE_BLOCK_BYTES: usize = 16 << 10;
 
 pub struct LockedEventStore {

@@ -126,7 +126,8 @@ impl WantedSocket {
     /// Chooses the process to watch, given one that has the socket open.
     ///
     /// A parent and its children often share a socket. This goes up through the parents that have it
-    /// at the same descriptor, and stops at the expected pid, or else at the topmost.
+    /// at the same descriptor, and stops at the expected pid, or else at the topmost. Without
+    /// `may_be_shared`, a scan has shown that no parent has it.
     fn choose_holder(&self, open: OpenSocket, may_be_shared: bool) -> Option<Descriptor> {
         let OpenSocket { socket, pid, mut thread, fd } = open;
         let mut stat = Stat::read(pid).ok()?;
