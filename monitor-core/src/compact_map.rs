@@ -61,6 +61,10 @@ impl<Key: Clone + Ord, Value> CompactMap<Key, Value> {
         Some(&self.chunks[number].values[index])
     }
 
+    pub fn contains_key(&self, key: &Key) -> bool {
+        self.get(key).is_some()
+    }
+
     pub fn get_mut(&mut self, key: &Key) -> Option<&mut Value> {
         let (number, Ok(index)) = self.find(key) else { return None };
         Some(&mut self.chunks[number].values[index])
@@ -120,6 +124,10 @@ impl<Key: Clone + Ord, Value> CompactMap<Key, Value> {
     /// Returns the entries in the order of their keys.
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &Value)> {
         self.chunks.iter().flat_map(|chunk| chunk.keys.iter().zip(&chunk.values))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.iter().map(|(key, _)| key)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&Key, &mut Value)> {

@@ -110,7 +110,7 @@ impl SessionTable {
     }
 
     pub fn keys(&self) -> Vec<SessionKey> {
-        self.keys_after(0).collect()
+        self.entries.keys().copied().collect()
     }
 
     pub fn keys_in_probe_order(&self) -> Vec<SessionKey> {

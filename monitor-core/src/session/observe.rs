@@ -69,7 +69,8 @@ fn must_look_for_lock(session: &Session) -> bool {
     if session.has_ended() {
         return false;
     }
-    // The check after a reported exit must be fast, so it makes up only for a second look that is still due.
+    // The check after a reported exit must be fast. So it looks only if the record is so new that its owner
+    // may have locked it since the first look.
     if session.owner.was_exit_reported() {
         return record.lock().may_be_about_to_be_locked();
     }

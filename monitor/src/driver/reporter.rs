@@ -110,7 +110,7 @@ impl Reporter {
     }
 
     pub fn note_holder(&mut self, key: SessionKey, holder: FoundHolder) {
-        if self.sessions.get(&key).is_some() {
+        if self.sessions.contains_key(&key) {
             self.found_holders.insert(key, holder);
         }
     }

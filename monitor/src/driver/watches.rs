@@ -20,6 +20,7 @@ use crate::{
 
 /// The name at which a session has its socket, with the watch on that name's directory.
 pub struct EndpointWatch {
+    /// `directory` has the other half of the name's `DirEntryId`, so a session need not keep that twice.
     pub name_hash: u64,
     pub directory: Arc<DirectoryWatch>,
 }
@@ -137,7 +138,7 @@ impl SessionWatches {
     }
 
     fn entry(&mut self, key: SessionKey) -> &mut Entry {
-        if self.sessions.get(&key).is_none() {
+        if !self.sessions.contains_key(&key) {
             self.sessions.insert(key, Entry::default());
         }
         self.sessions.get_mut(&key).expect("the entry has just been found or made")

@@ -207,7 +207,7 @@ impl InotifyQueue {
 
     /// Whether this queue has added the watch, and has not given it up.
     pub fn has(&self, watch: i32) -> bool {
-        self.shared.routes.lock().watches.get(&(watch, self.number)).is_some()
+        self.shared.routes.lock().watches.contains_key(&(watch, self.number))
     }
 
     /// Returns the events that have been copied to this queue, and empties it.
@@ -219,7 +219,7 @@ impl InotifyQueue {
 impl Drop for InotifyQueue {
     fn drop(&mut self) {
         let mut ours = Vec::new();
-        for (&(watch, number), ()) in self.shared.routes.lock().watches.iter() {
+        for &(watch, number) in self.shared.routes.lock().watches.keys() {
             if number == self.number {
                 ours.push(watch);
             }

@@ -57,12 +57,8 @@ impl CloseWatches {
     }
 
     pub fn remove_all_of(&mut self, watcher: u32) {
-        let its_watches: Vec<Watch> = self
-            .watches
-            .iter()
-            .map(|(watch, ())| *watch)
-            .filter(|it| it.watcher == watcher)
-            .collect();
+        let its_watches: Vec<Watch> =
+            self.watches.keys().filter(|watch| watch.watcher == watcher).copied().collect();
         for watch in its_watches {
             self.remove(watch.id(), watch.socket);
         }

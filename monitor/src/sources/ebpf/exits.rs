@@ -164,12 +164,8 @@ impl ExitWatches {
     }
 
     pub fn remove_all_of(&mut self, watcher: u32) {
-        let its_watches: Vec<Watch> = self
-            .watches
-            .iter()
-            .map(|(watch, _)| *watch)
-            .filter(|it| it.watcher == watcher)
-            .collect();
+        let its_watches: Vec<Watch> =
+            self.watches.keys().filter(|watch| watch.watcher == watcher).copied().collect();
         for watch in its_watches {
             self.remove(watch.id(), Process { pid: watch.pid, start: watch.start });
         }
