@@ -253,6 +253,8 @@ pub enum Reply {
     SlotsDiffer(u16),
     /// A release has named no holder, and there are several.
     SeveralHolders,
+    /// The driver has found no process that may have the claim, and knows why.
+    NoClaimant,
     /// The claimant exited while its request was handled.
     ClaimantGone,
     /// The user is at `limits.sessions_per_user`.

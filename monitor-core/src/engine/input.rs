@@ -116,7 +116,7 @@ pub enum Outcome {
         /// For a record, this is the socket that it names.
         endpoint: Option<FilePath>,
     },
-    /// For `FindClaimant`. It is `None` if the driver has refused the request or the caller has left.
+    /// For `FindClaimant`. It is `None` if no process may have the claim, or if the caller has left.
     Claimant(RequestId, Option<Claimant>),
     /// For `CheckWaiter`. `sees_exit` says whether some source will report the process's exit.
     WaiterChecked { place: Place, liveness: Liveness, sees_exit: bool },

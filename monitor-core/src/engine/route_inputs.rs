@@ -144,7 +144,10 @@ impl Engine {
                 let claims = &mut self.requests.claims;
                 claims.take_waiter_check(place, liveness, sees_exit, &mut self.scheduler);
             }
-            Outcome::Claimant(id, None) => self.requests.remove(id, &mut self.scheduler),
+            Outcome::Claimant(id, None) => {
+                self.requests.remove(id, &mut self.scheduler);
+                self.reply(id, Some(Reply::NoClaimant));
+            }
             Outcome::Claimant(id, Some(claimant)) => {
                 let (requests, cx) = self.requests();
                 let reply = requests.take_claimant(id, claimant, cx);

@@ -21,6 +21,9 @@ struct Pending {
     responder: Responder,
     /// The process for which a claim is asked, once it has been found.
     claimant: Option<Stat>,
+    /// Why that process was not found, or may not have the claim. The caller is told only when the engine
+    /// replies, because a listing shows it as a waiter until then.
+    refusal: Option<Refusal>,
 }
 
 #[derive(Default)]
@@ -124,7 +127,8 @@ impl Driver {
 impl Requests {
     fn add(&mut self, request: Request, responder: Responder) -> RequestId {
         self.last_id += 1;
-        self.pending.insert(self.last_id, Pending { request, responder, claimant: None });
+        let pending = Pending { request, responder, claimant: None, refusal: None };
+        self.pending.insert(self.last_id, pending);
         self.last_id
     }
 
@@ -166,7 +170,7 @@ impl Requests {
         }
     }
 
-    /// Returns `None` if the request is over, because it is refused here or its caller has left.
+    /// Returns `None` if the request must be refused, or if its caller has left.
     /// `holders` are the profiles of the claims that it may be meant to renew.
     pub fn find_claimant(
         &mut self,
@@ -199,16 +203,19 @@ impl Requests {
                 Some(claimant)
             }
             Err(refusal) => {
-                self.pending.remove(&id)?.responder.respond(Err(refusal));
+                self.pending.get_mut(&id)?.refusal = Some(refusal);
                 None
             }
         }
     }
 
     pub fn reply(&mut self, id: RequestId, reply: Reply, sessions: &Sessions, tools: &Tools) {
-        if let Some(Pending { request, responder, .. }) = self.pending.remove(&id) {
-            responder.respond(response(&request, reply, sessions, tools));
-        }
+        let Some(pending) = self.pending.remove(&id) else { return };
+        let response = match pending.refusal {
+            Some(refusal) => Err(refusal),
+            None => response(&pending.request, reply, sessions, tools),
+        };
+        pending.responder.respond(response);
     }
 }
 
@@ -234,7 +241,7 @@ fn response(request: &Request, reply: Reply, sessions: &Sessions, tools: &Tools)
         (Reply::Stopping, _) => Err(Refusal::Stopping),
         (Reply::NotFound, _) => Err(Refusal::NotFound),
         (Reply::NotReaped(why), _) => Err(Refusal::NotReaped(why)),
-        (Reply::ClaimantGone, _) => Err(Refusal::NoSuchProcess),
+        (Reply::NoClaimant | Reply::ClaimantGone, _) => Err(Refusal::NoSuchProcess),
         (Reply::TooManyClaims, _) => {
             Err(Refusal::TooMany(tools.config.settings.limits.sessions_per_user))
         }

@@ -116,6 +116,8 @@ impl Requests {
         if matches!(reply, Reply::Granted { .. }) {
             judge::check_grant(world, *program);
             world.programs[*program].claim_granted_in.get_or_insert(world.kernel.namespace);
+        } else if reply == Reply::NoClaimant {
+            world.programs[*program].plan = vec![Step::BeginExit];
         } else {
             let program = &mut world.programs[*program];
             program.plan.push(Step::Claim);
@@ -158,8 +160,8 @@ impl Requests {
         Some((uid, id))
     }
 
-    /// Carries out `Action::FindClaimant`. A claimant that cannot be found is refused, and exits.
-    pub fn find_claimant(&mut self, id: RequestId, world: &mut World) -> Option<Claimant> {
+    /// Carries out `Action::FindClaimant`.
+    pub fn find_claimant(&self, id: RequestId, world: &mut World) -> Option<Claimant> {
         let can_store = world.call(Call::WriteStore).is_ok();
         let program = self.claimant(id);
         let Program { main, inherited_socket, claim_granted_in, .. } = world.programs[program];
@@ -182,8 +184,6 @@ impl Requests {
                 can_store,
             });
         }
-        self.abandon(id, world);
-        world.programs[program].plan = vec![Step::BeginExit];
         None
     }
 }

@@ -60,6 +60,16 @@ fn a_handover_wakes_only_the_next_waiter() {
 }
 
 #[test]
+fn a_waiter_that_has_exited_is_out_of_the_listing_before_it_is_refused() {
+    let mut host = host();
+    let [_holder, waiter] = [(); 2].map(|()| ask(&mut host, waiting("job")));
+    host.take_actions("");
+    act(&mut host, waiter, Step::Exit);
+    let actions = host.take_actions("");
+    assert_eq!(actions[actions.len() - 2..], ["RemoveWaiter(2)", "Reply(2, NoClaimant)"]);
+}
+
+#[test]
 fn stored_waiters_keep_their_order_whichever_asks_again_first() {
     for is_clean_stop in [false, true] {
         let mut host = host();
