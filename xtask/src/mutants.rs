@@ -320,3 +320,20 @@ fn passes(sh: &Shell, test: &str) -> Result<bool> {
     cargo_test().arg("--no-run").ignore_stderr().run()?;
     Ok(cargo_test().ignore_status().output()?.status.success())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// The mutants run only before a release, so this tells of a change that has outdated one.
+    #[test]
+    fn each_mutants_text_is_in_its_file_once() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        for Mutant { file, from, .. } in MUTANTS {
+            let source = fs::read_to_string(root.join(file)).unwrap();
+            assert_eq!(source.matches(from).count(), 1, "`{from}` in {file}");
+        }
+    }
+}
