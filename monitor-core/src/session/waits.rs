@@ -39,6 +39,12 @@ struct UncommonWaits {
     polling_since: Option<Moment>,
 }
 
+impl UncommonWaits {
+    fn is_empty(&self) -> bool {
+        self.usage.is_none() && self.name.is_none() && self.polling_since.is_none()
+    }
+}
+
 /// A search of /proc for processes that use the record, or its lock directory and all that is in it.
 #[derive(Clone, Debug)]
 struct UsageSearch {
@@ -59,11 +65,17 @@ struct NameAnswer {
 impl Waits {
     /// Changes the uncommon waits, and frees them if none is left.
     fn change(&mut self, change: impl FnOnce(&mut UncommonWaits)) {
-        let mut waits = self.uncommon.take().map(|waits| *waits).unwrap_or_default();
-        change(&mut waits);
-        if waits.usage.is_some() || waits.name.is_some() || waits.polling_since.is_some() {
-            self.uncommon = Some(Box::new(waits));
+        if let Some(waits) = &mut self.uncommon {
+            change(waits);
+        } else {
+            // Most changes only clear a wait, and so need no allocation.
+            let mut waits = UncommonWaits::default();
+            change(&mut waits);
+            if !waits.is_empty() {
+                self.uncommon = Some(Box::new(waits));
+            }
         }
+        self.uncommon.take_if(|waits| waits.is_empty());
     }
 
     fn usage(&self) -> Option<&UsageSearch> {

@@ -399,15 +399,15 @@ pub fn current_tick() -> u64 {
     clock(ClockId::Boottime).as_nanos() as u64 / tick_ns() as u64
 }
 
-/// Returns the process's working directory.
-pub fn cwd(pid: u32) -> Option<ArcStr> {
-    let path = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
-    Some(shared(&path.to_string_lossy()))
-}
-
-/// Does the same, unless `uid` may not learn about the process, as after it has run a setuid program.
+/// Returns the process's working directory, unless `uid` may not learn about the process, as after it has
+/// run a setuid program.
 pub fn cwd_if_visible(pid: u32, uid: u32) -> Option<ArcStr> {
-    cwd(pid).filter(|_| is_visible_to(pid, uid))
+    let path = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
+    // This is checked after the read, in case the process runs such a program in between.
+    if !is_visible_to(pid, uid) {
+        return None;
+    }
+    Some(shared(&path.to_string_lossy()))
 }
 
 /// Returns the arguments of a thread's process, up to 128 KiB of them. This reads that process's memory,
