@@ -202,6 +202,7 @@ fn waiters_have_their_own_limit_and_keep_no_other_command_out(world: World) {
     }
     wait_until("all the waiters", || pids_of(&monitor, "waiters").len() == waiters.len());
     world.cli(&["claim", "job", "--wait", "--", "true"]).says(3, &["limits.waiters_per_user"]);
+    assert_eq!(pids_of(&monitor, "waiters").len(), waiters.len());
     world.cli(&["claim", "other", "--wait", "--", "true"]).says(0, &[]);
     world.cli(&["status"]).says(0, &["local"]);
     holder.kill();

@@ -259,6 +259,8 @@ pub enum Reply {
     ClaimantGone,
     /// The user is at `limits.sessions_per_user`.
     TooManyClaims,
+    /// The request would have to wait, and the user is at `limits.waiters_per_user`.
+    TooManyWaiters,
     /// The claim could not be stored, so a restart would have granted it again.
     NotStored,
 }

@@ -54,10 +54,11 @@ pub async fn take(
 ) -> Reply {
     let claims = claims_registry(&monitor, &registry)?;
     let caller = caller.acting()?;
-    let request = parse_request(id, query, read_claim_body(body).await?, caller)?;
+    let body = read_claim_body(body).await?;
+    let may_wait = account.waiting() < monitor.settings().limits.waiters_per_user;
+    let request = parse_request(id, query, body, caller, may_wait)?;
     // Root may name another user. Everyone else claims as themselves.
     let uid = caller.scope.unwrap_or(caller.peer.uid);
-    let may_wait = account.waiting() < monitor.settings().limits.waiters_per_user;
     // A request that waits counts as an ordinary connection only if all users together have used up the room
     // for waiters, or the descriptors.
     let mut permits = None;
@@ -68,7 +69,7 @@ pub async fn take(
     {
         permits = Some((descriptor, waiting));
     }
-    let mut response = ask(&monitor, &claims, uid, request, may_wait).await.into_response();
+    let mut response = ask(&monitor, &claims, uid, request).await.into_response();
     // The connection has not been counted while it waited, so it must not go on to other requests.
     if permits.is_some() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -76,20 +77,14 @@ pub async fn take(
     Ok(response)
 }
 
-async fn ask(
-    monitor: &Monitor,
-    claims: &Handle,
-    uid: u32,
-    request: ClaimRequest,
-    may_wait: bool,
-) -> Reply {
+async fn ask(monitor: &Monitor, claims: &Handle, uid: u32, request: ClaimRequest) -> Reply {
     let trees = &monitor.services.trees;
     let wants_tree = request.tree == Some(true);
     if wants_tree {
         trees.start();
     }
     let id = request.id.clone();
-    let Claimed { view, is_new, last_holder } = match claims.claim(uid, request, may_wait).await {
+    let Claimed { view, is_new, last_holder } = match claims.claim(uid, request).await {
         Ok(claimed) => claimed,
         Err(Refusal::Held(holder)) if !overlap(&id, &holder.id) => {
             let why = "It keeps out an earlier waiter, for a path above or below this one";
@@ -116,6 +111,7 @@ fn parse_request(
     query: ClaimQuery,
     body: ClaimBody,
     caller: Caller,
+    may_wait: bool,
 ) -> Result<ClaimRequest, Error> {
     let ClaimBody { pid, endpoint, meta, heartbeat, inherit, proxy, tree, slots, path, ticket } =
         body;
@@ -164,6 +160,7 @@ fn parse_request(
         tree,
         exclusion,
         wait,
+        may_wait,
         comm: query.comm.map(|name| name[..name.floor_char_boundary(COMM_LIMIT)].into()),
     })
 }

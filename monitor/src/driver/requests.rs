@@ -67,6 +67,7 @@ impl Driver {
                 id: claim.id.clone(),
                 exclusion: claim.exclusion,
                 wait: claim.wait,
+                may_wait: claim.may_wait,
                 endpoint: claim.endpoint.clone(),
                 has_heartbeat: claim.heartbeat.is_some(),
             }),
@@ -245,6 +246,7 @@ fn response(request: &Request, reply: Reply, sessions: &Sessions, tools: &Tools)
         (Reply::TooManyClaims, _) => {
             Err(Refusal::TooMany(tools.config.settings.limits.sessions_per_user))
         }
+        (Reply::TooManyWaiters, _) => Err(Refusal::TooManyWaiters),
         (Reply::NotStored, _) => Err(Refusal::NotStored),
     }
 }

@@ -175,20 +175,12 @@ impl Handle {
         self.ask_existing(uid, Request::Reap(id, operator)).await
     }
 
-    /// Asks for a claim. Unless `may_wait`, a request that would have to wait in the queue is refused.
-    pub async fn claim(
-        &self,
-        uid: u32,
-        request: ClaimRequest,
-        may_wait: bool,
-    ) -> Result<Claimed, Refusal> {
+    /// Asks for a claim, and waits in the queue if the request says so.
+    pub async fn claim(&self, uid: u32, request: ClaimRequest) -> Result<Claimed, Refusal> {
         let wait = request.wait;
         let request = Request::Claim(Box::new(request));
         let mut success = self.threads.ask(uid, request, Delivery::Always).await?;
         if let Some(Success::Postponed(mut postponed)) = success {
-            if !may_wait {
-                return Err(Refusal::TooManyWaiters);
-            }
             // The worker keeps the timeout. Looking for a stall before that would wake every waiter.
             let limit = if let ClaimWait::Yes(Some(limit)) = wait { limit } else { Duration::MAX };
             let response = match timeout(limit, postponed.response()).await {

@@ -144,6 +144,8 @@ pub struct ClaimRequest {
     pub tree: Option<bool>,
     pub exclusion: Exclusion,
     pub wait: ClaimWait,
+    /// The user has room for another waiter.
+    pub may_wait: bool,
     /// The name to show for the holder until it changes its own.
     pub comm: Option<ArcStr>,
 }

@@ -176,6 +176,9 @@ impl Claims {
     ) -> Option<Next> {
         let mode = self.waiters.wait_mode(place)?;
         if mode == WaitMode::Waits {
+            if !request.may_wait {
+                return Some(Next::Reply(Reply::TooManyWaiters));
+            }
             return None;
         }
         let queue = &self.waiters.queue;

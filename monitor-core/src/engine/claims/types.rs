@@ -49,6 +49,8 @@ pub struct ClaimRequest {
     pub id: ArcStr,
     pub exclusion: Exclusion,
     pub wait: ClaimWait,
+    /// The user is below `limits.waiters_per_user`. Otherwise a request that would have to wait is refused.
+    pub may_wait: bool,
     pub endpoint: Option<FilePath>,
     /// The request sets a heartbeat, and so may be meant only to renew one.
     pub has_heartbeat: bool,

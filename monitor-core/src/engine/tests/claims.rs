@@ -25,6 +25,7 @@ fn request() -> ClaimRequest {
         id: "a".into(),
         exclusion: Exclusion::default(),
         wait: ClaimWait::No,
+        may_wait: true,
         endpoint: None,
         has_heartbeat: false,
     }
@@ -94,6 +95,16 @@ fn a_free_claim_is_granted_only_if_there_is_room_and_it_can_be_stored() {
     assert_eq!(decide(free(), &request(), no_disk), "NotStored");
     let second = ClaimRequest { id: "b".into(), ..request() };
     assert_eq!(decide(held(None), &second, claimant(OTHER)), "TooManyClaims");
+}
+
+#[test]
+fn a_user_with_too_many_waiters_is_refused_only_a_wait() {
+    let waiting = ClaimRequest { wait: ClaimWait::Yes(None), may_wait: false, ..request() };
+    assert_eq!(decide(held(None), &waiting, claimant(OTHER)), "TooManyWaiters");
+    assert_eq!(decide(held(None), &waiting, claimant(OWNER)), "renewed");
+    assert_eq!(decide(free(), &waiting, claimant(OTHER)), "granted");
+    let not_waiting = ClaimRequest { wait: ClaimWait::No, ..waiting };
+    assert_eq!(decide(held(None), &not_waiting, claimant(OTHER)), "Held(1)");
 }
 
 #[test]

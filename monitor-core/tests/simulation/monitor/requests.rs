@@ -209,6 +209,7 @@ pub fn request_for(
             id,
             exclusion: program.exclusion,
             wait: program.wait,
+            may_wait: true,
             endpoint: program.info.endpoint.clone(),
             has_heartbeat: false,
         }),
