@@ -78,9 +78,23 @@ pub(crate) fn normalize(path: &[u8]) -> FilePath {
     normal.into()
 }
 
-/// Returns what every path below the directory `root` starts with.
-pub(crate) fn prefix_below(root: &[u8]) -> FilePath {
-    if root.ends_with(b"/") { root.into() } else { [root, b"/"].concat().into() }
+/// Returns the entries of an ordered map whose path is `root` or is below it. `entries_from` returns that
+/// map's entries from a given path on.
+pub(crate) fn under<'a, Value: 'a, Entries>(
+    root: &[u8],
+    entries_from: impl Fn(&FilePath) -> Entries,
+) -> impl Iterator<Item = (&'a FilePath, &'a Value)>
+where
+    Entries: Iterator<Item = (&'a FilePath, &'a Value)>,
+{
+    let at_root = entries_from(&root.into()).next().filter(|(path, _)| path[..] == *root);
+    let mut prefix = root.to_vec();
+    if !prefix.ends_with(b"/") {
+        prefix.push(b'/');
+    }
+    let from_prefix = entries_from(&prefix.as_slice().into());
+    let below = from_prefix.take_while(move |(path, _)| path.starts_with(&prefix));
+    at_root.into_iter().chain(below)
 }
 
 /// Returns the hashes of `path` cut off at each place in its file name, from none of that to all of it.

@@ -75,7 +75,7 @@ impl Queries {
 
     /// Whether every query up to and including `id` has been answered.
     pub fn are_answered_up_to(&self, id: QueryId) -> bool {
-        self.waiters.iter().next().is_none_or(|(oldest, _)| *oldest > id)
+        self.waiters.keys().next().is_none_or(|oldest| *oldest > id)
     }
 
     pub fn is_empty(&self) -> bool {

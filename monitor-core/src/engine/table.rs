@@ -142,10 +142,7 @@ impl SessionTable {
     /// Returns the sessions whose own file is at or below `root`. That is the record, or the socket of
     /// a session that has no record.
     pub fn under(&self, root: &[u8]) -> Vec<SessionKey> {
-        let prefix = path::prefix_below(root);
-        let below =
-            self.by_path.iter_from(&prefix).take_while(|(path, _)| path.starts_with(&prefix));
-        self.at_path(root).into_iter().chain(below.map(|(_, key)| *key)).collect()
+        path::under(root, |first| self.by_path.iter_from(first)).map(|(_, key)| *key).collect()
     }
 
     /// Returns the sessions that users know by this id, oldest first.

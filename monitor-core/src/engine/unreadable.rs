@@ -107,10 +107,7 @@ impl UnreadableFiles {
 
     /// Returns the files at or below `root`.
     pub fn under(&self, root: &[u8]) -> Vec<(FilePath, Role)> {
-        let prefix = path::prefix_below(root);
-        let below =
-            self.files.range(prefix.clone()..).take_while(|(path, _)| path.starts_with(&prefix));
-        let entries = self.files.get_key_value(root).into_iter().chain(below);
+        let entries = path::under(root, |first| self.files.range(first.clone()..));
         entries.map(|(path, entry)| (path.clone(), entry.role)).collect()
     }
 

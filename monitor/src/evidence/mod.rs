@@ -36,6 +36,8 @@ pub static HOST: LazyLock<Host> = LazyLock::new(|| Host {
     is_too_old: !is_at_least(5, 14),
 });
 
+static BOOT_HASH: LazyLock<u64> = LazyLock::new(|| digest(&[HOST.boot_id.as_bytes()]));
+
 /// Whether the kernel is this version or a later one.
 pub fn is_at_least(major: u8, minor: u8) -> bool {
     let release = rustix::system::uname().release().to_string_lossy().parse::<KernelVersion>();
@@ -50,8 +52,7 @@ pub fn is_wsl() -> bool {
 impl Host {
     /// Returns the boot and the namespaces in which this monitor sees processes.
     pub fn pid_view(&self) -> PidView {
-        let boot =
-            if self.boot_id.is_empty() { None } else { Some(digest(&[self.boot_id.as_bytes()])) };
+        let boot = if self.boot_id.is_empty() { None } else { Some(*BOOT_HASH) };
         PidView {
             boot,
             pid_namespace: self.pid_namespace,

@@ -70,8 +70,8 @@ impl CheckedSession {
         self.check.symptom()
     }
 
-    pub fn heartbeat_threshold(&self) -> Duration {
-        self.heartbeat_threshold
+    pub fn thresholds(&self, unresponsive_after: Duration) -> Thresholds {
+        Thresholds { unresponsive_after, heartbeat: self.heartbeat_threshold }
     }
 
     pub fn has_listener(&self) -> bool {
@@ -104,17 +104,19 @@ impl CheckedSession {
         is_new
     }
 
-    /// Checks the session, and so updates [`Self::symptom`]. `waits` is the latest reading of the
-    /// accept queues. `read_version` reads the present version of the file that has the heartbeat.
+    /// Checks the session, and returns whether [`Self::symptom`] has changed. `waits` is the latest reading
+    /// of the accept queues. `read_version` reads the present version of the file that has the heartbeat.
     pub fn check(
         &mut self,
-        thresholds: Thresholds,
+        unresponsive_after: Duration,
         is_thorough: bool,
         listeners: &Listeners,
         waits: Option<&Waits>,
         read_version: &dyn Fn() -> Option<FileVersion>,
         now: Moment,
-    ) {
+    ) -> bool {
+        let thresholds = self.thresholds(unresponsive_after);
+        let earlier = self.symptom();
         let mut observer = HostObserver {
             owner: self.owner,
             listener: self.listener,
@@ -127,6 +129,7 @@ impl CheckedSession {
             self.check.beat(now);
         }
         self.check.check(&mut observer, thresholds, is_thorough, now);
+        self.symptom() != earlier
     }
 }
 

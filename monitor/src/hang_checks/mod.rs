@@ -138,7 +138,8 @@ impl HangChecks {
         // session that has a symptom is checked too, so that a look-up learns at once if that is over.
         if is_new || checked.symptom().is_some() {
             let waits = self.listeners.waits();
-            checked.check(session.thresholds, true, &self.listeners, waits.as_ref(), &|| None, now);
+            let unresponsive_after = session.thresholds.unresponsive_after;
+            checked.check(unresponsive_after, true, &self.listeners, waits.as_ref(), &|| None, now);
         }
         let symptom = checked.symptom();
         if self.pass.is_none() {
@@ -218,13 +219,11 @@ impl HangChecks {
         let checked = self.sessions.get_mut(&key)?;
         let now = self.clock.read(sys::now());
         let waits = self.listeners.waits();
-        let thresholds =
-            Thresholds { unresponsive_after, heartbeat: checked.heartbeat_threshold() };
-        let earlier = checked.symptom();
+        let is_thorough = false;
         checked.note_signal();
-        checked.check(
-            thresholds,
-            false,
+        let has_changed = checked.check(
+            unresponsive_after,
+            is_thorough,
             &self.listeners,
             waits.as_ref(),
             &|| read_version(key),
@@ -233,7 +232,7 @@ impl HangChecks {
         if let Some(delay) = checked.time_until_halt_is_reported(unresponsive_after, now) {
             self.extra_checks.set(key, sys::now() + delay);
         }
-        if checked.symptom() == earlier { None } else { Some((key, checked.symptom())) }
+        if has_changed { Some((key, checked.symptom())) } else { None }
     }
 
     /// Goes on with the pass, or begins one.
@@ -261,22 +260,19 @@ impl HangChecks {
                 pass.thorough_checks_left -= 1;
                 self.last_thorough = key;
             }
-            let thresholds =
-                Thresholds { unresponsive_after, heartbeat: checked.heartbeat_threshold() };
-            let earlier = checked.symptom();
             let read_version = || read_version(key);
-            checked.check(
-                thresholds,
+            let has_changed = checked.check(
+                unresponsive_after,
                 is_thorough,
                 &self.listeners,
                 waits.as_ref(),
                 &read_version,
                 now,
             );
-            if checked.symptom() != earlier {
+            if has_changed {
                 changes.push((key, checked.symptom()));
             }
-            pass.note_needs(thresholds, checked.has_listener());
+            pass.note_needs(checked.thresholds(unresponsive_after), checked.has_listener());
         }
         pass.cost += clock(ClockId::ThreadCPUTime) - cpu_time_before;
         self.deadline = None;

@@ -52,9 +52,22 @@ pub struct WantedSocket {
 /// Returns the sockets among a process's highest `count` descriptors, highest first. What cannot be
 /// read is left out. That is safe, because a holder that is not found is never taken for a dead one.
 pub fn sockets_of(pid: u32, count: usize, progress: &dyn Fn()) -> Vec<OpenSocket> {
+    sockets_down_to(0, pid, count, progress)
+}
+
+/// Like [`sockets_of`], but does not read the descriptors below `lowest_fd`.
+pub(super) fn sockets_down_to(
+    lowest_fd: u32,
+    pid: u32,
+    count: usize,
+    progress: &dyn Fn(),
+) -> Vec<OpenSocket> {
     let mut sockets = Vec::new();
     let Some(descriptors) = descriptors_of(pid) else { return sockets };
     for &fd in descriptors.numbers.iter().rev().take(count) {
+        if fd < lowest_fd {
+            break;
+        }
         progress();
         if let Some(socket) = descriptors.socket_at(fd) {
             sockets.push(OpenSocket { socket, pid, thread: descriptors.thread, fd });
@@ -79,7 +92,7 @@ pub fn holders_of(sockets: &[u32]) -> rustix::io::Result<HashMap<u32, Vec<u32>>>
     Ok(holders)
 }
 
-pub(super) fn descriptors_of(pid: u32) -> Option<Descriptors> {
+fn descriptors_of(pid: u32) -> Option<Descriptors> {
     let list = |thread| Descriptors::list(thread).ok().filter(|list| !list.numbers.is_empty());
     if let Some(descriptors) = list(pid) {
         return Some(descriptors);

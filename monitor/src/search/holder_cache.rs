@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use super::holder::{all_pids_by_likelihood, descriptors_of};
+use super::holder::{all_pids_by_likelihood, sockets_down_to};
 use crate::{evidence::process, sys::diag::Diag};
 
 /// The scan leaves out the standard streams, which are most descriptors of a small process and seldom
@@ -52,20 +52,12 @@ impl HolderCache {
         for pid in all_pids_by_likelihood(&[]) {
             progress();
             if process::is_visible_to(pid, uid) {
-                cache.scan_process(pid, progress);
+                for open in sockets_down_to(FIRST_DESCRIPTOR, pid, usize::MAX, progress) {
+                    cache.add_holder(open);
+                }
             }
         }
         cache
-    }
-
-    fn scan_process(&mut self, pid: u32, progress: &dyn Fn()) {
-        let Some(descriptors) = descriptors_of(pid) else { return };
-        for &fd in descriptors.numbers.iter().rev().take_while(|fd| **fd >= FIRST_DESCRIPTOR) {
-            progress();
-            if let Some(socket) = descriptors.socket_at(fd) {
-                self.add_holder(OpenSocket { socket, pid, thread: descriptors.thread, fd });
-            }
-        }
     }
 
     fn add_holder(&mut self, open: OpenSocket) {
