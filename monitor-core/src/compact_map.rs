@@ -14,7 +14,7 @@ const GROWTH: usize = 8;
 pub struct CompactMap<Key, Value> {
     /// These are in the order of their keys, and none is empty.
     chunks: Vec<Chunk<Key, Value>>,
-    /// Each chunk but the first has the keys from one of these on.
+    /// `bounds[n]` is the lowest key that `chunks[n + 1]` may have.
     bounds: Vec<Key>,
     len: usize,
 }

@@ -3,7 +3,8 @@
 use alloc::vec::Vec;
 use core::{borrow::Borrow, cmp::Ordering, fmt, hash::Hasher, ops::Deref};
 
-/// An absolute path. It is like an `Arc<[u8]>`, but the pointer is half the size, and a session has five.
+/// An absolute path. It is like an `Arc<[u8]>`, but its pointer is half the size. That counts,
+/// because a session has five of them.
 #[derive(Clone, PartialEq, Eq)]
 pub struct FilePath(triomphe::ThinArc<(), u8>);
 

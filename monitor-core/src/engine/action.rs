@@ -23,7 +23,7 @@ pub enum Action {
     Observe(SessionKey),
     /// Call [`Engine::confirm`](crate::Engine::confirm). The outcome is `Confirmed`.
     Confirm(SessionKey),
-    /// Confirm cheaply that these sessions' owners run and their sockets are bound. The outcome is
+    /// Check cheaply that these sessions' owners run and their sockets are bound. The outcome is
     /// `QuickChecked`.
     QuickCheck(Vec<QuickCheck>),
     /// Look at a companion, a directory or a hidden file. The outcome is `Inspected`.
@@ -253,7 +253,7 @@ pub enum Reply {
     SlotsDiffer(u16),
     /// A release has named no holder, and there are several.
     SeveralHolders,
-    /// The driver has found no process that may have the claim, and knows why.
+    /// `FindClaimant` has found no process that may have the claim. The driver tells the caller why.
     NoClaimant,
     /// The claimant exited while its request was handled.
     ClaimantGone,

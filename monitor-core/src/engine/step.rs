@@ -28,7 +28,8 @@ pub(super) enum Step {
 
     /// Read this file now, ahead of the queue, to find out whether it is a session.
     Identify(FilePath, Role),
-    /// Take up the next of these stored sessions, and then come back for the rest. At the end, configure all.
+    /// Take up the next of these stored sessions, and then come back for the rest. After the last one,
+    /// every session is given the present configuration.
     Restore(vec::IntoIter<StoredSession>),
     /// Give the next of these sessions the present configuration, and then come back for the rest.
     Configure(vec::IntoIter<SessionKey>),

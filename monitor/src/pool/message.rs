@@ -83,8 +83,8 @@ pub struct Answered {
 
 #[expect(clippy::large_enum_variant, reason = "most findings are those of searches")]
 pub enum Finding {
-    /// The worker boxes this result itself. glibc would give it the memory of another thread's box for
-    /// its own long-lived data, and that thread's heap could then never shrink.
+    /// The result is not boxed here. If the worker freed a box from the search thread's heap, glibc would
+    /// reuse that memory for the worker's long-lived data, and that heap could then never shrink.
     Search {
         key: SessionKey,
         result: SearchResult,
