@@ -4,6 +4,8 @@
 //! child process that binds sockets, writes records, forks and dies when a test sends it an [`Op`].
 
 pub mod actor;
+pub mod cargo;
+pub mod clock;
 pub mod etcd;
 pub mod fleet;
 pub mod fuzz;
@@ -17,6 +19,8 @@ pub mod mounts;
 pub mod network;
 mod ops;
 pub mod sandbox;
+pub mod suite;
+pub mod world;
 
 use std::time::{Duration, Instant};
 

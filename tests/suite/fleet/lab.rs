@@ -2,14 +2,12 @@
 //! and a bridge joins them, so that a test can cut any of them off.
 
 use std::{
-    env,
     path::{Path, PathBuf},
-    process::Command,
     sync::LazyLock,
 };
 
 use presenced_testkit::{
-    Actor, Op, Sandbox, etcd::Member, fleet::Host, network::Network, wait_for, wait_until,
+    Actor, Op, Sandbox, cargo, etcd::Member, fleet::Host, network::Network, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -24,16 +22,8 @@ pub const LONG: &[&str] = &["--ttl", "60s"];
 /// The path of `presenced-fleet`. It is built here, because it is not a default member of the
 /// workspace.
 static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut cargo = Command::new(env!("CARGO"));
-    // Cargo sets these variables for the test. Passing them on would make build scripts run again.
-    let ours = env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"));
-    for (name, _) in ours {
-        cargo.env_remove(name);
-    }
-    cargo.args(["build", "--locked", "--package=presenced-fleet", "--message-format=json"]);
-    let built = Ran::of(cargo.current_dir(env!("CARGO_MANIFEST_DIR"))).says(0, &[]).lines();
-    built.iter().find_map(|message| message["executable"].as_str()).unwrap().into()
+    let arguments = ["build", "--locked", "--package=presenced-fleet"];
+    cargo::build(cargo::command().args(arguments), "presenced-fleet")
 });
 
 pub fn binary() -> &'static Path {

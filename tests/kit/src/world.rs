@@ -1,6 +1,6 @@
 //! The `World` that every test is given, and the helpers that the tests share.
 //!
-//! A `World` wraps the test kit's `Sandbox`, a temporary directory with its own home,
+//! A `World` wraps a `Sandbox`, a temporary directory with its own home,
 //! configuration, state directory and API socket. It starts monitors (`presenced run`) there, and
 //! actors, which are child processes that bind sockets, write records, fork and exit on command.
 //! Both are killed when they are dropped. Its `expect` methods wait for what the monitor should do,
@@ -22,15 +22,17 @@ use std::{
     },
 };
 
-use presenced_testkit::{
+use rustix::mount::{self, MountFlags, UnmountFlags};
+use serde_json::{Value, json};
+
+use crate::{
     Actor, Monitor, Op, Sandbox,
     actor::Process,
     mounts::{self, HungMount},
     sandbox::names_in,
+    suite::presenced_binary,
     wait_for, wait_until,
 };
-use rustix::mount::{self, MountFlags, UnmountFlags};
-use serde_json::{Value, json};
 
 /// `ALICE` and `BOB` are two unprivileged users, who need no account.
 pub const ALICE: u32 = 61_001;
@@ -136,7 +138,7 @@ pub fn need_root() {
 
 /// Skips the test outside a throwaway QEMU guest. `why` says what it would do to a real host.
 pub fn need_guest(why: &str) {
-    if !presenced_testkit::in_guest() {
+    if !crate::in_guest() {
         skip("guest", format!("{why}, so `cargo xtask vm-test` runs it"));
     }
 }
@@ -226,12 +228,7 @@ impl World {
             need_source(mode.name());
         }
         let unaided = signs.iter().any(|sign| mode.reports(*sign));
-        Self {
-            mode,
-            unaided,
-            mounts: Vec::new(),
-            sandbox: Sandbox::new(env!("CARGO_BIN_EXE_presenced")),
-        }
+        Self { mode, unaided, mounts: Vec::new(), sandbox: Sandbox::new(presenced_binary()) }
     }
 
     /// Writes the configuration file, with the periodic check either frequent or in effect off.
