@@ -36,6 +36,7 @@ paths:
       summary: Check one session, or wait for it to end
       parameters:
         - { name: generation, in: query, schema: { type: integer } }
+        - { name: log, in: query, description: The id of the log that generation is from. Not in the fleet, schema: { type: string } }
         - { name: wait, in: query, schema: { enum: [ended, exited] } }
         - { name: timeout, in: query, schema: { type: string, examples: [30s] } }
         - $ref: "#/components/parameters/host"
@@ -58,10 +59,11 @@ paths:
         default: { $ref: "#/components/responses/Error" }
     delete:
       operationId: release
-      summary: Release a claim. Give exactly one of the three parameters, and to the fleet only generation
+      summary: Release a claim. Give exactly one of the four parameters, and to the fleet only generation
       parameters:
         - { name: generation, in: query, schema: { type: integer } }
         - { name: pid, in: query, schema: { type: integer } }
+        - { name: ticket, in: query, schema: { type: string } }
         - { name: any, in: query, schema: { const: true } }
       responses:
         "204": { description: Released }
@@ -113,6 +115,23 @@ paths:
                   complete: { type: boolean }
                   pid_namespace: { type: integer }
                   processes: { type: array, items: { $ref: "#/components/schemas/TreeProcess" } }
+        default: { $ref: "#/components/responses/Error" }
+
+  /v1/whoami:
+    get:
+      operationId: whoami
+      summary: The session under which the caller runs. Not in the fleet
+      responses:
+        "200":
+          description: The session of the caller or of its nearest ancestor, and its owner's pid in the caller's namespace
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [session, pid]
+                properties:
+                  session: { oneOf: [{ $ref: "#/components/schemas/Session" }, { type: "null" }] }
+                  pid: { type: [integer, "null"] }
         default: { $ref: "#/components/responses/Error" }
 
   /v1/events:
@@ -279,6 +298,8 @@ components:
         uid: { type: [integer, "null"] }
         comm: { type: [string, "null"] }
         command: { type: [string, "null"], description: Never in an event }
+        cpu_ms: { type: [integer, "null"], description: Never in an event }
+        children_cpu_ms: { type: [integer, "null"], description: Never in an event }
         start_ticks: { type: [integer, "null"] }
         rss_bytes: { type: [integer, "null"] }
         listening: { type: [array, "null"], items: { type: string } }

@@ -48,6 +48,17 @@ pub struct ListedProcess {
     #[serde(flatten)]
     pub process: TreeProcess,
     pub command: Option<String>,
+    /// The CPU time that it has used.
+    pub cpu_ms: Option<u64>,
+    /// The CPU time of the children that it has waited for, which are no longer listed themselves.
+    pub children_cpu_ms: Option<u64>,
+}
+
+impl ListedProcess {
+    /// Lists a process whose details could not be read, or are not for this reader.
+    pub fn without_details(process: TreeProcess) -> Self {
+        Self { process, command: None, cpu_ms: None, children_cpu_ms: None }
+    }
 }
 
 /// The reply to `GET /v1/processes`.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize,
     de::{DeserializeOwned, Error},
 };
 use serde_json::{Map, Value, value::RawValue};
@@ -77,6 +77,15 @@ pub struct Claim {
     /// The oldest is first, in both lists.
     pub holders: Vec<Session>,
     pub waiters: Vec<Waiter>,
+}
+
+/// The reply to `GET /v1/whoami`. The monitor writes it with a [`View`] as the session.
+#[derive(Serialize, Deserialize)]
+pub struct Whoami<S = Session> {
+    /// The session of the caller, or else of its nearest ancestor that has one.
+    pub session: Option<S>,
+    /// The pid of that session's owner in the caller's pid namespace, if it has one there.
+    pub pid: Option<u32>,
 }
 
 /// The reply to `GET /v1/status`.

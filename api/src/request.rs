@@ -28,6 +28,8 @@ pub struct LookUp {
     pub generation: Option<u64>,
     pub wait: Option<Until>,
     pub timeout: Option<Period>,
+    /// The id of the log that `generation` is from. A monitor that has another log does not know the session.
+    pub log: Option<String>,
 }
 
 /// The part of the query of `GET /v1/events` that says where the stream starts and whether it ends.
@@ -60,11 +62,13 @@ pub struct ClaimQuery {
 
 /// The query of a claim's `DELETE`, which has one of these. A generation is the safest, since a late
 /// request then cannot release the next holder's claim. The fleet takes only that.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct ReleaseQuery {
     pub generation: Option<u64>,
     /// The holder's pid, in the caller's pid namespace.
     pub pid: Option<u32>,
+    /// The ticket with which the caller took it. This also works for a grant whose reply was lost.
+    pub ticket: Option<String>,
     /// Whoever holds it is to give it up.
     #[serde(default)]
     pub any: bool,

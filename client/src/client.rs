@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use crate::{
-    Error, Refusal, Unreachable,
+    Error, Refusal, Unreachable, paths,
     route::Route,
     transport::{self, Connection},
 };
@@ -69,7 +69,19 @@ pub struct Reply<T> {
     pub log: Option<String>,
 }
 
+impl Default for Client {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Client {
+    /// Makes a client of the monitor that the `presenced` command would ask: the one at
+    /// `PRESENCED_SOCKET`, or else this user's own, or else the system's. It connects only when used.
+    pub fn new() -> Self {
+        Self::of_monitor(paths::monitor_sockets())
+    }
+
     /// Makes a client of the monitor that listens on the first of `sockets` that can be connected to.
     ///
     /// It then keeps to that socket, even while the monitor restarts. Another monitor would know
@@ -108,6 +120,7 @@ impl Client {
         Self { kept_connection: Some(Arc::default()), ..self.clone() }
     }
 
+    /// Returns the kind of program that this client talks to.
     pub fn server(&self) -> Server {
         self.server
     }

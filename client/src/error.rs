@@ -7,10 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use presenced_api::{reply::Session, request::HEAD_LIMIT};
+use presenced_api::{reply::Session, request::HEAD_LIMIT, text::Inert};
 
 use crate::{Server, client::REPLY_TIMEOUT};
 
+/// Why a request has failed. Its `Display` is a message for the user.
 #[derive(Debug)]
 pub enum Error {
     /// The server gave no answer. A restart looks like this, so the request may succeed later.
@@ -21,6 +22,14 @@ pub enum Error {
     BadReply(Server, String),
     /// A name or a path makes the request longer than a server accepts.
     RequestTooLong,
+    /// This path cannot be claimed, for the reason given.
+    BadPath(PathBuf, String),
+    /// The events that a follower has not read yet are no longer all kept. List the sessions again.
+    EventsLost,
+    /// The claim had ended before its holder released it, so another may have held it since.
+    ClaimLost,
+    /// A fleet's claim can be lost through silence, which a [`Claim`](crate::Claim) would not notice.
+    NotForFleet,
 }
 
 /// Why a server gave no answer.
@@ -48,6 +57,7 @@ pub struct Refusal {
 }
 
 impl Error {
+    /// Returns the server's reply, if it has answered with an error.
     pub fn refusal(&self) -> Option<&Refusal> {
         match self {
             Self::Refused(refusal) => Some(refusal),
@@ -60,6 +70,15 @@ impl Error {
         self.refusal().is_some_and(|refusal| refusal.code == code)
     }
 
+    /// Returns whether the request was sent and its answer is not known, so that it may have been carried out.
+    pub fn may_have_had_effect(&self) -> bool {
+        match self {
+            Self::Unreachable(_, Unreachable::CannotConnect(_)) => false,
+            Self::Unreachable(..) | Self::BadReply(..) => true,
+            _ => false,
+        }
+    }
+
     /// Returns whether the same request may succeed later, once the server is back or less busy.
     pub fn is_temporary(&self) -> bool {
         match self {
@@ -67,7 +86,11 @@ impl Error {
             Self::Refused(refusal) => {
                 refusal.status >= 500 || refusal.code == "too-many-connections"
             }
-            Self::RequestTooLong => false,
+            Self::RequestTooLong
+            | Self::BadPath(..)
+            | Self::EventsLost
+            | Self::ClaimLost
+            | Self::NotForFleet => false,
         }
     }
 }
@@ -84,13 +107,24 @@ impl fmt::Display for Error {
                 }
                 Ok(())
             }
-            Self::Refused(refusal) => f.write_str(&refusal.message),
+            // The message may quote another program's name or `meta`.
+            Self::Refused(refusal) => Inert(&refusal.message).fmt(f),
             Self::BadReply(server, cause) => write!(f, "cannot read {server}'s reply: {cause}"),
             Self::RequestTooLong => write!(
                 f,
                 "a name or path is too long: a request can have at most {} KiB",
                 HEAD_LIMIT >> 10
             ),
+            Self::BadPath(path, cause) => write!(f, "{}: {cause}", path.display()),
+            Self::EventsLost => f.write_str(
+                "events were lost: the log no longer has all that came after the last one",
+            ),
+            Self::ClaimLost => f.write_str(
+                "the claim was lost: someone else released it, or the monitor lost its state",
+            ),
+            Self::NotForFleet => {
+                f.write_str("hold a fleet's claim with `presenced --fleet claim --supervise`")
+            }
         }
     }
 }

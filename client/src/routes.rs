@@ -6,15 +6,12 @@ use bytes::Bytes;
 use hyper::Method;
 use presenced_api::{
     FLEET, Filter, LOCAL, Outline, Processes, State,
-    reply::{Claims, Explanation, Listing, Progress, Session, Status},
+    reply::{Claims, Explanation, Listing, Progress, Session, Status, Whoami},
     request::{ClaimBody, ClaimQuery, Position, ProcessQuery, ReleaseQuery, Until},
 };
 use serde::de::DeserializeOwned;
 
 use crate::{Client, Error, EventStream, Reply, Server, route::Route};
-
-/// How long to pause between attempts to reach a server that is restarting.
-pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Names the session that a request is about. The optional fields choose among sessions of one id.
 #[derive(Clone, Default)]
@@ -24,9 +21,16 @@ pub struct SessionKey {
     pub generation: Option<u64>,
     pub uid: Option<u32>,
     pub host: Option<String>,
+    /// The id of the event log that `generation` is from, since a new log counts from 1 again.
+    pub log: Option<String>,
 }
 
 impl SessionKey {
+    /// Names the session that has this id now, or that had it last.
+    pub fn new(registry: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { registry: registry.into(), id: id.into(), ..Self::default() }
+    }
+
     /// Names exactly this session, and not a later one with the same id.
     pub fn of(session: &Session) -> Self {
         Self {
@@ -35,7 +39,13 @@ impl SessionKey {
             generation: Some(session.view.generation),
             uid: Some(session.view.uid),
             host: session.host.clone(),
+            log: None,
         }
+    }
+
+    /// Does the same, and also rules out a session of a monitor that has since lost its state.
+    pub fn of_reply(reply: &Reply<Session>) -> Self {
+        Self { log: reply.log.clone(), ..Self::of(&reply.value) }
     }
 
     fn route(&self) -> Route {
@@ -43,6 +53,7 @@ impl SessionKey {
             .number("generation", self.generation)
             .number("uid", self.uid)
             .param("host", self.host.as_ref())
+            .param("log", self.log.as_ref())
     }
 }
 
@@ -92,23 +103,6 @@ impl Client {
         self.call(Method::GET, route, Bytes::new()).await
     }
 
-    /// Waits until the session has ended, and asks again whenever the server restarts or is busy.
-    /// It returns `None` if the server no longer knows the session.
-    pub async fn wait_across_restarts(
-        &self,
-        key: &SessionKey,
-        until: Until,
-    ) -> Result<Option<Reply<Session>>, Error> {
-        loop {
-            match self.wait(key, until, None).await {
-                Ok(reply) if reply.value.has_ended() => return Ok(Some(reply)),
-                Err(error) if error.has_code("unknown-session") => return Ok(None),
-                Err(error) if !error.is_temporary() => return Err(error),
-                Ok(_) | Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
-            }
-        }
-    }
-
     /// Removes the files of a session that the monitor would otherwise keep.
     pub async fn reap(&self, registry: &str, id: &str) -> Result<Reply<Session>, Error> {
         let route = session_route(registry, id).segment("reap");
@@ -127,6 +121,11 @@ impl Client {
         self.get(route).await
     }
 
+    /// Asks a monitor under which session this process runs.
+    pub async fn whoami(&self) -> Result<Reply<Whoami>, Error> {
+        self.get(Route::new("/v1/whoami")).await
+    }
+
     /// Returns the registry that holds this server's claims.
     pub fn claim_registry(&self) -> &'static str {
         match self.server() {
@@ -135,9 +134,11 @@ impl Client {
         }
     }
 
-    /// Takes a claim, or updates one that the same claimant holds. If another holds it, the error has
-    /// the code `held`. The client's timeout does not apply to a request that waits.
-    pub async fn claim(
+    /// Sends one request for a claim, which updates the claim if the same claimant holds it. If another
+    /// does, the error has the code `held`. The client's timeout does not apply to a request that waits.
+    ///
+    /// Most programs want [`Client::claim`] instead.
+    pub async fn request_claim(
         &self,
         id: &str,
         query: &ClaimQuery,
@@ -156,7 +157,8 @@ impl Client {
     pub async fn release(&self, id: &str, which: ReleaseQuery) -> Result<(), Error> {
         let mut route = session_route(self.claim_registry(), id)
             .number("generation", which.generation)
-            .number("pid", which.pid);
+            .number("pid", which.pid)
+            .param("ticket", which.ticket);
         if which.any {
             route = route.param("any", Some("true"));
         }
@@ -176,9 +178,10 @@ impl Client {
         Ok(())
     }
 
-    /// Opens a stream of events. If those after `position.since` are no longer all kept, the error
-    /// has the code `gone`. A reader that resumes must also check [`EventStream::is_other_log_than`].
-    /// The client's timeout does not apply.
+    /// Opens one stream of events. If those after `position.since` are no longer all kept, the error
+    /// has the code `gone`. The client's timeout does not apply.
+    ///
+    /// The stream ends when the server stops. [`Client::follow`] goes on from there.
     pub async fn events(&self, position: Position, filter: &Filter) -> Result<EventStream, Error> {
         let mut route = Route::new("/v1/events")
             .number("since", position.since)
@@ -199,6 +202,7 @@ impl Client {
         self.get(Route::new("/v1/explain").param("path", Some(path.as_os_str().as_bytes()))).await
     }
 
+    /// Asks which sources work, and how each registry is doing.
     pub async fn status(&self) -> Result<Reply<Status>, Error> {
         self.get(Route::new("/v1/status")).await
     }

@@ -43,7 +43,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 fn exit_for(error: &Error) -> Exit {
     let refusal = match error {
         Error::Unreachable(..) | Error::BadReply(..) => return Exit::CannotTell,
-        Error::RequestTooLong => return Exit::Usage,
+        Error::RequestTooLong | Error::BadPath(..) | Error::NotForFleet => return Exit::Usage,
+        Error::EventsLost | Error::ClaimLost => return Exit::No,
         Error::Refused(refusal) => refusal,
     };
     match (refusal.code.as_str(), refusal.status) {

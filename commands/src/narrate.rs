@@ -13,7 +13,7 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use jiff::{Timestamp, Zoned, tz::TimeZone};
 use presenced_api::{
-    Envelope, Event, ExitCause, Meta, Orphans, Outcome, Time,
+    Envelope, Event, ExitCause, Meta, Orphans, Outcome, Time, TreeProcess,
     reply::Session,
     text::{Inert, parse_own_json, shown},
 };
@@ -63,19 +63,24 @@ pub fn bytes(bytes: u64) -> String {
 pub fn orphans(orphans: &Orphans) -> String {
     let noun = if orphans.count == 1 { "process" } else { "processes" };
     let mut words = format!("{} {noun} ({})", orphans.count, bytes(orphans.rss_bytes));
-    let mut ports = BTreeSet::<u16>::new();
-    for address in orphans.processes.iter().flat_map(|process| process.listening.iter().flatten()) {
-        if let Some((_, port)) = address.strip_prefix("tcp:").and_then(|it| it.rsplit_once(':')) {
-            ports.extend(port.parse::<u16>());
-        }
-    }
-    let ports: Vec<String> = ports.iter().map(u16::to_string).collect();
+    let ports = Vec::from_iter(tcp_ports(&orphans.processes).iter().map(u16::to_string));
     match &ports[..] {
         [] => {}
         [port] => words += &format!(" on port {port}"),
         [others @ .., last] => words += &format!(" on ports {} and {last}", others.join(", ")),
     }
     words
+}
+
+/// Returns the TCP ports on which these processes listen, in order.
+pub fn tcp_ports<'a>(processes: impl IntoIterator<Item = &'a TreeProcess>) -> Vec<u16> {
+    let mut ports = BTreeSet::new();
+    for address in processes.into_iter().flat_map(|process| process.listening.iter().flatten()) {
+        if let Some((_, port)) = address.strip_prefix("tcp:").and_then(|it| it.rsplit_once(':')) {
+            ports.extend(port.parse::<u16>());
+        }
+    }
+    ports.into_iter().collect()
 }
 
 /// Returns how long ago `time` was.
@@ -235,7 +240,7 @@ fn details(event: &Event) -> Option<String> {
 }
 
 /// Says how a process ended, such as `killed by SIGKILL from bash[99]`.
-fn exit_cause(exit: &ExitCause) -> Option<String> {
+pub fn exit_cause(exit: &ExitCause) -> Option<String> {
     let mut words = if exit.oom == Some(true) {
         "killed by the out-of-memory killer".to_owned()
     } else if let Some(signal) = &exit.signal {
@@ -270,7 +275,7 @@ pub fn culprit(exit: &ExitCause) -> String {
 }
 
 /// Says how a session died when its owner's exit status is unknown.
-fn death_reason(reason: &str) -> String {
+pub fn death_reason(reason: &str) -> String {
     text(match reason {
         "process-exit" => "exited",
         "socket-closed" => "closed its socket",

@@ -27,13 +27,12 @@ pub struct Named {
     pub(crate) common: Common,
 }
 
-pub(crate) fn parse_name(text: &str) -> Result<SessionKey, &'static str> {
+/// Reads a session's name, which is `REGISTRY/ID`.
+pub fn parse_name(text: &str) -> Result<SessionKey, &'static str> {
     match text.split_once('/') {
-        Some((registry, id)) if !registry.is_empty() && !id.is_empty() => Ok(SessionKey {
-            registry: registry.to_owned(),
-            id: id.to_owned(),
-            ..SessionKey::default()
-        }),
+        Some((registry, id)) if !registry.is_empty() && !id.is_empty() => {
+            Ok(SessionKey::new(registry, id))
+        }
         _ => Err("expected REGISTRY/ID, such as gentle-pi/a1"),
     }
 }

@@ -46,7 +46,7 @@ pub async fn run(client: &Client, args: Args) -> Completion {
 
 fn print_table(processes: &[ListedProcess]) -> io::Result<()> {
     let width = if stdout().is_terminal() { COMMAND_WIDTH } else { usize::MAX };
-    let rows = processes.iter().map(|ListedProcess { process, command }| {
+    let rows = processes.iter().map(|ListedProcess { process, command, .. }| {
         let listening = process.listening.as_ref().filter(|addresses| !addresses.is_empty());
         let command = command.as_ref().or(process.comm.as_ref());
         [

@@ -31,7 +31,8 @@ pub async fn run(client: &Client, args: Args) -> Completion {
 
 async fn release(client: &Client, id: &str, args: &Args) -> Result<()> {
     let Args { pid, generation, .. } = *args;
-    let mut which = ReleaseQuery { generation, pid, any: pid.is_none() && generation.is_none() };
+    let any = pid.is_none() && generation.is_none();
+    let mut which = ReleaseQuery { generation, pid, ticket: None, any };
     // The fleet releases a claim only by its generation.
     if client.server() == Server::Fleet && generation.is_none() {
         let uid = args.uid.unwrap_or(rustix::process::geteuid().as_raw());

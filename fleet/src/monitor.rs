@@ -108,7 +108,7 @@ impl Caller {
     }
 
     async fn claim(&self, name: &str, body: &ClaimBody) -> Result<Claimed, Error> {
-        let refusal = match self.client.claim(name, &ClaimQuery::default(), body).await {
+        let refusal = match self.client.request_claim(name, &ClaimQuery::default(), body).await {
             Ok(reply) => return Ok(Claimed::Granted(reply.value.view.into())),
             Err(Error::Refused(refusal)) => *refusal,
             Err(error) => return Err(error),

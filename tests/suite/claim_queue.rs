@@ -279,6 +279,9 @@ fn two_tickets_of_one_process_are_two_claimants(world: World) {
     let monitor = world.start("");
     let statuses = [one, json!({ "ticket": "two" }), json!({})].map(|body| take(&monitor, body));
     assert_eq!(statuses, [200, 409, 409]);
+
+    let release = |ticket| monitor.call("DELETE", &format!("{JOB}?ticket={ticket}"), "").0;
+    assert_eq!(["two", "one", "one"].map(release), [409, 204, 404]);
 }
 
 fn a_hook_takes_and_releases_a_claim_for_its_agent(world: World) {

@@ -60,6 +60,7 @@ mod unresponsive;
 mod upgrade;
 mod upkeep;
 mod users;
+mod whoami;
 mod writers;
 
 use presenced_testkit::{
@@ -126,6 +127,7 @@ const MODULES: &[fn(&mut Suite)] = &[
     tools::register,
     presets::register,
     agents::register,
+    whoami::register,
     fleet::register,
 ];
 

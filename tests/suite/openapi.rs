@@ -186,6 +186,7 @@ fn the_monitor_answers_as_the_document_says(world: World) {
     for route in ["/v1/events?since=0", "/v1/sessions", "/v1/status", "/v1/progress", "/metrics"] {
         api.get(route);
     }
+    api.get("/v1/whoami");
     let is_root = rustix::process::geteuid().is_root();
     api.ask("GET", "/v1/outline", "/v1/outline", Value::Null, if is_root { 200 } else { 403 });
 

@@ -102,7 +102,7 @@ async fn ask_once(
         }
     }
     let asked = uptime();
-    let reply = client.claim(&request.id, &query, &request.body).await;
+    let reply = client.request_claim(&request.id, &query, &request.body).await;
     if reply.is_err()
         && let Some(own_name) = own_name
     {

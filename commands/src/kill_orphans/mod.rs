@@ -24,6 +24,10 @@ use crate::{
     ps::INCOMPLETE,
 };
 
+/// A dry run prints a line that starts with this for each process that it would signal.
+pub const WOULD_KILL: &str = "would kill";
+const DEFAULT_TIMEOUT: &str = "5s";
+
 /// The orphans are listed again after this long, or as soon as all that were signalled have exited.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
@@ -47,14 +51,35 @@ pub struct Args {
     #[arg(long)]
     force: bool,
     /// The time between SIGTERM and SIGKILL
-    #[arg(long, value_name = "DURATION", default_value = "5s")]
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_TIMEOUT)]
     timeout: Period,
     /// As root, only this user's sessions
     #[arg(long)]
     uid: Option<u32>,
 }
 
+impl Args {
+    /// Returns the arguments that name exactly this session, with no `--force` and the default timeout.
+    pub fn for_session(key: &SessionKey, dry_run: bool) -> Self {
+        Self {
+            name: Some(SessionKey::new(&key.registry, &key.id)),
+            all: false,
+            generation: key.generation,
+            dry_run,
+            force: false,
+            timeout: DEFAULT_TIMEOUT.parse().expect("the default is a duration"),
+            uid: key.uid,
+        }
+    }
+}
+
+/// A closed pipe must not leave the work half done, so an error in printing is ignored.
 pub async fn run(client: &Client, args: Args) -> Completion {
+    kill(client, args, &mut |line| drop(writeln!(stdout(), "{line}"))).await
+}
+
+/// Does the command's work, and gives each line of its output to `print`.
+pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -> Completion {
     let client = client.for_user(args.uid);
     let (registry, id) = args.name.clone().map(|name| (name.registry, name.id)).unzip();
     let query = ProcessQuery { registry, id, generation: args.generation, orphans: true };
@@ -72,7 +97,9 @@ pub async fn run(client: &Client, args: Args) -> Completion {
             let orphans: Vec<_> = listing.processes.iter().map(|it| orphan(&it.process)).collect();
             match plan.step(&orphans, Moment::ZERO + began.elapsed()) {
                 KillStep::Done { survivors } => break survivors,
-                KillStep::Continue(signals) => send(&signals, &listing, &mut plan, &mut signalled),
+                KillStep::Continue(signals) => {
+                    send(&signals, &listing, &mut plan, &mut signalled, print);
+                }
             }
             pause(&signalled, LONGEST_PAUSE.min(args.timeout.0)).await;
             listing = list(&client, &query).await?;
@@ -83,21 +110,20 @@ pub async fn run(client: &Client, args: Args) -> Completion {
         }
     }
 
-    let is_dry_run = args.dry_run;
     for process in listing.processes.iter().map(|listed| &listed.process) {
         let orphan = orphan(process);
-        match &process.spared {
-            _ if plan.is_own(&orphan) => say("spared", process, Some("it runs this command")),
-            Some(reason) if !plan.is_target(&orphan) => say("spared", process, Some(reason)),
+        print(match &process.spared {
+            _ if plan.is_own(&orphan) => line("spared", process, Some("it runs this command")),
+            Some(reason) if !plan.is_target(&orphan) => line("spared", process, Some(reason)),
             _ if orphan.start.is_none() => {
-                say("cannot kill", process, Some("it is another user's"))
+                line("cannot kill", process, Some("it is another user's"))
             }
-            _ if is_dry_run => say("would kill", process, None),
-            _ => say("survived:", process, None),
-        }
+            _ if args.dry_run => line(WOULD_KILL, process, None),
+            _ => line("survived:", process, None),
+        });
     }
     if listing.processes.is_empty() && signalled.is_empty() {
-        let _ = writeln!(stdout(), "there are no orphans");
+        print("there are no orphans".to_owned());
     }
     if !listing.complete {
         log::warn!("{INCOMPLETE}");
@@ -161,6 +187,7 @@ fn send(
     listing: &Processes,
     plan: &mut KillPlan,
     signalled: &mut BTreeMap<Process, Target>,
+    print: &mut impl FnMut(String),
 ) {
     let by_pid: BTreeMap<_, _> =
         listing.processes.iter().map(|it| (it.process.pid, &it.process)).collect();
@@ -168,11 +195,11 @@ fn send(
         let listed = by_pid[&{ process.pid }];
         let target = Target(process);
         match target.signal(signal) {
-            Ok(true) if signal == KillSignal::Term => say("sent SIGTERM to", listed, None),
-            Ok(true) => say("sent SIGKILL to", listed, None),
+            Ok(true) if signal == KillSignal::Term => print(line("sent SIGTERM to", listed, None)),
+            Ok(true) => print(line("sent SIGKILL to", listed, None)),
             Ok(false) => continue,
             Err(error) => {
-                say("cannot signal", listed, Some(&error.to_string()));
+                print(line("cannot signal", listed, Some(&error.to_string())));
                 plan.note_refused(process);
                 continue;
             }
@@ -192,10 +219,10 @@ async fn pause(signalled: &BTreeMap<Process, Target>, limit: Duration) {
     }
 }
 
-/// Prints one line about a process. A closed pipe must not leave the work half done, so errors are ignored.
-fn say(action: &str, process: &TreeProcess, reason: Option<&str>) {
+/// Returns one line of output about a process.
+fn line(action: &str, process: &TreeProcess, reason: Option<&str>) -> String {
     let name = narrate::process(Some(process.pid), process.comm.as_deref()).unwrap_or_default();
     let session = narrate::name(&process.registry, Some(&process.id));
     let reason = reason.map_or(String::new(), |reason| format!(": {}", text(reason)));
-    let _ = writeln!(stdout(), "{action} {name} of {session}{reason}");
+    format!("{action} {name} of {session}{reason}")
 }

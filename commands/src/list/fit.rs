@@ -3,7 +3,7 @@
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// The table has this many spaces between two columns.
-const GAP: usize = 2;
+pub const GAP: usize = 2;
 /// A column that is shortened keeps at least this much of its text.
 const SHORTEST: usize = 12;
 
@@ -24,7 +24,7 @@ pub struct Column {
     pub title: &'static str,
     pub cells: Vec<String>,
     shrink: Shrink,
-    width: usize,
+    pub width: usize,
 }
 
 impl Column {
@@ -52,9 +52,7 @@ pub fn fit(mut columns: Vec<Column>, terminal_width: usize) -> Vec<Column> {
     }
     for column in &mut columns {
         for cell in &mut column.cells {
-            if cell.width() > column.width {
-                *cell = shortened(cell, column.width, column.shrink);
-            }
+            *cell = shortened(cell, column.width, column.shrink);
         }
     }
     columns
@@ -67,7 +65,11 @@ fn widest<'a>(columns: &'a mut [Column], ways: &[Shrink]) -> Option<&'a mut Colu
     candidates.max_by_key(|column| column.width)
 }
 
-fn shortened(text: &str, width: usize, shrink: Shrink) -> String {
+/// Returns the text with an ellipsis in place of what does not fit into `width`.
+pub fn shortened(text: &str, width: usize, shrink: Shrink) -> String {
+    if text.width() <= width {
+        return text.to_owned();
+    }
     // The ellipsis takes one place.
     let mut used = 1;
     let fits = |letter: &char| {

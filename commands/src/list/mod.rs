@@ -1,7 +1,8 @@
 //! `presenced list`, which prints sessions as a table. A terminal gets the one in `overview.rs`. A pipe
 //! gets the columns here, which scripts rely on.
 
-mod fit;
+mod entry;
+pub mod fit;
 mod overview;
 
 use std::io::{self, Write, stdout};
@@ -11,6 +12,7 @@ use presenced_api::{State, reply::Session};
 use presenced_client::{Client, Server};
 use strum::VariantNames;
 
+pub use self::entry::Entry;
 use crate::{
     Common, Completion, Exit,
     narrate::{self, text_or_dash},

@@ -1,18 +1,15 @@
 //! The table that `presenced list` shows in a terminal: who is working on what.
 
-use std::{
-    collections::HashMap,
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::HashMap, io, time::Duration};
 
-use presenced_api::{State, View, reply::Session, request::ProcessQuery, text::parse_own_json};
+use presenced_api::{reply::Session, request::ProcessQuery};
 use presenced_client::{Client, Server};
-use serde_json::Value;
 
-use super::fit::{Column, Shrink, fit};
-use crate::narrate::{self, text, text_or_dash};
+use super::{
+    Entry,
+    fit::{Column, Shrink, fit},
+};
+use crate::narrate::{self, text};
 
 /// A list is wanted at once, so it goes without the memory if that takes longer than this to read.
 const WAIT_FOR_MEMORY: Duration = Duration::from_secs(2);
@@ -73,80 +70,4 @@ async fn memory_of_trees(client: &Client, sessions: &[Session]) -> Memory {
         }
     }
     memory
-}
-
-/// One session, with its `meta` parsed.
-struct Entry<'a> {
-    session: &'a Session,
-    view: &'a View,
-    meta: Value,
-}
-
-impl<'a> Entry<'a> {
-    fn new(session: &'a Session) -> Self {
-        let meta = session.view.meta.as_ref();
-        let meta = meta.and_then(|meta| parse_own_json(meta.as_json().as_bytes()).ok());
-        Self { session, view: &session.view, meta: meta.unwrap_or_default() }
-    }
-
-    fn field(&self, name: &str) -> Option<&str> {
-        self.meta[name].as_str().filter(|text| !text.is_empty())
-    }
-
-    /// What the program says of itself counts only while the monitor has nothing worse to say.
-    fn status(&self) -> String {
-        let reason = self.view.reason.as_deref();
-        match self.view.state {
-            State::Dead => {
-                format!("dead: {}", text_or_dash(self.session.outcome.as_deref().or(reason)))
-            }
-            State::Indeterminate => format!("{}?", text_or_dash(reason)),
-            State::Alive => text(
-                self.session.unresponsive.as_deref().or(self.field("status")).unwrap_or("alive"),
-            ),
-        }
-    }
-
-    fn directory(&self) -> Option<String> {
-        let directory = Path::new(self.view.cwd.as_deref().or(self.field("cwd"))?);
-        let is_own = self.view.uid == rustix::process::getuid().as_raw();
-        if is_own
-            && let Some(home) = std::env::home_dir().filter(|home| home != Path::new("/"))
-            && let Ok(below) = directory.strip_prefix(home)
-        {
-            return Some(text(Path::new("~").iter().chain(below).collect::<PathBuf>().display()));
-        }
-        Some(text(directory.display()))
-    }
-
-    /// Returns for how long the owner has run, or had run when it died.
-    fn age(&self) -> Option<Duration> {
-        let started = self.view.started?;
-        Some(if self.session.has_ended() { self.view.since.since(started) } else { started.age() })
-    }
-
-    /// Returns the rest of `meta`, for a session that has no name to be known by.
-    fn details(&self) -> Option<String> {
-        let fields = match &self.meta {
-            Value::Object(fields) if self.field("name").is_none() => fields,
-            Value::Object(_) | Value::Null => return None,
-            other => return Some(plain(other)),
-        };
-        let mut pairs = Vec::new();
-        for (name, value) in fields {
-            let is_shown = matches!(name.as_str(), "status" | "cwd") && value.is_string();
-            if !is_shown && !value.is_null() {
-                pairs.push(format!("{}={}", text(name), plain(value)));
-            }
-        }
-        if pairs.is_empty() { None } else { Some(pairs.join(" ")) }
-    }
-}
-
-fn plain(value: &Value) -> String {
-    match value {
-        Value::String(string) => text(string),
-        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(","),
-        other => text(other),
-    }
 }

@@ -6,8 +6,8 @@
 
 use std::{future::pending, time::Duration};
 
-use presenced_api::{is_other_log, reply::Session, request::Until};
-use presenced_client::{Client, Error, RETRY_INTERVAL, Reply, SessionKey};
+use presenced_api::reply::Session;
+use presenced_client::{Client, Reply, SessionKey};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{sleep, timeout};
 
@@ -55,37 +55,12 @@ impl Grant {
     pub async fn until_lost(&self, client: &Client, kill_after: Duration) -> Loss {
         let key = SessionKey::of(&self.reply.value);
         tokio::select! {
-            () = self.until_ended(client, &key) => {
+            () = client.until_claim_ends(&self.reply) => {
                 Loss { cause: "is lost", kill_at: uptime() + kill_after.min(TIME_AFTER_LOSS) }
             }
             kill_at = self.until_guarantee_ends(client, &key, kill_after) => {
                 Loss { cause: "may be lost, as the fleet can no longer confirm it", kill_at }
             }
-        }
-    }
-
-    async fn until_ended(&self, client: &Client, key: &SessionKey) {
-        loop {
-            // A server that has lost its state may give the same generation to another holder. A wait
-            // would not return for that, so each one follows a plain look-up.
-            let looked_up = client.look_up(key).await;
-            if self.shows_end(&looked_up) {
-                return;
-            }
-            if looked_up.is_ok() && self.shows_end(&client.wait(key, Until::Ended, None).await) {
-                return;
-            }
-            sleep(RETRY_INTERVAL).await;
-        }
-    }
-
-    fn shows_end(&self, result: &Result<Reply<Session>, Error>) -> bool {
-        match result {
-            Ok(reply) => {
-                reply.value.has_ended()
-                    || is_other_log(reply.log.as_deref(), self.reply.log.as_deref())
-            }
-            Err(error) => !error.is_temporary(),
         }
     }
 

@@ -17,7 +17,7 @@ use presenced_api::{
     request::{Position, ProcessQuery, Until},
     text::json_line,
 };
-use presenced_client::{Client, Error, Server, SessionKey};
+use presenced_client::{Client, Error, Refusal, Reply, Server, SessionKey};
 use serde::Serialize;
 
 use crate::{Completion, Exit, Named, narrate};
@@ -25,61 +25,79 @@ use crate::{Completion, Exit, Named, narrate};
 /// A program often ends its session just before it exits, so its exit status gets this long to come.
 const WAIT_FOR_EXIT: Duration = Duration::from_millis(250);
 
-/// What `--json` prints.
-#[derive(Serialize)]
-struct Story {
+/// What is known of the session that was asked about.
+pub enum Answer {
+    Ended(Box<Story>),
+    NotEnded(Box<Reply<Session>>),
+    /// The server knows of no such session, and nor does its log.
+    Unknown(Box<Refusal>),
+}
+
+/// How a session ended. `--json` prints this.
+#[derive(Clone, Serialize)]
+pub struct Story {
     #[serde(skip_serializing_if = "Option::is_none")]
     host: Option<ArcStr>,
     #[serde(flatten)]
-    about: About,
+    pub about: About,
     /// The type of the event that ended the session: `dead` or `withdrawn`.
     ending: &'static str,
-    reason: Option<Label>,
-    time: Time,
+    pub reason: Option<Label>,
+    pub time: Time,
     lifetime_ms: Option<u64>,
-    exit: Option<Arc<ExitCause>>,
-    outcome: Option<Outcome>,
+    pub exit: Option<Arc<ExitCause>>,
+    pub outcome: Option<Outcome>,
     /// What it left running, as the `orphans` event says, or before that event as it is now.
     orphans: Option<Orphans>,
     /// How many of its orphans run now, if that is known.
-    still_running: Option<u64>,
-    summary: String,
+    pub still_running: Option<u64>,
+    pub summary: String,
 }
 
 pub async fn run(client: &Client, args: Named) -> Completion {
-    let client = client.for_user(args.common.uid);
-    let mut story = None;
-    let mut unknown = None;
-    match args.look_up(&client, None).await? {
-        Ok(reply) if !reply.value.has_ended() => {
+    match ask(&client.for_user(args.common.uid), &args.name).await? {
+        Answer::Ended(story) if args.common.json => {
+            stdout().write_all(json_line(&story).as_bytes())?;
+            Ok(Exit::Yes)
+        }
+        Answer::Ended(story) => {
+            writeln!(stdout(), "{}", story.lines().join("\n"))?;
+            Ok(Exit::Yes)
+        }
+        Answer::NotEnded(reply) => {
             args.print_session(&reply)?;
             let is_alive = reply.value.view.state == State::Alive;
-            return Ok(if is_alive { Exit::No } else { Exit::CannotTell });
+            Ok(if is_alive { Exit::No } else { Exit::CannotTell })
         }
-        Ok(reply) => story = Some(Story::of_session(with_outcome(&client, reply.value).await)),
-        Err(refusal) => unknown = Some(refusal),
-    }
-    read_events(&client, &args.name, &mut story).await?;
-    let Some(mut story) = story else {
-        if let Some(refusal) = unknown {
+        Answer::Unknown(refusal) => {
             args.print_unknown(&refusal)?;
+            Ok(Exit::No)
         }
-        return Ok(Exit::No);
+    }
+}
+
+/// Finds out how the session ended. If `key` has no generation, that is the newest session of its id.
+pub async fn ask(client: &Client, key: &SessionKey) -> Result<Answer, Error> {
+    let mut story = match client.look_up(key).await {
+        Ok(reply) if !reply.value.has_ended() => return Ok(Answer::NotEnded(Box::new(reply))),
+        Ok(reply) => {
+            let outline = Story::of_session(with_outcome(client, reply.value).await);
+            let from_log = read_log(client, key, Some(&outline)).await?;
+            from_log.unwrap_or(outline)
+        }
+        Err(Error::Refused(refusal)) if refusal.code == "unknown-session" => {
+            match read_log(client, key, None).await? {
+                Some(story) => story,
+                None => return Ok(Answer::Unknown(refusal)),
+            }
+        }
+        Err(error) => return Err(error),
     };
     if client.server() == Server::Monitor {
-        add_running_orphans(&client, &args.name, &mut story).await;
+        add_running_orphans(client, key, &mut story).await;
     }
     story.summary = words::summary(&story);
-    if args.common.json {
-        stdout().write_all(json_line(&story).as_bytes())?;
-    } else {
-        writeln!(
-            stdout(),
-            "{}",
-            [vec![story.summary.clone()], words::details(&story)].concat().join("\n")
-        )?;
-    }
-    Ok(Exit::Yes)
+    Ok(Answer::Ended(Box::new(story)))
 }
 
 async fn with_outcome(client: &Client, session: Session) -> Session {
@@ -87,45 +105,49 @@ async fn with_outcome(client: &Client, session: Session) -> Session {
     waited.map_or(session, |reply| reply.value)
 }
 
-/// Adds what the log says. If the server no longer has the session, the last ending there is taken.
-async fn read_events(
+/// Returns the story as the log has it. `outline` is what the server still knows of the session. Without
+/// that, the last ending that fits `key` is taken.
+async fn read_log(
     client: &Client,
-    name: &SessionKey,
-    story: &mut Option<Story>,
-) -> Result<(), Error> {
-    let is_known = story.is_some();
+    key: &SessionKey,
+    outline: Option<&Story>,
+) -> Result<Option<Story>, Error> {
+    let mut story = outline.cloned();
     let filter = Filter {
-        registry: Some(name.registry.clone()),
-        id: Some(name.id.clone()),
+        registry: Some(key.registry.clone()),
+        id: Some(key.id.clone()),
         ..Filter::default()
     };
     let mut events = client.events(Position { since: Some(0), follow: false }, &filter).await?;
     while let Some(line) = events.next_line().await? {
         let Ok(envelope) = Envelope::parse(&line) else { continue };
-        let Some(about) = envelope.about.as_ref().filter(|it| it.id.as_deref() == Some(&name.id))
+        let Some(about) = envelope.about.as_ref().filter(|it| it.id.as_deref() == Some(&key.id))
         else {
             continue;
         };
+        if key.generation.is_some() && key.generation != about.generation {
+            continue;
+        }
         let is_same_session = story.as_ref().is_some_and(|story| {
             story.about.generation == about.generation && story.host == envelope.host
         });
         let is_newer = story.as_ref().is_none_or(|story| about.generation > story.about.generation);
-        if (is_same_session || (!is_known && is_newer))
+        if (is_same_session || (outline.is_none() && is_newer))
             && let Some(ending) = Story::of_ending(&envelope)
         {
-            *story = Some(ending);
-        } else if is_same_session && let Some(story) = story {
+            story = Some(ending);
+        } else if is_same_session && let Some(story) = &mut story {
             story.add(envelope.event);
         }
     }
-    Ok(())
+    Ok(story)
 }
 
 /// The story is worth telling without this, so a failure is ignored. An older monitor has no such route.
-async fn add_running_orphans(client: &Client, name: &SessionKey, story: &mut Story) {
+async fn add_running_orphans(client: &Client, key: &SessionKey, story: &mut Story) {
     let query = ProcessQuery {
-        registry: Some(name.registry.clone()),
-        id: Some(name.id.clone()),
+        registry: Some(key.registry.clone()),
+        id: Some(key.id.clone()),
         generation: story.about.generation,
         orphans: true,
     };
@@ -146,6 +168,13 @@ async fn add_running_orphans(client: &Client, name: &SessionKey, story: &mut Sto
 }
 
 impl Story {
+    /// Returns the summary and then the details, as lines that are safe to print.
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = vec![self.summary.clone()];
+        lines.extend(words::details(self));
+        lines
+    }
+
     fn new(host: Option<ArcStr>, about: About, ending: &'static str, time: Time) -> Self {
         Self {
             host,

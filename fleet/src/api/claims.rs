@@ -87,7 +87,8 @@ pub async fn release(
     Path((registry, id)): Name,
     Query(query): Query<ReleaseQuery>,
 ) -> Reply {
-    let ReleaseQuery { generation: Some(generation), pid: None, any: false } = query else {
+    let ReleaseQuery { generation: Some(generation), pid: None, ticket: None, any: false } = query
+    else {
         return Err(Error::bad_request("a fleet claim is released by its `generation` alone"));
     };
     let uid = claimant(caller, &registry)?;

@@ -52,6 +52,7 @@ pub fn routes() -> Router<Arc<Fleet>> {
         .route("/v1/sessions/{registry}/{id}/reap", post(for_one_host))
         .route("/v1/explain", get(for_one_host))
         .route("/v1/processes", get(for_one_host))
+        .route("/v1/whoami", get(for_one_host))
         .route("/v1/events", get(events::stream))
         .route("/v1/hosts/{host}", delete(hosts::forget))
         .route("/v1/status", get(status::status))

@@ -17,16 +17,15 @@ use axum::{
 use presenced_api::{
     Granted, LOCAL, Meta, Period, SLOT_LIMIT, id_of_path,
     request::{ClaimBody, ClaimQuery, ReleaseQuery},
-    text::digest,
 };
 use presenced_core::{ClaimWait, Exclusion, prefix_below};
 use presenced_server::request::{Name, read_claim_body};
 use serde_json::Value;
 
-use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, json};
+use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, json, pid_of};
 use crate::{
     monitor::{Handle, Monitor},
-    pool::{ClaimRequest, Claimed, Refusal},
+    pool::{ClaimRequest, Claimed, Refusal, ticket_digest},
     registry::content::{ID_LIMIT, as_pid, is_endpoint, number},
     sys::descriptors,
 };
@@ -125,7 +124,7 @@ fn parse_request(
     let exclusion = Exclusion {
         slots: slots.map(parse_slots).transpose()?,
         is_path: path.is_some(),
-        ticket: ticket.map(|ticket| digest(&[ticket.as_bytes()])),
+        ticket: ticket.map(|ticket| ticket_digest(&ticket)),
     };
     if exclusion.is_path && exclusion.slot_count() > 1 {
         return Err(Error::bad_request(
@@ -165,10 +164,6 @@ fn parse_request(
     })
 }
 
-fn pid_of(caller: Caller) -> Result<u32, Error> {
-    caller.peer.pid.ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))
-}
-
 fn parse_slots(slots: i64) -> Result<u16, Error> {
     match u16::try_from(slots) {
         Ok(slots @ 1..=SLOT_LIMIT) => Ok(slots),
@@ -203,14 +198,16 @@ pub async fn release(
     Path((registry, id)): Name,
     Query(which): Query<ReleaseQuery>,
 ) -> Reply {
-    let given = [which.generation.is_some(), which.pid.is_some(), which.any];
+    let given =
+        [which.generation.is_some(), which.pid.is_some(), which.ticket.is_some(), which.any];
     if given.into_iter().filter(|is_given| *is_given).count() != 1 {
         return Err(Error::bad_request(
-            "a release takes one of `generation`, `pid` and `any=true`",
+            "a release takes one of `generation`, `pid`, `ticket` and `any=true`",
         ));
     }
-    // A pid is in the caller's namespace, so it means nothing if the caller is out of sight.
-    if which.pid.is_some() {
+    // A pid is in the caller's namespace, and a ticket is the caller's own. So neither means anything if
+    // the caller is out of sight.
+    if which.pid.is_some() || which.ticket.is_some() {
         pid_of(caller)?;
     }
     let uid = caller.acting()?.scope.unwrap_or(caller.peer.uid);

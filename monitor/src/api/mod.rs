@@ -14,8 +14,9 @@ mod metrics;
 mod processes;
 mod sessions;
 mod status;
+mod whoami;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arcstr::ArcStr;
 use axum::{
@@ -25,6 +26,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
+use futures_util::future::join_all;
 use presenced_api::LOCAL;
 use presenced_server::{Account, Caller, Error, Reply, Service, json};
 
@@ -32,6 +34,9 @@ use crate::{
     monitor::{Handle, Monitor},
     sys::priority,
 };
+
+/// A route waits this long for one user's new files to be judged.
+const WAIT_TO_CATCH_UP: Duration = Duration::from_secs(5);
 
 /// A route takes an argument of this type to get the running monitor.
 type WithMonitor = State<Arc<Monitor>>;
@@ -64,6 +69,7 @@ pub fn routes(monitor: Arc<Monitor>) -> Router<Arc<Monitor>> {
         .route("/v1/sessions/{registry}/{id}/reap", post(sessions::reap))
         .route("/v1/claims", get(claim_listing::list))
         .route("/v1/processes", get(processes::list))
+        .route("/v1/whoami", get(whoami::whoami))
         .route("/v1/events", get(events::stream))
         .route("/v1/explain", get(status::explain))
         .route("/v1/status", get(status::status))
@@ -106,4 +112,19 @@ async fn once_written(State(monitor): WithMonitor, request: Request, next: Next)
 /// Returns the running registry with this name, or the error that lists the names that exist.
 fn find_registry(monitor: &Monitor, name: &str) -> Result<Handle, Error> {
     monitor.registry(name).ok_or_else(|| Error::unknown_registry(name, &monitor.names()))
+}
+
+/// Waits until this user's files and processes have been judged in every registry, and returns whether
+/// they all were.
+async fn has_caught_up(monitor: &Monitor, uid: u32) -> bool {
+    let registries = monitor.registries();
+    let waits = join_all(registries.iter().map(|handle| handle.catch_up(Some(uid))));
+    let Ok(results) = tokio::time::timeout(WAIT_TO_CATCH_UP, waits).await else { return false };
+    let is_behind = registries.iter().any(|handle| handle.health().is_behind(Some(uid)));
+    results.iter().all(Result::is_ok) && !is_behind
+}
+
+/// Returns the caller's pid in the monitor's pid namespace.
+fn pid_of(caller: Caller) -> Result<u32, Error> {
+    caller.peer.pid.ok_or(Error::forbidden("the caller is outside the monitor's pid namespace"))
 }

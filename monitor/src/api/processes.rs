@@ -3,7 +3,7 @@
 //! A *tree* is a session's owner with all of its descendants. `kill-orphans` acts on this listing. So
 //! before an *orphan* is shown as not spared, the monitor makes sure that it has no session of its own.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use arcstr::ArcStr;
 use axum::{
@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use presenced_api::{ListedProcess, request::ProcessQuery, text::json_line};
 use presenced_server::listing;
 
-use super::{Account, Caller, Error, Reply, WithMonitor, find_registry};
+use super::{Account, Caller, Error, Reply, WithMonitor, find_registry, has_caught_up};
 use crate::{
     evidence::{HOST, process},
     monitor::Monitor,
@@ -22,9 +22,6 @@ use crate::{
     sys::identity,
     trees::{SessionFilter, SessionTree, Survey},
 };
-
-/// The listing waits this long for one user's new files to be judged, and then spares their orphans.
-const WAIT_FOR_EACH_USER: Duration = Duration::from_secs(5);
 
 pub async fn list(
     State(monitor): WithMonitor,
@@ -102,15 +99,11 @@ fn users_of_orphans(survey: &Survey) -> BTreeSet<u32> {
     users
 }
 
-/// Returns those of the users whose files and processes have all been judged, in every registry.
+/// Returns those of the users whose files and processes have all been judged.
 async fn catch_up(monitor: &Monitor, users: BTreeSet<u32>) -> BTreeSet<u32> {
-    let registries = monitor.registries();
-    let waits = users.into_iter().map(async |uid| {
-        let waits = join_all(registries.iter().map(|handle| handle.catch_up(Some(uid))));
-        let results = tokio::time::timeout(WAIT_FOR_EACH_USER, waits).await.ok()?;
-        let is_behind = registries.iter().any(|handle| handle.health().is_behind(Some(uid)));
-        if results.iter().all(Result::is_ok) && !is_behind { Some(uid) } else { None }
-    });
+    let waits = users
+        .into_iter()
+        .map(async |uid| if has_caught_up(monitor, uid).await { Some(uid) } else { None });
     join_all(waits).await.into_iter().flatten().collect()
 }
 
@@ -118,5 +111,5 @@ fn redacted(listed: ListedProcess, uid: u32) -> ListedProcess {
     if listed.process.uid == Some(uid) {
         return listed;
     }
-    ListedProcess { process: listed.process.redacted_for(uid), command: None }
+    ListedProcess::without_details(listed.process.redacted_for(uid))
 }

@@ -16,7 +16,7 @@ use axum::{
     http::StatusCode,
 };
 use presenced_api::{
-    Actor, LOCAL, View,
+    Actor, LOCAL, View, is_other_log,
     request::{LookUp, Until},
 };
 use presenced_core::{Doubt, EXIT_WAIT};
@@ -39,6 +39,10 @@ pub async fn look_up(
     Query(query): Query<LookUp>,
 ) -> Reply {
     let handle = find_registry(&monitor, &name)?;
+    // A monitor that has lost its state may have given that generation to another session.
+    if is_other_log(query.log.as_deref(), monitor.services.event_store.log_id.as_deref()) {
+        return Err(Refusal::NotFound.into());
+    }
     let mut view = match query.generation {
         Some(generation) => find_generation(&monitor, &handle, &id, generation, caller).await?,
         None => find(&monitor, &handle, &id, caller).await?,

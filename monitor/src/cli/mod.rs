@@ -26,7 +26,7 @@ use presenced_api::text::Inert;
 use presenced_client::Client;
 use presenced_commands::{
     Common, Completion, Exit, Failure, Named, check, claim, claims, events, forget, kill_orphans,
-    list, metrics, narrate, ps, reap, release, status, usage, wait, why,
+    list, metrics, narrate, ps, reap, release, status, usage, wait, whoami, why,
 };
 
 use crate::{
@@ -79,6 +79,8 @@ enum Command {
     Wait(wait::Args),
     /// Say how a session ended, who caused that, and what it left running
     Why(Named),
+    /// Name the session under which this command runs
+    Whoami(whoami::Args),
     /// List the processes that sessions have started
     Ps(ps::Args),
     /// Kill the processes that ended sessions have left running
@@ -141,7 +143,7 @@ impl Cli {
             }
             let sockets = match &self.socket {
                 Some(socket) => vec![socket.clone()],
-                None => paths::client_sockets(),
+                None => presenced_client::paths::monitor_sockets(),
             };
             return Ok(Client::of_monitor(sockets));
         }
@@ -176,6 +178,7 @@ impl Cli {
             Command::Check(args) => block_on(check::run(&client, args)),
             Command::Wait(args) => block_on(wait::run(&client, args)),
             Command::Why(args) => block_on(why::run(&client, args)),
+            Command::Whoami(args) => block_on(whoami::run(&client, args)),
             Command::Ps(args) => block_on(ps::run(&client, args)),
             Command::KillOrphans(args) => block_on(kill_orphans::run(&client, args)),
             Command::Events(args) => block_on(events::run(&client, args, read_log)),

@@ -54,6 +54,11 @@ pub fn with_ancestors(pid: u32) -> Vec<Process> {
     stats.take(1 + STANDBY_ANCESTORS).map(|stat| stat.process).collect()
 }
 
+/// Returns the process that has sent a request, from the pid that its connection shows.
+pub fn find_caller(pid: u32) -> Result<Process, Refusal> {
+    Ok(Stat::read(pid).map_err(refusal)?.process)
+}
+
 /// Returns the process that `viewer` knows as `pid`, or `None` if there is none.
 pub fn find_by_pid(pid: u32, viewer: u32) -> Result<Option<Process>, Refusal> {
     match translate(pid, viewer).and_then(|pid| Stat::read(pid).map_err(refusal)) {

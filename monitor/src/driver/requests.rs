@@ -12,7 +12,10 @@ use presenced_core::{self as core, Claimant, Input, Reply, RequestId, WhichHolde
 use super::{Driver, claimant, details::Profile, explain::Sessions, tools::Tools};
 use crate::{
     evidence::process::Stat,
-    pool::{ClaimRequest, Claimed, Postponed, Refusal, Request, Responder, Response, Success},
+    pool::{
+        ClaimRequest, Claimed, Postponed, Refusal, Request, Responder, Response, Success,
+        ticket_digest,
+    },
     sys::file_path,
 };
 
@@ -75,15 +78,13 @@ impl Driver {
                 id: id.clone(),
                 callers: claimant::with_ancestors(*caller),
             },
-            Request::Release { id, which, caller } => {
-                match self.which_holder(id, *which, *caller) {
-                    Ok(holder) => core::Request::Release { id: id.clone(), holder },
-                    Err(refusal) => {
-                        responder.respond(Err(refusal));
-                        return;
-                    }
+            Request::Release { id, which, caller } => match self.which_holder(id, which, *caller) {
+                Ok(holder) => core::Request::Release { id: id.clone(), holder },
+                Err(refusal) => {
+                    responder.respond(Err(refusal));
+                    return;
                 }
-            }
+            },
         };
         let id = self.requests.add(request, responder);
         self.feed(Input::Request(id, for_engine), tools);
@@ -92,19 +93,20 @@ impl Driver {
     fn which_holder(
         &self,
         id: &str,
-        which: ReleaseQuery,
+        which: &ReleaseQuery,
         caller: Option<u32>,
     ) -> Result<WhichHolder, Refusal> {
-        let holder = match (which.generation, which.pid.zip(caller)) {
-            (Some(generation), _) => {
-                let sessions = self.engine.sessions_with_id(id);
-                self.reporter.find_generation(sessions, generation).map(WhichHolder::Session)
-            }
-            (None, Some((pid, caller))) => {
-                claimant::find_by_pid(pid, caller)?.map(WhichHolder::Process)
-            }
-            (None, None) if which.any => Some(WhichHolder::OnlyHolder),
-            (None, None) => None,
+        let holder = if let Some(generation) = which.generation {
+            let sessions = self.engine.sessions_with_id(id);
+            self.reporter.find_generation(sessions, generation).map(WhichHolder::Session)
+        } else if let (Some(pid), Some(caller)) = (which.pid, caller) {
+            claimant::find_by_pid(pid, caller)?.map(WhichHolder::Process)
+        } else if let (Some(ticket), Some(caller)) = (&which.ticket, caller) {
+            Some(WhichHolder::Ticket(claimant::find_caller(caller)?, ticket_digest(ticket)))
+        } else if which.any {
+            Some(WhichHolder::OnlyHolder)
+        } else {
+            None
         };
         Ok(holder.unwrap_or(WhichHolder::Nobody))
     }

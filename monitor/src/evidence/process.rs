@@ -51,6 +51,10 @@ pub struct Stat {
     /// The device number of its controlling terminal.
     pub terminal: Option<u64>,
     pub rss_bytes: u64,
+    /// The CPU time that its threads have used, in clock ticks.
+    pub cpu_ticks: u64,
+    /// The same for the children that it has waited for, and for theirs.
+    pub children_cpu_ticks: u64,
     /// It has waited for a child, or it has the kernel do that by ignoring SIGCHLD.
     pub may_have_reaped: bool,
     wait_status: u32,
@@ -182,6 +186,8 @@ impl Stat {
             has_execed: stat.flags & PF_FORKNOEXEC == 0,
             terminal: if stat.tty_nr == 0 { None } else { Some(stat.tty_nr as u32 as u64) },
             rss_bytes: stat.rss * rustix::param::page_size() as u64,
+            cpu_ticks: stat.utime + stat.stime,
+            children_cpu_ticks: (stat.cutime + stat.cstime) as u64,
             // Every child that has forked has had a page fault, which its parent's total then includes.
             may_have_reaped: stat.cminflt != 0 || stat.sigignore & (1 << (libc::SIGCHLD - 1)) != 0,
             wait_status: stat.exit_code.unwrap_or(0) as u32,

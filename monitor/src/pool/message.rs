@@ -260,3 +260,8 @@ impl Responder {
         let _ = self.sender.send(response);
     }
 }
+
+/// Returns the number that stands for a claim's ticket, which may be a text of any length.
+pub fn ticket_digest(ticket: &str) -> u64 {
+    presenced_api::text::digest(&[ticket.as_bytes()])
+}

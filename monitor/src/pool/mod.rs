@@ -27,7 +27,7 @@ pub use self::{
     inbox::Inbox,
     message::{
         Answered, ClaimRequest, Claimed, Explanation, Finding, FoundHolder, Located, Message,
-        Refusal, Request, Responder, Response, Success,
+        Refusal, Request, Responder, Response, Success, ticket_digest,
     },
     postponed::Postponed,
     progress::{Progress, STALL, is_making_progress},

@@ -60,10 +60,7 @@ pub fn unexamined(tree: &SessionTree) -> Vec<ListedProcess> {
     let describe = |member: &Member| {
         let spared = if member.is_orphan { Some(label(Spared::Unverifiable)) } else { None };
         let uid = process::uid_of(member.lineage.process.pid);
-        ListedProcess {
-            process: TreeProcess { uid, spared, ..outline(tree, member) },
-            command: None,
-        }
+        ListedProcess::without_details(TreeProcess { uid, spared, ..outline(tree, member) })
     };
     tree.tree.members.iter().map(describe).collect()
 }
@@ -127,6 +124,8 @@ impl Reader<'_> {
             sockets,
             namespace_members,
         };
+        let cpu_ms = stat.as_ref().map(|stat| milliseconds(stat.cpu_ticks));
+        let children_cpu_ms = stat.as_ref().map(|stat| milliseconds(stat.children_cpu_ticks));
         let shown = TreeProcess {
             ppid: stat.as_ref().map(|stat| stat.parent),
             uid,
@@ -139,7 +138,7 @@ impl Reader<'_> {
             let line = arguments.join(" ");
             line[..line.floor_char_boundary(self.command_limit)].to_owned()
         });
-        Some((examined, ListedProcess { process: shown, command }))
+        Some((examined, ListedProcess { process: shown, command, cpu_ms, children_cpu_ms }))
     }
 
     /// If the process is the init of a pid namespace, returns the processes that would die with it.
@@ -165,6 +164,10 @@ impl Reader<'_> {
         members.remove(&init);
         Some(members.into_iter().collect())
     }
+}
+
+fn milliseconds(ticks: u64) -> u64 {
+    ticks * 1000 / rustix::param::clock_ticks_per_second()
 }
 
 fn children_of_all(progress: &Progress) -> Result<HashMap<Process, Vec<Process>>> {

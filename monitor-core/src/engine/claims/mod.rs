@@ -241,10 +241,13 @@ impl Claims {
         if holder == WhichHolder::OnlyHolder && holders.len() > 1 {
             return Next::Reply(Reply::SeveralHolders);
         }
-        let chosen = holders.into_iter().rfind(|key| match holder {
-            WhichHolder::Session(expected) => *key == expected,
-            WhichHolder::Process(process) => {
-                cx.table.get(*key).and_then(Session::owner) == Some(process)
+        let owner_of = |key| cx.table.get(key).and_then(Session::owner);
+        let ticket_of = |key| self.waiters.queue.holder(key).and_then(|it| it.exclusion.ticket);
+        let chosen = holders.into_iter().rfind(|&key| match holder {
+            WhichHolder::Session(expected) => key == expected,
+            WhichHolder::Process(process) => owner_of(key) == Some(process),
+            WhichHolder::Ticket(process, ticket) => {
+                owner_of(key) == Some(process) && ticket_of(key) == Some(ticket)
             }
             WhichHolder::OnlyHolder => true,
             WhichHolder::Nobody => false,

@@ -88,6 +88,8 @@ pub enum WhichHolder {
     Session(SessionKey),
     /// If the process holds several slots, it gives up the one that it took last.
     Process(Process),
+    /// The one that this process took with the ticket that has this digest.
+    Ticket(Process, u64),
     /// Whoever holds it, provided that there is only one.
     OnlyHolder,
     /// The request names a generation or a process that does not exist.

@@ -179,3 +179,11 @@ fn a_claim_is_released_only_by_one_who_names_its_holder() {
     let shared = free().with(TWO_SLOTS, None).with(TWO_SLOTS, None);
     assert_eq!(shared.release("a", WhichHolder::OnlyHolder), Reply::SeveralHolders);
 }
+
+#[test]
+fn a_ticket_releases_only_what_its_process_took_with_it() {
+    let held = || free().with(Exclusion { ticket: Some(1), ..Exclusion::default() }, None);
+    assert_eq!(held().release("a", WhichHolder::Ticket(OWNER, 1)), Reply::Done);
+    assert_eq!(held().release("a", WhichHolder::Ticket(OWNER, 2)), Reply::Held(HOLDER));
+    assert_eq!(held().release("a", WhichHolder::Ticket(OTHER, 1)), Reply::Held(HOLDER));
+}
