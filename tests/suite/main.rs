@@ -22,6 +22,7 @@ mod fileless;
 mod filesystems;
 mod fleet;
 mod freezer;
+mod guide;
 mod handover;
 mod hard_to_see;
 mod hidden;
@@ -128,6 +129,7 @@ const MODULES: &[fn(&mut Suite)] = &[
     presets::register,
     agents::register,
     whoami::register,
+    guide::register,
     fleet::register,
 ];
 
