@@ -1,12 +1,13 @@
 //! The tools as the protocol offers them. A model reads the doc comments of the methods here.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{borrow::Cow, future::pending, sync::Arc, time::Duration};
 
 use rmcp::{
     RoleServer, ServerHandler,
     handler::server::wrapper::Parameters,
     model::{
-        CallToolResult, Implementation, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+        CallToolResult, Implementation, ProgressNotificationParam, ProtocolVersion,
+        ServerCapabilities, ServerConfig,
     },
     service::RequestContext,
     tool, tool_handler, tool_router,
@@ -98,6 +99,12 @@ impl ServerHandler for Tools {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("presenced", env!("CARGO_PKG_VERSION")))
             .with_instructions(INSTRUCTIONS)
+    }
+
+    /// Later versions have no sessions, so a client may use one server for many conversations, as Codex
+    /// does. Those would share their claims, and keep them after they have ended.
+    fn supported_protocol_versions(&self) -> Cow<'static, [ProtocolVersion]> {
+        Cow::Borrowed(ProtocolVersion::known_up_to(&ProtocolVersion::LATEST_WITH_INITIALIZE))
     }
 }
 

@@ -9,6 +9,7 @@ use crate::agent::*;
 
 pub fn register(suite: &mut Suite) {
     suite.once(it_has_seven_tools_and_none_that_kills);
+    suite.once(it_offers_no_version_in_which_conversations_may_share_it);
     suite.once(with_no_monitor_each_call_says_how_to_start_one);
     suite.once(bad_parameters_are_refused_by_name);
     suite.once(it_finds_the_users_monitor_without_the_variable_that_tools_hide);
@@ -34,6 +35,21 @@ fn it_has_seven_tools_and_none_that_kills(world: World) {
     }
     let claim = tools.iter().find(|tool| tool.name == "claim").unwrap();
     assert_eq!(claim.input_schema.get("required"), None);
+}
+
+fn it_offers_no_version_in_which_conversations_may_share_it(world: World) {
+    let meta = json!({
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    });
+    let request = json!({ "jsonrpc": "2.0", "id": 0, "method": "server/discover", "params": { "_meta": meta } });
+    fs::write(world.path("input"), format!("{request}\n")).unwrap();
+    let mut server = world.program(SERVER);
+    let reply =
+        Ran::of(server.stdin(fs::File::open(world.path("input")).unwrap())).lines().remove(0);
+    let offered =
+        reply["error"]["data"]["supported"].as_array().unwrap_or_else(|| panic!("{reply}"));
+    assert_eq!(offered.iter().flat_map(|version| version.as_str()).max(), Some("2025-11-25"));
 }
 
 fn with_no_monitor_each_call_says_how_to_start_one(world: World) {

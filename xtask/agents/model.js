@@ -1,14 +1,18 @@
 // A mock model on loopback, for `cargo xtask agents-test`. It speaks just enough of the four APIs that the
-// agent tools use to have an agent run one shell command.
+// agent tools use to have an agent run one shell command, or call one tool.
 //
 //     node model.js PORT COMMAND
 //
 // The first request that mentions a new `serve-N` and offers a shell is answered with a call of COMMAND.
-// Every other request is answered with `finished-N`, for the last `serve-N` or `chat-N` that it mentions.
+// The first that mentions a new `call-N` is answered with the call that the file `N.json` describes. The
+// call's result is then written to `N.result`, and the turn stays open for as long as `N.pause` exists.
+// Every other request is answered with `finished-N`, for the last of those or of `chat-N` that it mentions.
 
+const fs = require("node:fs");
 const http = require("node:http");
+const { setTimeout: sleep } = require("node:timers/promises");
 
-/** @typedef {{ name: string, input: object }} Call */
+/** @typedef {{ name: string, namespace?: string, input: object }} Call */
 /** @typedef {{ call?: Call, text?: string }} Answer */
 /** @typedef {{ type?: string, [field: string]: unknown }} StreamEvent */
 
@@ -26,16 +30,46 @@ const SHELLS = {
 const served = new Set();
 
 /**
- * @param {string} body
- * @returns {Answer}
+ * Returns the name under which an agent offers this tool. Each gives an MCP server's tools its own prefix.
+ * @param {string} body The request, which may list the tool among its `tools` or only in its text.
+ * @param {string} tool
  */
-function decide(body) {
-  const [prompt, kind, number] = [...body.matchAll(/(serve|chat)-(\d+)/g)].at(-1) ?? [];
-  const tools = JSON.stringify(JSON.parse(body).tools ?? []);
+function findTool(body, tool) {
+  const namespace = body.match(/"type":"namespace","name":"(\w*presenced\w*)"/)?.[1];
+  const name = body.match(new RegExp(`(mcp_+)?presenced[-_]+${tool}\\b`))?.[0] ?? tool;
+  return { name, namespace: tool in SHELLS ? undefined : namespace };
+}
+
+/**
+ * Returns the last message of a request, which after a call has the result, with no spaces or escapes.
+ * @param {{ messages?: object[], input?: object[], contents?: object[] }} request
+ */
+function lastMessage({ messages, input, contents }) {
+  return JSON.stringify((messages ?? input ?? contents)?.at(-1)).replaceAll(/\\+n|\\|\s/g, "");
+}
+
+/**
+ * @param {string} body
+ * @returns {Promise<Answer>}
+ */
+async function decide(body) {
+  const [prompt, kind, number] = [...body.matchAll(/(serve|chat|call)-(\d\d)\b/g)].at(-1) ?? [];
+  const request = JSON.parse(body);
+  const tools = JSON.stringify(request.tools ?? []);
   const shell = Object.keys(SHELLS).find((name) => tools.includes(`"name":"${name}"`));
-  if (prompt && kind === "serve" && shell && !served.has(prompt)) {
+  if (prompt && kind !== "chat" && shell && !served.has(prompt)) {
     served.add(prompt);
-    return { call: { name: shell, input: SHELLS[shell] } };
+    if (kind === "serve") {
+      return { call: { name: shell, input: SHELLS[shell] } };
+    }
+    const { tool, input } = JSON.parse(fs.readFileSync(`${number}.json`, "utf8"));
+    return { call: { ...findTool(body, tool), input } };
+  }
+  if (kind === "call" && shell) {
+    fs.appendFileSync(`${number}.result`, lastMessage(request));
+    while (fs.existsSync(`${number}.pause`)) {
+      await sleep(50);
+    }
   }
   // A request with no tools only asks for a title, which must not be taken for the end of the turn.
   return { text: shell ? `finished-${number}` : "A title" };
@@ -88,7 +122,7 @@ function openAiChat({ call, text }, id) {
  */
 function openAiResponses({ call, text }, id) {
   const item = call
-    ? { type: "function_call", call_id: id, name: call.name, arguments: JSON.stringify(call.input) }
+    ? { type: "function_call", call_id: id, name: call.name, namespace: call.namespace, arguments: JSON.stringify(call.input) }
     : { type: "message", id, role: "assistant", content: [{ type: "output_text", text }] };
   return [
     { type: "response.created", response: { id } },
@@ -124,7 +158,7 @@ const server = http.createServer(async (request, response) => {
     response.writeHead(404).end("{}");
     return;
   }
-  const answer = decide(body);
+  const answer = await decide(body);
   console.log(request.url, JSON.stringify(answer));
   requests += 1;
   response.writeHead(200, { "content-type": "text/event-stream" });

@@ -40,7 +40,14 @@ check prints '"source":"ebpf-exit"' presenced events --id killed --type dead --j
 eventually prints 'dead gentle-pi/killed .*SIGKILL' \
     journalctl --unit presenced --priority warning PRESENCED_OUTCOME=killed PRESENCED_SENDER_COMM=bash
 
-step "So does one that closes its socket"
+step "An agent's MCP server and the live screen find the service"
+initialize='"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"a","version":"1"}}'
+printf '{"jsonrpc":"2.0",%s}\n' "\"id\":1,$initialize" '"method":"notifications/initialized"' \
+    '"id":2,"method":"tools/call","params":{"name":"list_agents"}' | check prints gentle-pi/survivor as_tester presenced-mcp
+eventually prints gentle-pi/killed script --quiet --command 'stty rows 24 cols 80; timeout --foreground 5 presenced-top' /dev/null
+check [ -e /usr/share/man/man1/presenced-mcp.1.gz ]
+
+step "A session that closes its socket goes too"
 start_session closed
 kill -USR1 "$(field closed pid)"
 eventually is_gone closed

@@ -12,9 +12,14 @@ use xshell::{Shell, cmd};
 
 use crate::{arch::Arch, cargo::Executables, depends, product};
 
-// The file is included directly, because depending on its crate would make every task need `protoc`.
+// These files are included directly. Depending on their crates would make every task build their
+// libraries, and need `protoc`.
 #[path = "../../fleet/src/args.rs"]
 mod fleet_args;
+#[path = "../../mcp/src/args.rs"]
+mod mcp_args;
+#[path = "../../top/src/args.rs"]
+mod top_args;
 
 const OUTPUT: &str = "target/debian";
 /// Nobody can be written to at a `.invalid` address.
@@ -27,11 +32,12 @@ bogus-mail-host-in-debian-changelog
 const SCRIPTS: [&str; 3] = ["postinst", "prerm", "postrm"];
 
 pub struct Package {
-    /// The name of the package, and also of its crate, its program and its systemd unit.
+    /// The name of the package, and also of its service and that one's systemd unit.
     pub name: &'static str,
     /// The directory that holds its unit and its `debian/` directory.
     dir: &'static str,
-    command: fn() -> clap::Command,
+    /// The command line of each of its programs. A program has the name of its crate.
+    commands: &'static [fn() -> clap::Command],
     /// Its other files, each as a path relative to `dir` and the path at which it is installed.
     files: &'static [(&'static str, &'static str)],
 }
@@ -39,11 +45,12 @@ pub struct Package {
 pub const MONITOR: Package = Package {
     name: "presenced",
     dir: "packaging",
-    command: Cli::command,
+    commands: &[Cli::command, mcp_args::Args::command, top_args::Args::command],
     files: &[
         ("config.toml", "usr/share/presenced/config.toml"),
         ("user/presenced.service", "usr/lib/systemd/user/presenced.service"),
         ("alerts.yml", "usr/share/doc/presenced/examples/alerts.yml"),
+        ("../examples/edit-guard.sh", "usr/share/doc/presenced/examples/edit-guard.sh"),
         ("../examples/release-task.py", "usr/share/doc/presenced/examples/release-task.py"),
         (
             "../examples/release-task@.service",
@@ -55,13 +62,19 @@ pub const MONITOR: Package = Package {
 pub const FLEET: Package = Package {
     name: "presenced-fleet",
     dir: "packaging/fleet",
-    command: fleet_args::Args::command,
+    commands: &[fleet_args::Args::command],
     files: &[
         ("alerts.yml", "usr/share/doc/presenced-fleet/examples/alerts.yml"),
         ("default", "etc/default/presenced-fleet"),
         ("sysusers.conf", "usr/lib/sysusers.d/presenced-fleet.conf"),
     ],
 };
+
+impl Package {
+    fn programs(&self) -> Vec<String> {
+        self.commands.iter().map(|command| command().get_name().to_owned()).collect()
+    }
+}
 
 pub fn build(sh: &Shell, arch: Arch) -> Result<()> {
     let mut packages = vec![&MONITOR];
@@ -105,15 +118,18 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    /// Builds the package's program, and gathers all of its files.
+    /// Builds the package's programs, and gathers all of its files.
     pub fn stage(sh: &'a Shell, package: &'a Package, arch: Arch) -> Result<Self> {
         let name = package.name;
         let dir = Path::new(package.dir);
         let tree = Self { sh, package, arch, root: tempfile::tempdir()? };
-        let program = tree.root().join("usr/bin").join(name);
         let strip = arch.tool("strip");
-        tree.copy(&Executables::release(sh, name, arch)?, &program)?;
-        cmd!(sh, "{strip} --remove-section=.comment {program}").quiet().run()?;
+        // Each is built by itself, so that the service gets no feature that only another one wants.
+        for program in package.programs() {
+            let installed = tree.root().join("usr/bin").join(&program);
+            tree.copy(&Executables::release(sh, &program, arch)?, &installed)?;
+            cmd!(sh, "{strip} --remove-section=.comment {installed}").quiet().run()?;
+        }
         // Debian 12 keeps system units in /lib.
         tree.copy(
             &dir.join(format!("{name}.service")),
@@ -161,20 +177,20 @@ impl<'a> Tree<'a> {
     }
 
     fn add_command_line_help(&self) -> Result<()> {
-        let Package { name, command, .. } = *self.package;
         let man = self.sh.create_dir(self.root().join("usr/share/man/man1"))?;
-        clap_mangen::generate_to(command(), &man)?;
-        cmd!(self.sh, "gzip --best --no-name --recursive {man}").quiet().run()?;
-        for (shell, path) in [
-            (Bash, format!("bash-completion/completions/{name}")),
-            (Zsh, format!("zsh/vendor-completions/_{name}")),
-            (Fish, format!("fish/vendor_completions.d/{name}.fish")),
-        ] {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut command(), name, &mut script);
-            self.sh.write_file(self.root().join("usr/share").join(path), script)?;
+        for (name, command) in self.package.programs().iter().zip(self.package.commands) {
+            clap_mangen::generate_to(command(), &man)?;
+            for (shell, path) in [
+                (Bash, format!("bash-completion/completions/{name}")),
+                (Zsh, format!("zsh/vendor-completions/_{name}")),
+                (Fish, format!("fish/vendor_completions.d/{name}.fish")),
+            ] {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut command(), name, &mut script);
+                self.sh.write_file(self.root().join("usr/share").join(path), script)?;
+            }
         }
-        Ok(())
+        Ok(cmd!(self.sh, "gzip --best --no-name --recursive {man}").quiet().run()?)
     }
 
     /// The documents keep their relative paths, so that the links between them work.
@@ -189,13 +205,16 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    /// The binary is linked statically with its crates, so their licences are listed too.
+    /// The programs are linked statically with their crates, so those licences are listed too.
     fn add_copyright(&self) -> Result<()> {
-        let name = self.package.name;
-        let crates = cmd!(self.sh, "cargo tree --locked --package {name} --prefix none")
+        let packages = self.package.programs().into_iter().map(|name| format!("--package={name}"));
+        let crates = cmd!(self.sh, "cargo tree --locked {packages...} --prefix none")
             .args(["--edges", "normal,no-proc-macro", "--no-dedupe", "--format", "  {p}: {l}"])
             .read()?;
-        let mut crates: Vec<_> = crates.lines().filter(|l| !l.starts_with("  presenced")).collect();
+        let mut crates: Vec<_> = crates
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("  presenced"))
+            .collect();
         crates.sort_unstable();
         crates.dedup();
         let text = self
@@ -225,20 +244,23 @@ impl<'a> Tree<'a> {
         let name = self.package.name;
         let architecture = self.arch.to_string();
         self.add_changelog(version)?;
+        let programs = sh.read_dir(root.join("usr/bin"))?;
         let control = self
             .template("control")?
             .replace("@VERSION@", version)
             .replace("@ARCHITECTURE@", &architecture)
             .replace("@MAINTAINER@", &maintainer(sh))
-            .replace("@LIBRARIES@", &depends::of(sh, &root.join("usr/bin").join(name), self.arch)?);
+            .replace("@LIBRARIES@", &depends::of(sh, &programs, self.arch)?);
         let _inside = sh.push_dir(root);
         let size = cmd!(sh, "du --summarize --apparent-size -k --exclude=DEBIAN").read()?;
         sh.write_file("DEBIAN/control", control.replace("@SIZE@", size.trim_end_matches("\t.")))?;
         let sums = cmd!(sh, "find lib usr -type f -exec md5sum").args(["{}", "+"]).read()?;
         sh.write_file("DEBIAN/md5sums", sums + "\n")?;
         cmd!(sh, "chmod -R u=rwX,go=rX .").quiet().run()?;
-        let programs = SCRIPTS.map(|script| format!("DEBIAN/{script}"));
-        cmd!(sh, "chmod 755 usr/bin/{name} {programs...}").quiet().run()?;
+        let scripts = SCRIPTS.map(|script| format!("DEBIAN/{script}"));
+        let hooks = cmd!(sh, "find usr/share/doc -name *.sh").read()?;
+        let hooks = hooks.lines();
+        cmd!(sh, "chmod 755 {programs...} {scripts...} {hooks...}").quiet().run()?;
         let package = dir.join(format!("{name}_{version}_{architecture}.deb"));
         cmd!(sh, "dpkg-deb --root-owner-group --build . {package}")
             .quiet()

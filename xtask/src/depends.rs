@@ -1,8 +1,8 @@
-//! Works out a Debian package's `Depends` field, from the symbol versions that its program uses.
+//! Works out a Debian package's `Depends` field, from the symbol versions that its programs use.
 //!
 //! dpkg-shlibdeps cannot do this for a cross build, where it names the cross toolchain's packages.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -14,10 +14,10 @@ pub fn is_standard(library: &str) -> bool {
     ["ld-linux", "libc.so.", "libgcc_s.so.", "libm.so."].iter().any(|it| library.starts_with(it))
 }
 
-/// Returns the value of the `Depends` field for this program.
-pub fn of(sh: &Shell, program: &Path, arch: Arch) -> Result<String> {
+/// Returns the value of the `Depends` field for these programs.
+pub fn of(sh: &Shell, programs: &[PathBuf], arch: Arch) -> Result<String> {
     let objdump = arch.tool("objdump");
-    from_headers(&cmd!(sh, "{objdump} --private-headers {program}").env("LC_ALL", "C").read()?)
+    from_headers(&cmd!(sh, "{objdump} --private-headers {programs...}").env("LC_ALL", "C").read()?)
 }
 
 fn from_headers(headers: &str) -> Result<String> {

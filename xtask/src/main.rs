@@ -38,7 +38,7 @@ enum Task {
     Contend(chaos::claims::contender::Args),
     /// Judge the fleet's leaders under random faults. Needs root, etcd and strace
     FleetChaos(fleet_chaos::Args),
-    /// Try the preset `agents` on the real tools, against a mock model. Needs root, npm, tmux and ip
+    /// Try the preset `agents` and presenced-mcp on the real tools, against a mock model. Needs root, npm, tmux, ip and jq
     AgentsTest(agents::Args),
     /// Measure the monitor beside its peers. Needs root
     Bench(bench::Args),

@@ -18,6 +18,14 @@ pub fn binary(sh: &Shell) -> Result<PathBuf> {
     Executables::release(sh, "presenced", Arch::NATIVE)
 }
 
+/// Returns `presenced-mcp` or `presenced-top`: the one beside PRESENCED_BIN, or else a fresh release build.
+pub fn client_binary(sh: &Shell, name: &str) -> Result<PathBuf> {
+    if let Some(given) = sh.var_os("PRESENCED_BIN") {
+        return Ok(PathBuf::from(given).with_file_name(name));
+    }
+    Executables::release(sh, name, Arch::NATIVE)
+}
+
 pub fn can_build_fleet(sh: &Shell) -> Result<()> {
     let found = cmd!(sh, "protoc --version").quiet().read().map(drop);
     found.context("presenced-fleet needs `protoc`: Debian's protobuf-compiler and libprotobuf-dev")

@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -17,8 +17,8 @@ use crate::{
 };
 
 const SCRIPTS: [&str; 3] = ["operate", "upgrade", "fleet"];
-/// The commit of the first release, from which the upgrade is tested.
-const RELEASED: &str = "6d5b96f";
+/// The commits of the releases, from each of which the upgrade is tested.
+const RELEASES: [&str; 2] = ["6d5b96f", "c2a8859"];
 const PACKAGES: &str =
     "systemd,systemd-sysv,dbus,libpam-systemd,kmod,jq,procps,python3,adduser,pipexec";
 
@@ -57,7 +57,10 @@ pub fn test(sh: &Shell, args: Args) -> Result<()> {
         guest.add_file(etcd, "/guest/etcd-server.deb")?;
     }
     if runs("upgrade") {
-        guest.add_file(released_package(sh)?, "/guest/released.deb")?;
+        for commit in RELEASES {
+            guest
+                .add_file(released_package(sh, commit)?, format!("/guest/released/{commit}.deb"))?;
+        }
     }
     for script in args.scripts.iter().map(String::as_str).chain(["helpers"]) {
         guest.add_file(format!("xtask/guest/{script}.sh"), format!("/guest/{script}.sh"))?;
@@ -73,16 +76,17 @@ pub fn test(sh: &Shell, args: Args) -> Result<()> {
     guest.boot(Some(&debian), args.limit.into())
 }
 
-/// Returns the first release's package, as that commit's own `cargo xtask deb` builds it.
-fn released_package(sh: &Shell) -> Result<PathBuf> {
-    let package = sh.create_dir(vm::CACHE)?.join(format!("presenced-{RELEASED}.deb"));
+/// Returns a release's package of the monitor, as that commit's own `cargo xtask deb` builds it.
+fn released_package(sh: &Shell, commit: &str) -> Result<PathBuf> {
+    let package = sh.create_dir(vm::CACHE)?.join(format!("presenced-{commit}.deb"));
     if !package.exists() {
         let source = tempfile::tempdir()?;
-        let archive = cmd!(sh, "git archive {RELEASED}").output()?.stdout;
+        let archive = cmd!(sh, "git archive {commit}").output()?.stdout;
         let _inside = sh.push_dir(source.path());
         cmd!(sh, "tar --extract").stdin(archive).quiet().run()?;
         let built = cmd!(sh, "cargo xtask deb").env_remove("CARGO_TARGET_DIR").read()?;
-        sh.copy_file(built, &package)?;
+        let monitors = built.lines().find(|path| path.contains("/presenced_"));
+        sh.copy_file(monitors.context("that release built no package")?, &package)?;
     }
     Ok(package)
 }

@@ -22,10 +22,7 @@ struct Trial<'a> {
 }
 
 pub fn check(host: &Host, tool: &Tool) {
-    let config =
-        format!("[[registry]]\npreset = 'agents'\nusers = [{}]\norphans_after = '1s'", host.uid);
-    host.sandbox.configure(&config);
-    let monitor = Monitor::start(&host.sandbox, &[]);
+    let monitor = host.start_monitor();
     let mut trial = Trial { host, tool, monitor, secrets: BTreeSet::new() };
     for (signal, name) in [(Signal::KILL, "SIGKILL"), (Signal::TERM, "SIGTERM")] {
         let session = trial.live(name);
@@ -46,7 +43,7 @@ pub fn wait_for_files(host: &Host, tool: &Tool, are_wanted: bool) {
     }
 }
 
-fn name_of(session: &Value) -> String {
+pub fn name_of(session: &Value) -> String {
     format!("{}/{}", session["registry"].as_str().unwrap(), session["id"].as_str().unwrap())
 }
 

@@ -9,7 +9,10 @@ use std::{
     fs::{self, File},
     os::{
         fd::AsRawFd,
-        unix::{fs::MetadataExt, process::CommandExt},
+        unix::{
+            fs::{MetadataExt, symlink},
+            process::CommandExt,
+        },
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -17,8 +20,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use presenced_testkit::{Sandbox, actor::Process, mounts, wait_until};
+use presenced_testkit::{Monitor, Sandbox, actor::Process, mounts, wait_until};
 use rustix::mount::{MountFlags, mount, mount_bind};
+use serde_json::{Value, json};
 
 use super::tools::{self, INSTALLED, MODEL_PORT};
 
@@ -29,14 +33,14 @@ pub struct Host {
     pub sandbox: Sandbox,
     pub uid: u32,
     pub project: PathBuf,
-    home: PathBuf,
+    pub home: PathBuf,
     /// Each prompt has a number of its own, so that its answer can be told on the screen.
     prompts: Cell<u32>,
     _model: Process,
 }
 
 impl Host {
-    /// `installed` is the directory with the tools, the scripts and a copy of `presenced`.
+    /// `installed` is the directory with the tools, the scripts and copies of our programs.
     pub fn enter(installed: &Path) -> Result<Self> {
         mounts::unshare().context("cannot make a mount namespace")?;
         mounts::leave_network().context("cannot make a network namespace")?;
@@ -64,6 +68,9 @@ impl Host {
         }
         let runtime_dir = PathBuf::from(format!("/run/user/{uid}"));
         run(Command::new("mkdir").arg("-pm700").args([&project, &runtime_dir]));
+        // The user's programs are not told where the monitor is, and must find it by themselves.
+        fs::create_dir(runtime_dir.join("presenced"))?;
+        symlink(sandbox.api(), runtime_dir.join("presenced/presenced.sock"))?;
         run(Command::new("chown")
             .arg("-R")
             .arg(format!("{uid}:{uid}"))
@@ -73,6 +80,7 @@ impl Host {
         let server = format!("setsid nohup node {INSTALLED}/server.js >/dev/null 2>&1 & sleep 1");
         let mut model = sandbox.program(format!("{INSTALLED}/node_modules/.bin/node"));
         model.args([format!("{INSTALLED}/model.js"), MODEL_PORT.to_string(), server]);
+        model.current_dir(sandbox.shared_dir("calls"));
         let model = Process::spawn(model.stdout(File::create(sandbox.path("model.log"))?));
         Ok(Self { sandbox, uid, project, home, prompts: Cell::new(0), _model: model })
     }
@@ -84,7 +92,6 @@ impl Host {
         command.env("PATH", format!("{INSTALLED}:{INSTALLED}/node_modules/.bin:/usr/bin:/bin"));
         command.env("HOME", &self.home).env("XDG_RUNTIME_DIR", format!("/run/user/{}", self.uid));
         command.env("SHELL", "/bin/bash").env("LANG", "C.UTF-8");
-        command.env("PRESENCED_SOCKET", self.sandbox.api());
         command.uid(self.uid).gid(self.uid).current_dir(&self.project).stdin(Stdio::null());
         command
     }
@@ -92,6 +99,20 @@ impl Host {
     /// Runs `presenced` as the user, and returns what it prints.
     pub fn presenced(&self, arguments: &[&str]) -> String {
         run(self.as_user(Path::new(INSTALLED).join("presenced")).args(arguments))
+    }
+
+    /// Runs a line of shell as the user.
+    pub fn shell(&self, line: &str) -> String {
+        run(self.as_user("sh").args(["-c", line]))
+    }
+
+    /// Starts a monitor as root, for this host's user only.
+    pub fn start_monitor(&self) -> Monitor {
+        let uid = self.uid;
+        self.sandbox.configure(&format!(
+            "[[registry]]\npreset = 'agents'\nusers = [{uid}]\norphans_after = '1s'"
+        ));
+        Monitor::start(&self.sandbox, &[])
     }
 
     /// Opens a terminal with a shell in it, and types a command there.
@@ -128,10 +149,44 @@ impl Host {
 
     /// Sends a prompt of a `kind` that `model.js` knows. Returns the answer once it is on the screen.
     pub fn prompt(&self, terminal: &str, kind: &str) -> String {
+        let number = self.next_prompt();
+        self.submit(terminal, &format!("{kind}-{number}"));
+        self.wait_for_answer(terminal, &number)
+    }
+
+    /// Has the model call one of the agent's tools. Returns the number to give to `result_of`.
+    pub fn begin_call(&self, terminal: &str, tool: &str, input: Value) -> String {
+        let number = self.next_prompt();
+        let call = json!({ "tool": tool, "input": input });
+        fs::write(self.sandbox.path(format!("calls/{number}.json")), call.to_string()).unwrap();
+        self.submit(terminal, &format!("call-{number}"));
+        number
+    }
+
+    /// Returns what the model was sent after a call, as JSON with no spaces and no escapes.
+    pub fn result_of(&self, terminal: &str, number: &str) -> String {
+        self.wait_for_answer(terminal, number);
+        fs::read_to_string(self.sandbox.path(format!("calls/{number}.result"))).unwrap()
+    }
+
+    /// Has the model call a tool, and asserts that the result has each of `texts`.
+    pub fn call(&self, terminal: &str, tool: &str, input: Value, texts: &[&str]) {
+        let result = self.result_of(terminal, &self.begin_call(terminal, tool, input));
+        for text in texts {
+            assert!(
+                result.contains(&text.replace(' ', "")),
+                "the result of {tool} lacks {text}: {result}"
+            );
+        }
+    }
+
+    fn next_prompt(&self) -> String {
         self.prompts.set(self.prompts.get() + 1);
         // With two digits, no answer is the beginning of another.
-        let number = format!("{:02}", self.prompts.get());
-        self.submit(terminal, &format!("{kind}-{number}"));
+        format!("{:02}", self.prompts.get())
+    }
+
+    fn wait_for_answer(&self, terminal: &str, number: &str) -> String {
         let answer = format!("finished-{number}");
         self.wait_for_text(terminal, &answer);
         answer

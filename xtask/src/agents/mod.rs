@@ -1,10 +1,14 @@
 //! `cargo xtask agents-test`: tries the preset `agents` on the real tools, against a mock model.
 //!
 //! `alone.rs` takes each tool through its life and two deaths, under a monitor that runs as root.
-//! `together.rs` runs them all under one that does not. Each has a private host (`host.rs`).
+//! `together.rs` runs them all under one that does not. `mcp.rs` has each use `presenced-mcp`, and
+//! `sharing.rs` has two follow the guide and use the hook. Each part has a private host (`host.rs`).
 
 mod alone;
 mod host;
+mod manual;
+mod mcp;
+mod sharing;
 mod together;
 mod tools;
 
@@ -21,36 +25,44 @@ use self::{
 use crate::product;
 
 const DIRECTORY: &str = "target/agents";
-const TOGETHER: &str = "together";
+
+type Check = Box<dyn Fn(&Host) + Send>;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Only these parts [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(TOOLS.iter().map(|tool| tool.preset).chain([TOGETHER])))]
+    #[arg(value_parser = PossibleValuesParser::new(parts().into_iter().map(|(name, _)| &*name.leak())))]
     parts: Vec<String>,
+}
+
+fn parts() -> Vec<(String, Check)> {
+    let mut parts = Vec::<(String, Check)>::new();
+    for tool in &TOOLS {
+        parts.push((tool.preset.to_owned(), Box::new(|host| alone::check(host, tool))));
+        parts.push((format!("{}-mcp", tool.preset), Box::new(|host| mcp::check(host, tool))));
+    }
+    parts.push(("together".to_owned(), Box::new(together::check)));
+    parts.push(("guide".to_owned(), Box::new(sharing::check_guide)));
+    parts.push(("hook".to_owned(), Box::new(sharing::check_hook)));
+    parts
 }
 
 pub fn run(sh: &Shell, args: Args) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "private namespaces and another uid need root");
-    for (program, flag) in [("npm", "--version"), ("tmux", "-V"), ("ip", "-V")] {
+    for (program, flag) in [("npm", "--version"), ("tmux", "-V"), ("ip", "-V"), ("jq", "-V")] {
         cmd!(sh, "{program} {flag}")
             .quiet()
             .read()
             .with_context(|| format!("it needs `{program}`"))?;
     }
     let installed = install(sh)?;
-    let is_wanted = |part: &str| args.parts.is_empty() || args.parts.iter().any(|it| it == part);
     let mut failed = Vec::new();
-    for tool in TOOLS.iter().filter(|tool| is_wanted(tool.preset)) {
-        println!("== {}", tool.package);
-        if !passes(&installed, |host| alone::check(host, tool))? {
-            failed.push(tool.preset);
-        }
-    }
-    if is_wanted(TOGETHER) {
-        println!("== all together, without root");
-        if !passes(&installed, together::check)? {
-            failed.push(TOGETHER);
+    for (name, check) in parts() {
+        if args.parts.is_empty() || args.parts.contains(&name) {
+            println!("== {name}");
+            if !passes(&installed, check)? {
+                failed.push(name);
+            }
         }
     }
     ensure!(failed.is_empty(), "these have failed: {}", failed.join(", "));
@@ -58,8 +70,13 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Returns a directory with the tools, the scripts and a copy of `presenced`.
+/// Returns a directory with the tools, the scripts and copies of our programs.
 fn install(sh: &Shell) -> Result<PathBuf> {
+    let programs = [
+        product::client_binary(sh, "presenced-mcp")?,
+        product::client_binary(sh, "presenced-top")?,
+        "examples/edit-guard.sh".into(),
+    ];
     let binary = product::binary(sh)?;
     let dir = sh.create_dir(DIRECTORY)?;
     let packages = TOOLS.iter().map(|tool| tool.package).chain([NODE]);
@@ -68,6 +85,7 @@ fn install(sh: &Shell) -> Result<PathBuf> {
         sh.copy_file(script, &dir)?;
     }
     cmd!(sh, "install {binary} {dir}/presenced").quiet().run()?;
+    cmd!(sh, "install {programs...} {dir}").quiet().run()?;
     cmd!(sh, "chmod -R go+rX {dir}").quiet().run()?;
     Ok(dir)
 }

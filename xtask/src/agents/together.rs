@@ -20,7 +20,9 @@ pub fn check(host: &Host) {
     }
     host.sandbox.configure("");
     let presenced = host.as_user(format!("{INSTALLED}/presenced"));
-    let monitor = Monitor::launch(&host.sandbox, presenced, &["--preset", "agents"]).ready();
+    let socket = host.sandbox.api();
+    let arguments = ["--preset", "agents", "--socket", socket.to_str().unwrap()];
+    let monitor = Monitor::launch(&host.sandbox, presenced, &arguments).ready();
     for tool in late {
         start(tool.preset, tool);
     }

@@ -31,7 +31,7 @@ pub static TOOLS: [Tool; 6] = [
     Tool {
         preset: "claude-code",
         package: "@anthropic-ai/claude-code@2.1.358",
-        start: "claude --permission-mode default --allowedTools Bash",
+        start: "claude --permission-mode default --allowedTools Bash,Write,mcp__presenced",
         resume: "claude --permission-mode default --continue",
         ready: "? for shortcuts",
         clear: "/clear",
