@@ -1,5 +1,5 @@
 //! Checks that a program can use the protocol's types, or the client, without building a server or
-//! a command-line parser.
+//! a command-line parser, and that the service has none of its clients' libraries.
 
 use std::process::Command;
 
@@ -31,4 +31,9 @@ fn the_types_need_no_server_runtime_or_argument_parser() {
 #[test]
 fn the_client_needs_no_server_or_argument_parser() {
     assert_does_not_need("presenced-client", &["axum", "clap", "presenced-server"]);
+}
+
+#[test]
+fn the_service_needs_neither_the_mcp_sdk_nor_the_terminal_library() {
+    assert_does_not_need("presenced", &["rmcp", "ratatui", "crossterm"]);
 }

@@ -17,7 +17,7 @@ pub const JOB_CONTROL_INTERVAL_NS: u64 = 100_000_000;
 /// It proves nothing, and is left out whenever it could take room from the report of an exit.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-pub struct Signalled {
+pub struct JobControlSignal {
     pub process: ProcessKey,
     /// This gives the message a size that no other kind has.
     pub padding: [u64; 2],

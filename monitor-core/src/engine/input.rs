@@ -92,8 +92,8 @@ pub enum Outcome {
     Watching { key: SessionKey, sees_exit: bool, sees_close: bool },
     /// For `QuickCheck`.
     QuickChecked {
-        /// These sessions were not confirmed to be alive.
-        unconfirmed: Vec<SessionKey>,
+        /// These sessions did not pass the quick check, and need a full one.
+        failed: Vec<SessionKey>,
         /// Searches of /proc have lately taken so little time that doubts may be searched again.
         may_search: bool,
     },

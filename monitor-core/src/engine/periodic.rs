@@ -40,7 +40,7 @@ pub(super) struct PeriodicCheck {
     /// A session is new, and its program may lock the record only after it has written it.
     wants_locks: bool,
     queued_batches: usize,
-    /// These sessions of the present batch cannot be confirmed by a quick check.
+    /// These sessions of the present batch need more than a quick check.
     needing_full_check: Vec<SessionKey>,
 }
 
@@ -144,7 +144,7 @@ impl PeriodicCheck {
         }
     }
 
-    /// Has the driver confirm the sessions that allow it. The others get a full check afterwards.
+    /// Has the driver give a quick check to the sessions that allow it. The others get a full check afterwards.
     pub fn start_batch(
         &mut self,
         keys: Vec<SessionKey>,
@@ -166,11 +166,11 @@ impl PeriodicCheck {
     /// With `may_search`, the full checks also search /proc again for whatever is in doubt.
     pub fn finish_batch(
         &mut self,
-        unconfirmed: Vec<SessionKey>,
+        failed: Vec<SessionKey>,
         may_search: bool,
         scheduler: &mut Scheduler,
     ) {
-        for key in self.needing_full_check.drain(..).chain(unconfirmed) {
+        for key in self.needing_full_check.drain(..).chain(failed) {
             if may_search {
                 scheduler.do_in_order(Step::Tell(key, SessionInput::Recheck, WhenToCheck::InTurn));
             } else {
@@ -180,7 +180,7 @@ impl PeriodicCheck {
     }
 }
 
-/// Returns what would confirm that this session is alive, or `None` if only a full check can.
+/// Returns the quick check that would show this session to be alive, or `None` if only a full check can.
 fn quick_check(key: SessionKey, entry: &Entry, is_round: bool, now: Moment) -> Option<QuickCheck> {
     let session = &entry.session;
     if !session.allows_quick_check(now) {

@@ -111,8 +111,8 @@ impl Engine {
                     entry.sees_close = sees_close;
                 }
             }
-            Outcome::QuickChecked { unconfirmed, may_search } => {
-                self.periodic.finish_batch(unconfirmed, may_search, &mut self.scheduler);
+            Outcome::QuickChecked { failed, may_search } => {
+                self.periodic.finish_batch(failed, may_search, &mut self.scheduler);
             }
             Outcome::WaitingForExit { key, ending, sees_exit } => {
                 if let Some(session) = self.table.get(key) {

@@ -19,7 +19,7 @@ pub struct HaltCheck {
     /// The owner has been examined since it last used CPU time.
     was_examined: bool,
     /// The owner has been sent a signal that stops or continues it, so the next check examines it.
-    was_signalled: bool,
+    had_job_control_signal: bool,
     halted: Option<Halted>,
 }
 
@@ -35,7 +35,7 @@ impl HaltCheck {
             cpu_time: None,
             idle_since: now,
             was_examined: false,
-            was_signalled: false,
+            had_job_control_signal: false,
             halted: None,
         }
     }
@@ -51,7 +51,7 @@ impl HaltCheck {
     }
 
     pub fn note_signal(&mut self) {
-        self.was_signalled = true;
+        self.had_job_control_signal = true;
     }
 
     /// Returns how much longer a halt must last to reach `threshold`, or `None` if there is no halt.
@@ -98,9 +98,9 @@ impl HaltCheck {
             self.halted = None;
         }
         let is_due = is_first_reading
-            || self.was_signalled
+            || self.had_job_control_signal
             || (!has_run && self.is_examination_due(threshold, thorough, now));
-        self.was_signalled = false;
+        self.had_job_control_signal = false;
         if cpu_time.is_some() && is_due {
             self.examine(observer, now);
         }

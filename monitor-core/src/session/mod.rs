@@ -179,7 +179,7 @@ impl Session {
         polling::needs_polling(self, sees_exit, sees_close)
     }
 
-    /// Whether the periodic check need only confirm that the owner runs and that the socket is bound.
+    /// Whether the periodic check need only see that the owner runs and that the socket is bound.
     pub fn allows_quick_check(&self, now: Moment) -> bool {
         polling::allows_quick_check(self, now)
     }

@@ -69,7 +69,7 @@ fn is_kept_for_now(session: &Session, file: SessionFile) -> bool {
     }
 }
 
-/// Whether it is enough to confirm that the owner runs and that the socket is bound. That is so for a
+/// Whether it is enough to see that the owner runs and that the socket is bound. That is so for a
 /// living session that has nothing else to find out.
 pub fn allows_quick_check(session: &Session, now: Moment) -> bool {
     let must_find_holder =

@@ -14,11 +14,11 @@
 
 mod doomed;
 mod forks;
+mod job_control;
 mod kernel;
 mod locks;
 mod names;
 mod sender;
-mod signalled;
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
@@ -103,7 +103,7 @@ fn note_signal(signal: u32, info: u64, target_task: u64, result: u32) -> Option<
     // SAFETY: the value is valid until the program returns, and the target's signal lock, which
     // the kernel holds here, keeps out other writers.
     let history = unsafe { &mut *PROCESSES.get_ptr_mut(target_pid)? };
-    signalled::report(history, signal, target_task);
+    job_control::report(history, signal, target_task);
     sender::record(history, signal, info, target_task, target_pid, result)
 }
 

@@ -146,9 +146,9 @@ impl Driver {
             Action::Observe(key) => return self.observe(key, tools),
             Action::Confirm(key) => return self.confirm(key, tools),
             Action::QuickCheck(checks) => {
-                let unconfirmed = quick_check::unconfirmed(&checks, uid);
+                let failed = quick_check::failed(&checks, uid);
                 let may_search = tools.background.have_searches_rested();
-                return Some(Outcome::QuickChecked { unconfirmed, may_search });
+                return Some(Outcome::QuickChecked { failed, may_search });
             }
             Action::Inspect(what) => {
                 let seen = inspect::inspect(&what, uid, tools.registry(), &mut self.open_files);

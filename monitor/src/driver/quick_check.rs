@@ -1,5 +1,5 @@
-//! Confirms with as few system calls as possible that sessions are still alive, for the periodic check.
-//! It can only confirm life. The engine gives any other session a full check.
+//! Checks with as few system calls as possible that sessions are still alive, for the periodic check.
+//! A session that fails it may be alive too, so the engine gives that one a full check.
 
 use std::path::Path;
 
@@ -10,23 +10,23 @@ use crate::{
     sys::{as_path, dir::Dir, identity::as_user},
 };
 
-/// Returns the sessions that could not be confirmed.
-pub fn unconfirmed(checks: &[QuickCheck], uid: u32) -> Vec<SessionKey> {
-    let mut unconfirmed = Vec::new();
+/// Returns the sessions that do not pass.
+pub fn failed(checks: &[QuickCheck], uid: u32) -> Vec<SessionKey> {
+    let mut failed = Vec::new();
     for group in checks.chunk_by(|a, b| socket_directory(a) == socket_directory(b)) {
         let mut running = Vec::new();
         for check in group {
             if owner_runs(check.owner) {
                 running.push(check);
             } else {
-                unconfirmed.push(check.key);
+                failed.push(check.key);
             }
         }
         if let Some(directory) = socket_directory(&group[0]) {
-            unconfirmed.extend(not_bound(&running, directory, uid));
+            failed.extend(not_bound(&running, directory, uid));
         }
     }
-    unconfirmed
+    failed
 }
 
 fn socket_directory(check: &QuickCheck) -> Option<&Path> {
@@ -42,7 +42,7 @@ fn owner_runs(check: OwnerCheck) -> bool {
     }
 }
 
-/// Returns the sessions whose socket in this directory could not be confirmed to be bound.
+/// Returns the sessions whose socket in this directory could not be shown to be bound.
 fn not_bound(checks: &[&QuickCheck], directory: &Path, uid: u32) -> Vec<SessionKey> {
     let probed = as_user(uid, || {
         let dir = Dir::open(directory)?;
@@ -54,5 +54,5 @@ fn not_bound(checks: &[&QuickCheck], directory: &Path, uid: u32) -> Vec<SessionK
 
 fn is_bound(check: &QuickCheck, dir: &Dir) -> bool {
     let Some((path, id)) = &check.socket else { return false };
-    as_path(path).file_name().is_some_and(|name| socket::confirms(dir, name, *id))
+    as_path(path).file_name().is_some_and(|name| socket::is_still_bound(dir, name, *id))
 }

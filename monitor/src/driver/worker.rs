@@ -148,7 +148,7 @@ impl Worker {
     }
 
     fn serve_signals(&mut self) {
-        for token in self.tools.inbox.reports.take_signalled() {
+        for token in self.tools.inbox.reports.take_job_control() {
             if let (engine_id, Watched::Session(key)) = token::split(token)
                 && let Some(driver) = self.drivers.get_mut(&engine_id)
             {

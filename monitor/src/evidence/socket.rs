@@ -66,7 +66,7 @@ fn identify(pin: &OwnedFd, stat: &Stat) -> Result<SocketId> {
 
 /// Whether the file still has the inode number in `id`, and is bound. This is a cheaper [`probe`] for
 /// the periodic check. False proves nothing, and calls for a full probe.
-pub fn confirms(dir: &Dir, name: &OsStr, id: SocketId) -> bool {
+pub fn is_still_bound(dir: &Dir, name: &OsStr, id: SocketId) -> bool {
     dir.pin(name).is_ok_and(|(pin, stat)| stat.st_ino == id.inode && is_bound(&pin) == Ok(true))
 }
 
@@ -124,9 +124,9 @@ mod tests {
         let dir = Dir::open(root.path()).unwrap();
         let name = OsStr::new("a");
         let id = probe(&dir, name, None).unwrap().id;
-        assert!(confirms(&dir, name, id));
+        assert!(is_still_bound(&dir, name, id));
         drop(listener);
-        assert!(!confirms(&dir, name, id));
+        assert!(!is_still_bound(&dir, name, id));
     }
 
     /// `wait_for_binds` takes the lock by reading the directory, which inotify reports as `ACCESS`.

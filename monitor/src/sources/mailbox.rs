@@ -20,7 +20,7 @@ pub struct Mailbox {
     reports: Mutex<Vec<Report>>,
     /// These keys' processes have been sent a signal that stops or continues them. It is a set, so that it
     /// cannot grow without end while the worker is stuck. No other lock may be taken under this one either.
-    signalled: Mutex<BTreeSet<Key>>,
+    job_control: Mutex<BTreeSet<Key>>,
     /// This is set when a report may have been lost, so that the worker checks every session.
     overflowed: AtomicBool,
     pub waker: Arc<Waker>,
@@ -31,7 +31,7 @@ impl Mailbox {
         let waker = Waker::new()?;
         Ok(Self {
             reports: Mutex::default(),
-            signalled: Mutex::default(),
+            job_control: Mutex::default(),
             overflowed: AtomicBool::new(false),
             waker,
         })
@@ -54,20 +54,20 @@ impl Mailbox {
     }
 
     /// Notes a signal that stops or continues a process. Unlike a report, that is no evidence of anything.
-    pub fn post_signalled(&self, key: Key, awake: &Waker) {
-        let is_new = self.signalled.lock().insert(key);
+    pub fn post_job_control(&self, key: Key, awake: &Waker) {
+        let is_new = self.job_control.lock().insert(key);
         if is_new {
             self.waker.wake_unless(awake);
         }
     }
 
-    pub fn take_signalled(&self) -> BTreeSet<Key> {
-        std::mem::take(&mut self.signalled.lock())
+    pub fn take_job_control(&self) -> BTreeSet<Key> {
+        std::mem::take(&mut self.job_control.lock())
     }
 
     pub fn is_empty(&self) -> bool {
         let has_reports = !self.reports.lock().is_empty();
-        !has_reports && self.signalled.lock().is_empty()
+        !has_reports && self.job_control.lock().is_empty()
     }
 
     /// Calls `show` for each report with this key, and leaves them in the mailbox. `show` runs under

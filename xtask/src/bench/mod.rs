@@ -19,6 +19,7 @@ mod restart;
 mod scale;
 mod swarm;
 mod sweep;
+mod top;
 mod unresponsive;
 mod usage;
 
@@ -65,6 +66,7 @@ enum Part {
     Cost,
     Forks,
     Claims,
+    Top,
     Fleet,
 }
 
@@ -165,6 +167,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     }
     if wanted(Part::Claims) {
         claims::measure(&binary, args.samples, &mut scores)?;
+    }
+    if wanted(Part::Top) {
+        top::measure(&binary, &crate::product::client_binary(sh, "presenced-top")?, &mut scores)?;
     }
     if wanted(Part::Fleet) {
         fleet::measure(&binary, &crate::product::fleet_binary(sh)?, args.samples, &mut scores)?;

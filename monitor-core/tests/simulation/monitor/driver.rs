@@ -114,16 +114,13 @@ impl Driver {
                 Outcome::Confirmed(key, engine.confirm(key, false, &mut observer))
             }
             Action::QuickCheck(checks) => {
-                let mut unconfirmed = Vec::new();
+                let mut failed = Vec::new();
                 for check in checks {
-                    if !observer::confirms(&check, world) {
-                        unconfirmed.push(check.key);
+                    if !observer::passes(&check, world) {
+                        failed.push(check.key);
                     }
                 }
-                Outcome::QuickChecked {
-                    unconfirmed,
-                    may_search: world.is_quiet() || world.rng.bool(),
-                }
+                Outcome::QuickChecked { failed, may_search: world.is_quiet() || world.rng.bool() }
             }
             Action::Inspect(what) => {
                 Outcome::Inspected(inspect::inspect(&what, uid, &mut self.open_files, world))

@@ -185,7 +185,7 @@ pub fn check_process(process: Process, world: &mut World) -> Liveness {
 }
 
 /// Carries out one quick check, and returns whether it shows that the session is alive.
-pub fn confirms(check: &QuickCheck, world: &mut World) -> bool {
+pub fn passes(check: &QuickCheck, world: &mut World) -> bool {
     let owner_runs = match check.owner {
         OwnerCheck::None => true,
         OwnerCheck::Pid(pid) => {

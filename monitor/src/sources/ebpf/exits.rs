@@ -16,8 +16,8 @@ use aya::maps::{HashMap, MapData, MapError};
 use parking_lot::Mutex;
 use presenced_core::{CompactMap, Process};
 use presenced_ebpf::{
-    Exited, HeldSocket, HeldSockets, ProcessKey, SOCKET_SLOTS, SignalHistory, SignalOrigin,
-    SignalOrigins, Signalled,
+    Exited, HeldSocket, HeldSockets, JobControlSignal, ProcessKey, SOCKET_SLOTS, SignalHistory,
+    SignalOrigin, SignalOrigins,
 };
 use zerocopy::transmute;
 
@@ -188,10 +188,15 @@ impl ExitWatches {
     }
 
     /// Posts the signal probe's report to everyone who watches that process.
-    pub fn deliver_signal(&self, signalled: Signalled, subscribers: &Subscribers, awake: &Waker) {
-        let Some(process) = process_with(signalled.process) else { return };
+    pub fn deliver_signal(
+        &self,
+        signal: JobControlSignal,
+        subscribers: &Subscribers,
+        awake: &Waker,
+    ) {
+        let Some(process) = process_with(signal.process) else { return };
         for (watch, _) in self.watches.range(Watch::all_of_process(process)) {
-            subscribers.post_signalled(watch.id(), awake);
+            subscribers.post_job_control(watch.id(), awake);
         }
     }
 

@@ -37,7 +37,7 @@ pub use loader::Loader;
 pub use names::NameProbe;
 use parking_lot::{Mutex, RwLock};
 use presenced_core::Process;
-use presenced_ebpf::{Exited, HeldSocket, PID_BITS, ProcessKey, Released, Signalled};
+use presenced_ebpf::{Exited, HeldSocket, JobControlSignal, PID_BITS, ProcessKey, Released};
 pub use subscribers::WatchId;
 use zerocopy::FromBytes;
 
@@ -191,8 +191,8 @@ impl Probes {
                 state.exits.deliver(exited, &state.subscribers, awake);
             } else if let Ok(released) = Released::read_from_bytes(&message) {
                 state.closes.deliver(released, &state.subscribers, awake);
-            } else if let Ok(signalled) = Signalled::read_from_bytes(&message) {
-                state.exits.deliver_signal(signalled, &state.subscribers, awake);
+            } else if let Ok(signal) = JobControlSignal::read_from_bytes(&message) {
+                state.exits.deliver_signal(signal, &state.subscribers, awake);
             } else {
                 // The probes send a message of yet another size after a report that did not fit.
                 was_told_of_overflow = true;

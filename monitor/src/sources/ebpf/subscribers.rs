@@ -41,9 +41,9 @@ impl Subscribers {
         }
     }
 
-    pub fn post_signalled(&self, to: WatchId, awake: &Waker) {
+    pub fn post_job_control(&self, to: WatchId, awake: &Waker) {
         if let Some(mailbox) = self.mailboxes.get(&to.watcher) {
-            mailbox.post_signalled(to.key, awake);
+            mailbox.post_job_control(to.key, awake);
         }
     }
 

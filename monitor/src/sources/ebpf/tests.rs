@@ -186,10 +186,10 @@ fn a_stop_is_reported_but_is_no_report_of_an_exit() {
     let _watches = fixture.watcher.watch(1, Some(victim.process), None);
     let pid = Pid::from_raw(victim.process.pid as i32).unwrap();
     kill_process(pid, Signal::WINCH).unwrap();
-    assert!(fixture.reports().is_empty() && fixture.mailbox.take_signalled().is_empty());
+    assert!(fixture.reports().is_empty() && fixture.mailbox.take_job_control().is_empty());
     kill_process(pid, Signal::STOP).unwrap();
     assert!(fixture.reports().is_empty());
-    assert_eq!(Vec::from_iter(fixture.mailbox.take_signalled()), [1]);
+    assert_eq!(Vec::from_iter(fixture.mailbox.take_job_control()), [1]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //! continued, so that the monitor need not poll for that.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE};
-use presenced_ebpf::{JOB_CONTROL_INTERVAL_NS, SignalHistory, Signalled};
+use presenced_ebpf::{JOB_CONTROL_INTERVAL_NS, JobControlSignal, SignalHistory};
 
 use crate::{EVENTS, kernel::process_of, now};
 
@@ -28,6 +28,6 @@ pub fn report(history: &mut SignalHistory, signal: u32, target_task: u64) -> Opt
     if EVENTS.query(BPF_RB_AVAIL_DATA.into()) > EVENTS.query(BPF_RB_RING_SIZE.into()) / RING_SHARE {
         return None;
     }
-    let message = Signalled { process: process_of(target_task)?, padding: [0; 2] };
-    EVENTS.output::<Signalled>(&message, 0).ok()
+    let message = JobControlSignal { process: process_of(target_task)?, padding: [0; 2] };
+    EVENTS.output::<JobControlSignal>(&message, 0).ok()
 }
