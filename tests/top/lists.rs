@@ -3,6 +3,7 @@
 use std::fs;
 
 use presenced_testkit::{Op, actor::Process, suite::Suite, world::*};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::terminal::*;
@@ -11,6 +12,7 @@ pub fn register(suite: &mut Suite) {
     suite.once(one_screen_has_the_agents_claims_deaths_and_orphans);
     suite.once(it_follows_the_host_and_rides_out_a_restart);
     suite.once(a_session_opens_to_its_tree_and_then_its_story);
+    suite.once(a_death_names_the_agent_that_caused_it);
     suite.once(a_busy_tree_shows_its_cpu);
     suite.once(any_of_ten_thousand_sessions_can_be_reached);
 }
@@ -111,6 +113,15 @@ fn a_session_opens_to_its_tree_and_then_its_story(world: World) {
     terminal.expect_line(&["Orphans (3)"]);
     terminal.keys(&["Tab", "Tab", "Enter"]);
     terminal.expect_line(&["orphans now:", "3"]);
+}
+
+fn a_death_names_the_agent_that_caused_it(world: World) {
+    need_source("ebpf-exit");
+    let monitor = world.start(AGENTS);
+    let [mut killer, victim] = ["killer", "victim"].map(|id| agent(&world, id, json!({})));
+    monitor.get("/v1/processes");
+    killer.run(Op::Signal(victim.pid, Signal::KILL.as_raw()));
+    Terminal::with_top(&world).expect_line(&["reg/victim", "killed by SIGKILL from reg/killer"]);
 }
 
 fn a_busy_tree_shows_its_cpu(world: World) {

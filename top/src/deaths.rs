@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use presenced_api::{About, Envelope, Event, LOCAL, Outcome, Time};
+use presenced_api::{About, Envelope, Event, ExitCause, LOCAL, Outcome, Time};
 use presenced_commands::narrate;
 
 const LIMIT: usize = 200;
@@ -23,7 +23,7 @@ impl Deaths {
     pub fn take_event(&mut self, envelope: &Envelope) {
         let Some(about) = &envelope.about else { return };
         let event = &envelope.event;
-        let exit_cause = event.exit().and_then(narrate::exit_cause);
+        let exit_cause = event.exit().and_then(short_cause);
         match event {
             Event::Dead { reason, .. } | Event::Withdrawn { reason, .. } => {
                 // Claims end all the time, and that is news only if the holder has failed.
@@ -50,4 +50,16 @@ impl Deaths {
             _ => {}
         }
     }
+}
+
+/// A line has no room for both the process that sent a signal and its session, so the session is enough.
+fn short_cause(exit: &ExitCause) -> Option<String> {
+    let Some(session) = exit.culprit().and_then(|sender| sender.session.as_ref()) else {
+        return narrate::exit_cause(exit);
+    };
+    let mut without_sender = ExitCause { sender: None, ..exit.clone() };
+    if let Some(caught) = &mut without_sender.after_signal {
+        caught.sender = None;
+    }
+    Some(format!("{} from {}", narrate::exit_cause(&without_sender)?, narrate::text(session)))
 }
