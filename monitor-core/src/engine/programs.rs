@@ -270,12 +270,12 @@ impl Programs {
         }
         let is_prompt = found.started.since(ancestor.started) <= WRAPPER_DELAY;
         let is_live = cx.table.get(key).is_some_and(|session| !session.has_ended());
-        match (known.role, is_prompt, is_live) {
-            (Role::Owner(_), false, _) => Judgement::Helper,
-            (Role::Owner(_), true, true) => Judgement::TakesOver(key),
-            (_, true, true) => Judgement::SecondWorker(key, ancestor.process),
+        match known.role {
+            Role::Owner(_) if !is_prompt => Judgement::Helper,
             // The wrapper was killed before its program was found, or it has started that program again.
-            _ => Judgement::NewSession,
+            _ if !is_prompt || !is_live => Judgement::NewSession,
+            Role::Owner(_) => Judgement::TakesOver(key),
+            _ => Judgement::SecondWorker(key, ancestor.process),
         }
     }
 

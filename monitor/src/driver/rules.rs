@@ -83,7 +83,8 @@ impl Rules for RegistryRules {
     }
 
     fn matches_companion_glob(&self, role: Role, path: &[u8], companion: &[u8]) -> bool {
-        let (path, companion) = (as_path(path), as_path(companion));
+        let path = as_path(path);
+        let companion = as_path(companion);
         let Some(name) = companion.file_name() else { return false };
         path != companion
             && path.parent() == companion.parent()

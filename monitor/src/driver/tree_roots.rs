@@ -28,7 +28,10 @@ impl TreeRoots {
         }
         // A record can name another user's process, whose descendants are none of this user's business.
         let is_own = row.memory.owner.as_ref().is_some_and(|owner| !owner.foreign);
-        let (Some(owner), true) = (owner, is_own) else { return };
+        if !is_own {
+            return;
+        }
+        let Some(owner) = owner else { return };
         let terms =
             TreeTerms { uid: row.session.uid, owner, orphans_after: registry.orphans_after.0 };
         let comm = row.session.comm.as_deref().unwrap_or_default();

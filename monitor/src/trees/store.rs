@@ -150,7 +150,8 @@ impl Shared {
             while latest.version == *self.written.borrow() {
                 self.has_changed.wait(&mut latest);
             }
-            let (trees, version) = (latest.trees.clone(), latest.version);
+            let trees = latest.trees.clone();
+            let version = latest.version;
             drop(latest);
             let result = write(path, &self.heading, &trees);
             if let Err(error) = &result
