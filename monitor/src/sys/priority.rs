@@ -45,10 +45,9 @@ thread_local! {
     static BUDGET: RefCell<Option<Budget>> = const { RefCell::new(None) };
 }
 
-/// Puts this thread on the budget, and says whether real-time priority is permitted.
-pub fn enable() -> bool {
-    let permitted = raw::set_realtime(true);
-    if permitted {
+/// Puts this thread on the budget, and gives it real-time priority, if that is permitted.
+pub fn enable() {
+    if raw::set_realtime(true) {
         BUDGET.set(Some(Budget {
             realtime: true,
             left: BURST,
@@ -56,7 +55,6 @@ pub fn enable() -> bool {
             cpu: clock(ClockId::ThreadCPUTime),
         }));
     }
-    permitted
 }
 
 /// Drops this thread to normal priority if its budget is used up. Call it before each piece of work.

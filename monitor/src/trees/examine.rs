@@ -3,11 +3,7 @@
 //! A command line is in its process's memory, and a user can make that hang. So this runs only on a
 //! thread of the [`Examiner`](super::Examiner).
 
-use std::{
-    collections::{HashMap, HashSet},
-    fs,
-    os::unix::fs::MetadataExt,
-};
+use std::collections::{HashMap, HashSet};
 
 use presenced_api::{ListedProcess, TreeProcess, label};
 use presenced_core::{Examined, Liveness, Member, Process, Spared, who_is_spared};
@@ -150,9 +146,9 @@ impl Reader<'_> {
         let children =
             self.children.get_or_insert_with(|| children_of_all(progress)).as_ref().ok()?;
         // A process that has entered the namespace has its parent outside.
-        let namespace = pid_namespace_of(init.pid)?;
+        let namespace = process::pid_namespace(init.pid).ok()?;
         let mut members: HashSet<Process> = children.values().flatten().copied().collect();
-        members.retain(|process| pid_namespace_of(process.pid) == Some(namespace));
+        members.retain(|member| process::pid_namespace(member.pid) == Ok(namespace));
         let mut to_visit = Vec::from_iter(members.iter().copied());
         while let Some(parent) = to_visit.pop() {
             for child in children.get(&parent).into_iter().flatten() {
@@ -178,8 +174,4 @@ fn children_of_all(progress: &Progress) -> Result<HashMap<Process, Vec<Process>>
         }
     }
     Ok(children)
-}
-
-fn pid_namespace_of(pid: u32) -> Option<u64> {
-    fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|namespace| namespace.ino())
 }
