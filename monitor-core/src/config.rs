@@ -47,8 +47,8 @@ pub trait Rules: Send + Sync {
     fn matches_companion_glob(&self, role: Role, path: &[u8], companion: &[u8]) -> bool;
     /// Returns the settings for the session that has this record or socket.
     fn policy(&self, info: &SessionInfo, path: &[u8]) -> Policy;
-    /// Returns a digest of the registry's `processes` and `command`, if it finds this user's processes
-    /// by name.
+    /// Returns a digest of the registry's `processes`, `command` and `exclude_command`, if it finds this
+    /// user's processes by name.
     fn process_patterns(&self) -> Option<u64> {
         None
     }

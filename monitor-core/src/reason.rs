@@ -119,7 +119,8 @@ pub enum KeepReason {
     Unverifiable,
     /// The file cannot be read as a record or a socket.
     Unreadable,
-    /// The file's user has reached `limits.sessions_per_user`, so the file was not read.
+    /// The file's user has reached `limits.sessions_per_user`, so the file was not read. Or the file is one
+    /// of too many that a glob of companions matches.
     Limit,
     /// A system call failed during the removal, which will be tried again.
     RemoveFailed(OsError),

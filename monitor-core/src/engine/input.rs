@@ -170,7 +170,7 @@ pub enum Answer {
     Stored(bool),
 }
 
-/// A request gets exactly one [`Reply`], unless it is cancelled or the driver itself refuses a claim.
+/// A request gets exactly one [`Reply`], unless it is cancelled.
 #[derive(Clone, Debug)]
 pub enum Request {
     /// Reply once the work that is queued now has been started.

@@ -1,9 +1,9 @@
 //! One session, from the moment it is found until its files are gone.
 //!
-//! A session is one run of a program that announces itself with a *record* (a pidfile, or a file like
-//! it), with a UNIX socket (its *endpoint*), or by taking a claim. Its *owner* is the process whose
-//! death ends it. That is the process that the record names or, if the record names none, the
-//! *holder*: the process that has the socket open.
+//! A session is one run of a program that announces itself with a *record* (a pidfile, or a file like it),
+//! with a UNIX socket (its *endpoint*), or by taking a claim. It can also be a program that was found by
+//! its process name. Its *owner* is the process whose death ends it. That is the process that the record
+//! names or, if the record names none, the *holder*: the process that has the socket open.
 //!
 //! A `Session` does no I/O, and knows of no other session. The engine gives it one input at a time,
 //! and carries out the actions that it returns. `messages.rs` lists both.

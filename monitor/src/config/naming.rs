@@ -63,7 +63,7 @@ impl Registry {
         templates.filter_map(|template| self.companion_path(file, template))
     }
 
-    /// Returns the globs for the names of the other files that are removed with it.
+    /// Returns the globs for the names of this record's or socket's other companions.
     pub fn companion_globs_of(&self, file: &Path, role: Role) -> impl Iterator<Item = NameGlob> {
         let templates = self.companion_templates(file, role).filter(|it| it.is_glob());
         templates.filter_map(|template| template.expand_glob(file, self.path_pattern.as_ref()))

@@ -4,9 +4,9 @@
 //! action that the engine returns by calling one of the other files here. `worker.rs` has the thread
 //! that runs it.
 //!
-//! The engine does no I/O. It judges *sessions*: each is one running program, known by its *record*
-//! (a pidfile or the like), by its socket, or by a *claim* on a name. The session's *owner* is that
-//! program's process. The engine names each session by a `SessionKey`.
+//! The engine does no I/O. It judges *sessions*: each is one running program, known by its *record* (a
+//! pidfile or the like), by its socket, by its process name, or by a *claim* that it holds. The session's
+//! *owner* is that program's process. The engine names each session by a `SessionKey`.
 
 mod background;
 mod batch_thread;

@@ -41,7 +41,8 @@ pub struct Reporter {
     /// The `fields` of rewritten records. They wait here until the engine knows that this version is
     /// the session's own, because a successor's must never appear in its predecessor's ending.
     new_fields: BTreeMap<SessionKey, (FileVersion, Option<Meta>)>,
-    /// What a search has just read of the process that holds a session's socket. The next announcement drops it.
+    /// This is what a search has just read of the process that holds a session's socket. The next
+    /// announcement drops it.
     found_holders: CompactMap<SessionKey, FoundHolder>,
     /// A new claim's owner may be shown under the name of the command that it is about to run. These are
     /// its own name, and the one to show for as long as it has that.

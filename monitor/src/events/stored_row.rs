@@ -1,7 +1,7 @@
 //! A session as `sessions.jsonl` stores it. The field names are part of the stored format.
 //!
-//! `row.rs` and `PidView` explain the fields. A [`Row`] has the same facts in less memory: it keeps each path once,
-//! and shares the texts that many sessions have.
+//! `row.rs` and `PidView` explain the fields. A [`Row`] has the same facts in less memory: it keeps each
+//! path once, and shares the texts that many sessions have.
 
 use std::num::NonZeroU64;
 

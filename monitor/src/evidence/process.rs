@@ -115,7 +115,8 @@ pub fn check_descriptor(thread: u32, fd: u32) -> Result<Option<u32>> {
     }
 }
 
-/// Does the same for a caller that acts only on a socket that it finds, and so can ignore a failure.
+/// Like [`check_descriptor`], but a failure gives `None` too. That is safe for a caller that acts only on a
+/// socket that it finds.
 pub fn socket_at(thread: u32, fd: u32) -> Option<u32> {
     check_descriptor(thread, fd).ok()?
 }

@@ -20,7 +20,7 @@ pub const ONE_PART_IN: u32 = 500;
 pub struct Budget {
     /// This counts the shares that have at least one session.
     users: AtomicUsize,
-    /// The budget's totals include this many sessions for this share.
+    /// This counts the sessions of all the shares together.
     sessions: AtomicUsize,
 }
 

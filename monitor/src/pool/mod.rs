@@ -71,7 +71,8 @@ struct Roster {
 pub struct Pool {
     pub early_exits: early_exits::EarlyExitWarnings,
     start_worker: StartWorker,
-    /// An inbox's lock may be taken while this one is held.
+    /// An inbox's lock may be taken while this one is held, and so may the locks that starting a worker
+    /// needs. `docs/architecture.md` lists them.
     roster: Mutex<Roster>,
     is_in_first_scan: AtomicBool,
     is_abandoned: AtomicBool,

@@ -38,7 +38,7 @@ impl Progress {
     }
 }
 
-/// Whether any worker or directory watcher has begun a step lately.
+/// Whether any thread that has a [`Progress`] has begun a step lately.
 pub fn is_making_progress() -> bool {
     !is_long_ago(LAST_STEP.load(Relaxed))
 }

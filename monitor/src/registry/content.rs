@@ -70,7 +70,8 @@ pub enum FileError {
 }
 
 impl FileError {
-    /// Whether a file with this error may still be a session's record, as of a later version of its program.
+    /// Whether a file with this error may still be a session's record, such as one that a later version of
+    /// its program has written.
     pub fn may_be_record(&self) -> bool {
         matches!(
             self,

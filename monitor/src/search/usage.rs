@@ -26,8 +26,8 @@ use crate::{
     sys::{doubt, identity::is_root, mounts},
 };
 
-/// A file or directory to ask about. The caller keeps it open until the search is over, so that no
-/// other file can get its inode number.
+/// A file or directory to ask about. It is not kept open, so another file may get its inode number during
+/// the search. The caller must use the answer only if it then finds the same version of the file.
 #[derive(Clone, Copy)]
 pub struct UsageQuery {
     /// The device and inode that `stat` gives.
@@ -108,7 +108,7 @@ impl<'a> Scan<'a> {
 
     fn inspect_all_processes(&mut self) {
         let listed = for_each_number_in("/proc", |pid| {
-            // The monitor itself has every one of these files open, in order to ask about it.
+            // The monitor itself opens these files in order to judge them, which does not count as a use.
             if pid != std::process::id()
                 && let Err(error) = self.inspect_process(pid)
             {

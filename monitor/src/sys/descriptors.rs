@@ -20,6 +20,7 @@ pub struct Permit(());
 impl Permit {
     pub fn take() -> Option<Self> {
         let is_within_limit = TAKEN.fetch_add(1, Relaxed) < *LIMIT;
+        // The permit is made even past the limit, because dropping it undoes the count.
         let permit = Self(());
         if is_within_limit { Some(permit) } else { None }
     }

@@ -165,7 +165,8 @@ impl Trees {
         })
     }
 
-    /// Gives it the registries, with that of the claims. It stops following the sessions of any others.
+    /// Gives the `trees` thread the registries, including that of the claims. The thread stops following
+    /// the sessions of any other registry.
     pub fn configure(self: &Arc<Self>, registries: Vec<Arc<Registry>>, settings: Settings) {
         // Only recorded forks show that a detached helper belongs to a program that `processes` names.
         let is_needed = registries.iter().any(|it| it.tree || it.processes.is_some())
@@ -220,7 +221,7 @@ impl Trees {
         Some((format!("{}/{}", name.registry, name.id), name.uid))
     }
 
-    /// Whether that session is in this registry.
+    /// Whether the session that [`Self::innermost_session`] would name is in this registry.
     pub fn is_innermost_in(&self, ancestors: &[Process], registry: &str) -> bool {
         self.innermost_name(ancestors).is_some_and(|name| *name.registry == *registry)
     }

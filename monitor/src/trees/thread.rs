@@ -280,7 +280,8 @@ impl TreeThread {
         self.finished_order.push_back((sys::now(), generation, session.roots));
     }
 
-    /// A session's name is kept this long too, since a signal's sender may be gone before its victim is.
+    /// Forgets the sessions whose trees emptied long ago. Their names are kept until then, since a signal's
+    /// sender may be gone before its victim is.
     fn forget_finished_sessions(&mut self, now: Moment) {
         while let Some((finished_at, generation, _)) = self.finished_order.front()
             && (now >= *finished_at + AFTERLIFE || self.finished_order.len() > FINISHED_LIMIT)

@@ -51,6 +51,8 @@ struct Followed {
     has_missed_forks: bool,
 }
 
+/// A root may have forked before its tree was followed. This says how far the search for those
+/// descendants has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Seeding {
     /// The root's descendants have not been looked for yet.

@@ -1,7 +1,7 @@
 //! The table of who waits for which socket to close, and the kernel map that tells the close probe so.
 //! `Probes` keeps it under its lock.
 //!
-//! A watch stays in the table until its owner removes it, even after the close has been reported.
+//! A watch stays in the table until its watcher removes it, even after the close has been reported.
 //! Removing the last watch of a socket always deletes it from the map, so no entry is left behind.
 
 use aya::maps::{HashMap, MapData};

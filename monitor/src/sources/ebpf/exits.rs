@@ -1,9 +1,9 @@
 //! The table of who waits for which process's exit, and the kernel maps that the exit probe uses for that.
 //! `Probes` keeps it under its lock.
 //!
-//! Several sessions can watch one process. A watch stays in the table until its owner removes it, even
-//! after the exit has been reported. Removing the last watch of a pid always deletes the pid from the
-//! maps, so no entry is left behind, whichever way a watch and an exit have raced.
+//! Several sessions can watch one process. A watch stays in the table until its watcher removes it, even
+//! after the exit has been reported. Removing the last watch of a pid always deletes the pid from the maps,
+//! so no entry is left behind, whichever way a watch and an exit have raced.
 
 use std::{
     collections::BTreeMap,

@@ -47,7 +47,7 @@ pub struct ForkProbe {
     pub lineages: LineageReader,
     usage: UsageMap,
     allowances: Array<MapData, i64>,
-    /// Those of the programs that run at a fork and at an exit.
+    /// These are the fdinfo files of the programs that run at a fork and at an exit.
     fdinfo_files: [File; 2],
     /// The quota of each user's trees.
     quotas: BTreeMap<u32, u32>,

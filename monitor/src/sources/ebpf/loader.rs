@@ -39,7 +39,7 @@ pub struct Loader {
     btf: Btf,
     /// The fdinfo file of each program that has been attached.
     fdinfo_files: Vec<File>,
-    /// Those of the programs `fork` and `forget`, if the kernel has accepted both.
+    /// These are the fdinfo files of the programs `fork` and `forget`, if the kernel has accepted both.
     fork_fdinfo_files: Option<[File; 2]>,
     has_name_probes: bool,
 }

@@ -118,7 +118,8 @@ impl Probes {
         Ok(probe)
     }
 
-    /// Does the same for the probes of names.
+    /// Attaches the probes that report a process's new name, and hands over their maps. Only the first call
+    /// can succeed.
     pub fn attach_names(&self) -> Result<NameProbe> {
         let probe = self.names.lock().take().context("the exec probe is not loaded")?;
         self.attach(["exec", "rename"])?;

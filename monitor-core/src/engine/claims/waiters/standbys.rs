@@ -1,4 +1,4 @@
-//! Gives a place in the queue to a client that knows nothing of the queue, as those of earlier releases.
+//! Gives a place in the queue to a client that knows nothing of it, such as one of an earlier release.
 //!
 //! Such a *standby* asks for the claim, is refused, waits for the holder's session to end, and asks again.
 //! It gets a place once it has begun that wait, because a refusal alone does not show that it will come
