@@ -93,7 +93,9 @@ impl Releases {
         let Some(result) = reply.take() else { return false };
         self.reply = None;
         match result {
-            Ok(()) => _ = self.queue.pop_front(),
+            Ok(()) => {
+                self.queue.pop_front();
+            }
             Err(cause) => {
                 cx.obstacle.raise(cause);
                 self.paused_until = cx.after(RETRY);

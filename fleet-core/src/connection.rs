@@ -85,10 +85,14 @@ impl Connection {
             return;
         }
         match &result {
-            Err(Failure::Unreachable(cause)) => return self.leave_member(cause),
+            Err(Failure::Unreachable(cause)) => {
+                self.leave_member(cause);
+                return;
+            }
             Err(Failure::LoginFailed(cause)) => {
                 let text = format!("cannot log in to etcd at {}: {cause}", self.url());
-                return self.move_on(Failure::LoginFailed(text));
+                self.move_on(Failure::LoginFailed(text));
+                return;
             }
             Err(Failure::Full) => self.is_full = true,
             _ => {}

@@ -77,7 +77,9 @@ impl LostHosts {
                 absence.paused_until = cx.after(pause);
             }
             match result {
-                Ok(_) => _ = self.problem.clear(),
+                Ok(_) => {
+                    self.problem.clear();
+                }
                 // A refusal to forget a host hides nothing.
                 Err(failure @ Failure::Refused(_))
                     if self.absent.get(name).is_some_and(|it| it.needs_marking) =>
@@ -138,9 +140,10 @@ impl LostHosts {
 
     fn due_time(&self, absence: &Absence, host: &Host, cx: &Context) -> Duration {
         let end_of_grace = absence.since + GRACE;
-        let Some(lost) = host.lost.filter(|_| !absence.needs_marking) else {
+        let lost = match host.lost {
+            Some(lost) if !absence.needs_marking => lost,
             // The host gets `GRACE` to take a new lease, or to tell its holders of their loss.
-            return end_of_grace + self.delay;
+            _ => return end_of_grace + self.delay,
         };
         if absence.is_to_be_forgotten {
             return Duration::ZERO;

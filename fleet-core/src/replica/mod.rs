@@ -180,7 +180,9 @@ impl Replica {
                 let value = serde_json::from_slice(&stored.value).context("it is not a host")?;
                 self.hosts.insert(host.into(), Versioned { revision: stored.revision, value });
             }
-            Key::Lease(host) => _ = self.leases.insert(host.into()),
+            Key::Lease(host) => {
+                self.leases.insert(host.into());
+            }
             Key::Session(host, _) => {
                 let mut session =
                     serde_json::from_slice(&stored.value).context("it is not a session")?;
@@ -205,8 +207,12 @@ impl Replica {
 
     fn remove(&mut self, key: &Key, revision: i64, now: Time) {
         match *key {
-            Key::Host(host) => _ = self.hosts.remove(host),
-            Key::Lease(host) => _ = self.leases.remove(host),
+            Key::Host(host) => {
+                self.hosts.remove(host);
+            }
+            Key::Lease(host) => {
+                self.leases.remove(host);
+            }
             Key::Claim(uid, id) => {
                 let Some(claim) = self.claims.remove(&(uid, id.into())) else { return };
                 let row = claim.row();

@@ -167,7 +167,10 @@ impl Member {
     ) {
         let mut stream = match self.open_watch(prefix, start_revision).await {
             Ok(stream) => stream,
-            Err(failure) => return self.reply(id, Err(failure)),
+            Err(failure) => {
+                self.reply(id, Err(failure));
+                return;
+            }
         };
         self.reply(id, Ok(Reply::default()));
         // The first failure is kept for the engine's next request.

@@ -36,7 +36,8 @@ fn time_loop(binary: &Path, place: Place) -> Result<f64> {
     sandbox.configure(&format!(
         "[[registry]]\nname = 'reg'\nrecords = ['@/reg/*.json']\ntree = {has_tree}"
     ));
-    let monitor = (place != Place::NoMonitor).then(|| Monitor::start(&sandbox, &[]));
+    let monitor =
+        if place == Place::NoMonitor { None } else { Some(Monitor::start(&sandbox, &[])) };
     let mut command = sandbox.program("sh");
     let mut shell =
         Process::spawn(command.args(["-c", SCRIPT]).stdin(Stdio::piped()).stdout(Stdio::piped()));

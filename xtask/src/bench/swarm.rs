@@ -99,7 +99,9 @@ impl Swarm {
         // Each session gives one death and two removals.
         for _ in 0..3 * self.sessions {
             let event = events.next().context("the stream ended")?;
-            senders += usize::from(event["exit"]["sender"].is_object());
+            if event["exit"]["sender"].is_object() {
+                senders += 1;
+            }
         }
         Ok((started.elapsed().as_secs_f64(), self.sessions - senders))
     }

@@ -192,7 +192,9 @@ impl Chaos {
     /// Forks a process of the user that `choice` picks. It has `pid` if that can be had.
     fn fork_for(&mut self, choice: usize, pid: Option<u32>) -> Actor {
         let reused = pid.and_then(|pid| self.parent.fork_as(pid));
-        self.truth.reused_pids += usize::from(reused.is_some());
+        if reused.is_some() {
+            self.truth.reused_pids += 1;
+        }
         let mut process = reused.unwrap_or_else(|| self.parent.fork());
         process.run(Op::User(self.users[choice % self.users.len()]));
         process

@@ -24,7 +24,9 @@ impl Chaos {
         let route = format!("/v1/sessions/{registry}/{id}/reap");
         let granted = self.monitor().call("POST", &route, "").0 == 200;
         self.truth.reaps += 1;
-        self.truth.reaps_granted += usize::from(granted);
+        if granted {
+            self.truth.reaps_granted += 1;
+        }
         granted
     }
 

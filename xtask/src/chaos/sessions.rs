@@ -158,7 +158,9 @@ impl Chaos {
         let number = session.number;
         let owner = &mut session.owner;
         let is_known = self.rng.bool() && self.is_known("reg", number, owner.pid);
-        self.truth.lives[number].may_be_unseen |= !is_known;
+        if !is_known {
+            self.truth.lives[number].may_be_unseen = true;
+        }
         self.truth.clean_exits += 1;
         let record = self.sandbox.record(&session.name);
         let record_first = self.rng.bool();

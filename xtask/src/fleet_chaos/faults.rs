@@ -63,7 +63,9 @@ impl Fault {
     pub fn aim(kind: Kind, stage: &Stage, rng: &mut Rng) -> Self {
         let mut pick = |victim: fn(usize) -> Victim, favourite: Option<usize>| {
             let mut candidates = vec![0, 1, 2];
-            candidates.extend([favourite; 3].into_iter().flatten());
+            if let Some(favourite) = favourite {
+                candidates.extend([favourite; 3]);
+            }
             candidates.retain(|index| !stage.has_fault(victim(*index)));
             victim(rng.choice(candidates).expect("a burst has at most three faults"))
         };

@@ -113,7 +113,8 @@ impl Stage {
             }
             views.push((view.leader, view.term));
         }
-        leader.filter(|_| views.len() >= 2 && views.iter().all(|view| *view == views[0]))
+        let has_quorum = views.len() >= 2 && views.iter().all(|view| *view == views[0]);
+        if has_quorum { leader } else { None }
     }
 
     /// Returns the host of the latest leader, and its processes, if it is still running.

@@ -99,7 +99,9 @@ impl Run {
         if self.rng.usize(..2 * PROCESSES) < running.len() {
             let id = *self.rng.choice(running.keys()).expect("some process runs");
             self.processes.end(id);
-        } else if let Some(parent) = self.processes.pick().filter(|_| self.rng.u32(..8) != 0) {
+        } else if let Some(parent) = self.processes.pick()
+            && self.rng.u32(..8) != 0
+        {
             self.processes.start_child(parent);
         } else {
             self.processes.start_stranger();
@@ -114,11 +116,18 @@ impl Run {
             born.session.is_none() && born.init.is_none()
         };
         let candidates: Vec<Id> = running.filter(may_own).collect();
-        let existing = self.rng.choice(candidates).filter(|_| self.rng.u32(..3) != 0);
-        let owner = existing.unwrap_or_else(|| self.processes.start_stranger());
+        let owner = if let Some(existing) = self.rng.choice(candidates)
+            && self.rng.u32(..3) != 0
+        {
+            existing
+        } else {
+            self.processes.start_stranger()
+        };
         let session = self.owners.len();
         self.owners.push(owner);
-        self.findings.nested += usize::from(!self.processes.sessions_around(owner).is_empty());
+        if !self.processes.sessions_around(owner).is_empty() {
+            self.findings.nested += 1;
+        }
         let born = &mut self.processes.all[owner];
         born.session = Some(session);
         let record = json!({ "pid": born.pid, "start": born.start });

@@ -80,7 +80,9 @@ impl Processes {
     /// Starts a process that descends from none of the others.
     pub fn start_stranger(&mut self) -> Id {
         let reused = self.free_pids.pop_front().and_then(|pid| self.parent.fork_as(pid));
-        self.reused_pids += usize::from(reused.is_some());
+        if reused.is_some() {
+            self.reused_pids += 1;
+        }
         let actor = reused.unwrap_or_else(|| self.parent.fork());
         let id = self.add(actor, None);
         self.change_user(id);
