@@ -2,7 +2,7 @@
 
 use std::io::{self, Write, stdout};
 
-use presenced_api::{reply::Session, text::Inert};
+use presenced_api::reply::Session;
 use presenced_client::{Client, Error, Refusal, Reply, SessionKey};
 
 use crate::narrate;
@@ -40,7 +40,7 @@ pub fn parse_name(text: &str) -> Result<SessionKey, &'static str> {
 impl Named {
     /// Returns `REGISTRY/ID`, safe to print.
     pub(crate) fn shown_name(&self) -> String {
-        format!("{}/{}", Inert(&self.name.registry), Inert(&self.name.id))
+        narrate::name(&self.name.registry, Some(&self.name.id))
     }
 
     /// Looks the session up. The inner error says that the server does not know the session, which

@@ -6,7 +6,7 @@
 mod target;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::{Write, stdout},
     time::{Duration, Instant},
 };
@@ -89,7 +89,7 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
     }
     let mut plan = KillPlan::new(args.force, args.timeout.0, target::self_and_ancestors()?);
     let mut listing = list(&client, &query).await?;
-    let mut signalled = BTreeMap::new();
+    let mut signalled = BTreeSet::new();
     let mut survivors = Vec::new();
     if !args.dry_run {
         let began = Instant::now();
@@ -186,15 +186,14 @@ fn send(
     signals: &[(Process, KillSignal)],
     listing: &Processes,
     plan: &mut KillPlan,
-    signalled: &mut BTreeMap<Process, Target>,
+    signalled: &mut BTreeSet<Process>,
     print: &mut impl FnMut(String),
 ) {
     let by_pid: BTreeMap<_, _> =
         listing.processes.iter().map(|it| (it.process.pid, &it.process)).collect();
     for &(process, signal) in signals {
         let listed = by_pid[&{ process.pid }];
-        let target = Target(process);
-        match target.signal(signal) {
+        match Target(process).signal(signal) {
             Ok(true) if signal == KillSignal::Term => print(line("sent SIGTERM to", listed, None)),
             Ok(true) => print(line("sent SIGKILL to", listed, None)),
             Ok(false) => continue,
@@ -204,16 +203,16 @@ fn send(
                 continue;
             }
         }
-        signalled.insert(process, target);
+        signalled.insert(process);
     }
 }
 
 /// Waits until all that have been signalled have exited, or for `limit`.
-async fn pause(signalled: &BTreeMap<Process, Target>, limit: Duration) {
+async fn pause(signalled: &BTreeSet<Process>, limit: Duration) {
     let began = Instant::now();
     tokio::time::sleep(SHORTEST_PAUSE).await;
-    for target in signalled.values() {
-        while !target.has_exited() && began.elapsed() < limit {
+    for &process in signalled {
+        while !Target(process).has_exited() && began.elapsed() < limit {
             tokio::time::sleep(SHORTEST_PAUSE).await;
         }
     }

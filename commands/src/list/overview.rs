@@ -59,7 +59,7 @@ async fn memory_of_trees(client: &Client, sessions: &[Session]) -> Memory {
     if sessions.is_empty() || client.server() == Server::Fleet {
         return memory;
     }
-    let mut query = ProcessQuery { registry: None, id: None, generation: None, orphans: false };
+    let mut query = ProcessQuery::default();
     let registry = &sessions[0].view.registry;
     if sessions.iter().all(|session| session.view.registry == *registry) {
         query.registry = Some(registry.to_string());

@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     clock,
-    world::{Mode, SILENT, Sign, Skip, World},
+    world::{EITHER, Mode, SILENT, Sign, Skip, World},
 };
 
 static FIND_BINARY: OnceLock<fn() -> PathBuf> = OnceLock::new();
@@ -57,12 +57,12 @@ impl Suite {
 
     /// Runs the test with one source alone, and with the periodic check off.
     pub fn only<F: Fn(World) + Copy + Send + 'static>(&mut self, mode: Mode, test: F) {
-        self.add(mode, &[Sign::Exit, Sign::Close], format!("::{}", mode.name()), test);
+        self.add(mode, EITHER, format!("::{}", mode.name()), test);
     }
 
     /// Runs the test with every source that works here, and with the periodic check off.
     pub fn once<F: Fn(World) + Copy + Send + 'static>(&mut self, test: F) {
-        self.add(Mode::All, &[Sign::Exit, Sign::Close], String::new(), test);
+        self.add(Mode::All, EITHER, String::new(), test);
     }
 
     /// Runs the test with every source that works here, and with the periodic check on.
