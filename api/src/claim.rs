@@ -10,7 +10,8 @@ use crate::{Meta, Outcome, Time, View, WITHDRAWN, session::none_if_unknown};
 pub const SLOT_LIMIT: u16 = 1024;
 /// The most bytes that a claimed path may have, as in the kernel.
 const PATH_LIMIT: usize = 4095;
-/// The most names that it may have. Each directory above it is looked up whenever it is decided.
+/// The most components that a claimed path may have. To decide a request for a path, the monitor looks for
+/// a claim on each directory above it.
 const DEPTH_LIMIT: usize = 256;
 
 /// How the claim's last holder ended, for its successor to finish or undo that work.

@@ -51,7 +51,7 @@ pub struct Sender {
     pub pid: Option<u32>,
     pub uid: u32,
     pub comm: Option<String>,
-    /// Its parent comes first. They are given as they were when the signal was sent.
+    /// The sender's ancestors at the time of the signal, with its parent first.
     #[serde(default)]
     pub ancestors: Vec<Ancestor>,
     /// `REGISTRY/ID` of the session whose tree it was in, and that session's user.

@@ -53,7 +53,8 @@ pub struct ProcessQuery {
 /// The query of a claim's `PUT`. A monitor of an earlier release ignores it, and so does the fleet.
 #[derive(Clone, Default, Deserialize)]
 pub struct ClaimQuery {
-    /// Whether to wait in the queue. A client that does not say is refused, and may then stand by.
+    /// Whether to wait in the queue. With `None`, a held claim is refused at once, but the client still gets
+    /// a place in the queue if it then waits for the holder's end, as clients of earlier releases do.
     pub wait: Option<bool>,
     pub timeout: Option<Period>,
     /// The name to show for the owner until it changes its own, as it does by `exec`.
@@ -69,7 +70,7 @@ pub struct ReleaseQuery {
     pub pid: Option<u32>,
     /// The ticket with which the caller took it. This also works for a grant whose reply was lost.
     pub ticket: Option<String>,
-    /// Whoever holds it is to give it up.
+    /// Whether to release the claim whoever holds it, provided that it has only one holder.
     #[serde(default)]
     pub any: bool,
 }
@@ -104,7 +105,8 @@ pub struct ClaimBody {
     /// The absolute path that is claimed. It gives the claim its id.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
-    /// Two tickets of one process are two claimants.
+    /// A *ticket* is any text that the client picks. Requests of one process with different tickets exclude
+    /// each other, as those of two processes do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ticket: Option<String>,
 }

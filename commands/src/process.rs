@@ -11,7 +11,8 @@ use rustix::{
     process::{Signal, pidfd_send_signal},
 };
 
-/// The pids are those of `/proc`, which may belong to an outer pid namespace.
+/// One process as `/proc` shows it. Its pids are those of `/proc`, which may belong to an outer pid
+/// namespace.
 #[derive(Clone, Copy)]
 pub struct ProcEntry {
     pub pid: u32,

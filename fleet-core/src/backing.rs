@@ -69,7 +69,7 @@ impl Releases {
     }
 
     /// Returns whether this claim has been released lately, or is about to be.
-    pub fn has_had(&self, claim: &Claim) -> bool {
+    pub fn was_released(&self, claim: &Claim) -> bool {
         self.released_tokens.contains(&claim.session.generation)
     }
 

@@ -80,7 +80,8 @@ impl Engine {
         while self.step() {
             self.cx.clock.start_round(now);
         }
-        // Readers of the event stream must be told when the replica is no longer trusted.
+        // Readers of the event stream must be told when the replica is no longer trusted. Asking the clock
+        // makes that time a deadline, so that the engine is run then.
         self.cx.clock.has_reached(self.quorum.trusted_until(&self.cx));
         self.mirror.replica.table.expire(now.wall);
     }

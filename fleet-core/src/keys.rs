@@ -36,7 +36,7 @@ pub enum Key<'a> {
     LogId,
     /// Every transaction writes its events to this key, so its revisions are the fleet's log.
     Events,
-    /// It is present unless a host has found etcd to be full. `full_etcd.rs` explains it.
+    /// This key is present unless a host has found etcd to be full. `full_etcd.rs` explains it.
     Writable,
     Host(&'a str),
     /// A host's registration. It is the only key with a lease, so it disappears when the host is

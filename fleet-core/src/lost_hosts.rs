@@ -80,7 +80,8 @@ impl LostHosts {
                 Ok(_) => {
                     self.problem.clear();
                 }
-                // A refusal to forget a host hides nothing.
+                // A refusal to mark a host as lost leaves its sessions looking alive, so it is reported.
+                // A refusal to forget one does no such harm.
                 Err(failure @ Failure::Refused(_))
                     if self.absent.get(name).is_some_and(|it| it.needs_marking) =>
                 {

@@ -288,7 +288,10 @@ fn grant(claim: &Claim, is_new: bool, parts: &Parts, cx: &Context) -> Next {
     if !parts.mirror.has_reached(claim.session.generation as i64) {
         return Next::Wait;
     }
-    if !replica.has_claim(claim) || replica.is_lost_early(claim) || parts.releases.has_had(claim) {
+    if !replica.has_claim(claim)
+        || replica.is_lost_early(claim)
+        || parts.releases.was_released(claim)
+    {
         return refuse(Refusal::NoEtcd("the claim was lost as it was granted".to_owned()));
     }
     let Some(held_for) = parts.guarantee.time_left(cx) else { return Next::Wait };

@@ -1,8 +1,8 @@
 //! Checks etcd's revision against two bounds.
 //!
 //! A claim's fencing token is a revision, so it must be above every revision that this host has seen.
-//! It is not, after etcd has been wiped or restored from a backup. And an event's `seq` is a million
-//! times a revision, so the revision must stay low enough for JSON's numbers.
+//! That fails after etcd has been wiped or restored from a backup. An event's `seq` is a million times
+//! a revision, so the revision must also stay low enough for JSON's numbers.
 
 use crate::{context::Context, messages::Action, problem::Problem, replica::LAST_REVISION};
 

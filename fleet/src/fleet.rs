@@ -60,6 +60,7 @@ impl Fleet {
         let mut action = None;
         self.engine.send_if_modified(|engine| {
             action = engine.next_action();
+            // Taking an action changes nothing that the other tasks read, so none is woken.
             false
         });
         action

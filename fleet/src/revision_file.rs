@@ -50,7 +50,8 @@ fn read(path: &Path) -> Result<(File, i64)> {
 fn write_each(revisions: &Receiver<i64>, file: &File, path: &Path) {
     let mut has_warned = false;
     while let Ok(first) = revisions.recv() {
-        // A handover is a quick run of revisions. Waiting keeps this thread out of its way.
+        // Passing a claim to another host makes several revisions in quick succession. Pausing first
+        // stores them in one write, and keeps this thread from delaying that handover.
         thread::sleep(BATCH_PERIOD);
         let text = format!("{}\n", revisions.try_iter().last().unwrap_or(first));
         let written =

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use super::Event;
 use crate::{About, Time, text::json_line};
 
-/// The version of the events' format, which each event gives as `v`.
+/// The version of the format of the events, and of the event store's other files. Each gives it as `v`.
 pub const FORMAT: u32 = 1;
 
 /// An event with its number, its time and the session that it is about.

@@ -111,7 +111,7 @@ pub enum Event {
     Reachable {},
     /// The fleet dropped a host that stayed unreachable, or one of that host's sessions.
     Forgotten {
-        /// It is present when the event is about a session.
+        /// The context is present only when the event is about a session.
         #[serde(flatten)]
         context: Option<Context>,
     },

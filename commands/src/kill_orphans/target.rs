@@ -16,7 +16,8 @@ use rustix::{
 
 use crate::process::ProcEntry;
 
-/// It keeps no pidfd open, because there may be more orphans than the command may have descriptors.
+/// A `Target` is a process to signal. It keeps no pidfd open, because there may be more orphans than the
+/// command may have descriptors.
 pub struct Target(pub Process);
 
 impl Target {
@@ -68,11 +69,12 @@ impl Target {
     }
 }
 
-/// Fails unless the monitor's pids, which belong to this pid namespace, mean the same here.
-pub fn check_namespace(monitors: u64) -> Result<()> {
+/// Fails unless this command and its `/proc` are in the monitor's pid namespace, so that the listed pids
+/// mean the same here. The argument is the inode number of that namespace.
+pub fn check_namespace(monitor_namespace: u64) -> Result<()> {
     let own = fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid")?.ino();
     ensure!(
-        own == monitors && ProcEntry::current()?.pid == std::process::id(),
+        own == monitor_namespace && ProcEntry::current()?.pid == std::process::id(),
         "nothing is killed: this command is in another pid namespace than the monitor"
     );
     Ok(())

@@ -156,7 +156,8 @@ impl Publisher {
             Task::Reconciling(_) => {
                 run.finish_reconciling(cx);
                 parts.guarantee.note_progress(cx.clock.now());
-                // A poll from meanwhile is skipped, or constant changes would leave no turn for claims.
+                // A poll that was answered during the reconciliation is skipped. Otherwise constant
+                // changes would start one reconciliation after another, and leave no turn for claims.
                 self.take_poll(cx);
             }
             Task::Announcing => {

@@ -12,7 +12,8 @@ use super::refusals::error_for;
 use crate::fleet::WithFleet;
 
 pub async fn forget(State(fleet): WithFleet, caller: Caller, Path(host): Path<String>) -> Reply {
-    // It drops every user's sessions. The user that this program runs as could do that in etcd anyway.
+    // Forgetting a host drops every user's sessions, so it is for root. The user that this program runs as
+    // is allowed too, since it could do the same in etcd.
     if caller.peer.uid != 0 && caller.peer.uid != rustix::process::geteuid().as_raw() {
         return Err(Error::forbidden("only root may forget a host"));
     }

@@ -3,7 +3,7 @@
 use presenced_api::View;
 use serde::Serialize;
 
-/// It has the fields that a monitor's sessions do not have.
+/// A `FleetSession` adds the fleet's own fields to a monitor's session.
 #[derive(Serialize)]
 pub struct FleetSession<'a> {
     pub host: &'a str,

@@ -242,7 +242,7 @@ impl Actor {
         self.spawn_with(program, arguments, has_own_input, false)
     }
 
-    /// Does the same as a parent would that wants to read what the program prints.
+    /// Does the same as `spawn`, but the program's standard output is a pipe, as if its parent read it.
     pub fn spawn_with_own_output(&mut self, program: &Path, arguments: &[&str]) -> Self {
         self.spawn_with(program, arguments, false, true)
     }

@@ -19,7 +19,7 @@ use crate::{
     wait_until,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Member {
     /// The host and port on which it serves clients.
@@ -126,7 +126,8 @@ impl Member {
             fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_traced)
         });
         // The key is "stall", in base64.
-        let write = self.send("POST", "/v3/kv/put", r#"{"key":"c3RhbGw="}"#, PATIENCE).unwrap();
+        let write =
+            self.send("POST", "/v3/kv/put", r#"{"key":"c3RhbGw="}"#, REQUEST_TIMEOUT).unwrap();
         self.stall = Some((strace, write));
     }
 
@@ -149,7 +150,7 @@ impl Member {
     }
 
     fn request(&self, method: &str, route: &str, body: &str) -> io::Result<String> {
-        read_body(self.send(method, route, body, PATIENCE)?)
+        read_body(self.send(method, route, body, REQUEST_TIMEOUT)?)
     }
 
     /// Sends a request to etcd's JSON gateway. Returns null if there is no answer.

@@ -14,7 +14,8 @@ use std::{
 
 use crate::{Sandbox, actor::Process};
 
-/// Its argument is the ledger's path. Each line is a word, the token, and perhaps pids.
+/// The script that a leader runs. Its argument is the ledger's path. Each line that it writes there is a
+/// word, the claim's fencing token, and perhaps pids.
 const LEADER: &str = r#"
     exec 9>>"$0.lock" >>"$0" {PRESENCED_CLAIM_FD}>&-
     flock --nonblock 9 || echo overlap $PRESENCED_GENERATION

@@ -118,9 +118,9 @@ impl Load {
 struct LoadContext<'a> {
     sandbox: &'a Sandbox,
     monitor: &'a Monitor,
-    /// A running process of the culprit's.
+    /// The pid of `owner`.
     pid: u32,
-    /// That process.
+    /// A running process of the culprit's, which owns the load's sessions.
     owner: Mutex<Actor>,
     reduction: usize,
     is_under_way: AtomicBool,

@@ -55,7 +55,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         started: Instant::now(),
         counts: BTreeMap::new(),
     };
-    // Each kind of fault comes once before any comes twice, so that a short run has them all.
+    // The whole of `DECK` is used before it is shuffled again, so that even a short run has every kind.
     let mut kinds = Vec::new();
     while kinds.len() < args.faults {
         let mut deck = faults::DECK.to_vec();

@@ -12,6 +12,7 @@ pub struct Waiting {
     since: Instant,
     /// etcd's leader and its term, while it has one.
     etcd_leader: Option<(usize, u64)>,
+    /// Whether the claim ought to have a holder, because etcd has a leader and some host is healthy.
     is_owed: bool,
     /// For how long no leader has written.
     silence: Duration,

@@ -25,9 +25,9 @@ const TCG: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "qemu64"];
 const TCG_OF_ARM: [&str; 4] = ["-accel", "tcg,thread=single", "-cpu", "neoverse-n1"];
 /// A panic reboots at once, and `-no-reboot` makes that QEMU's exit.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic systemd.show_status=error";
-/// With these kernel options, QEMU need not translate a program again for each run, drop its page translations at
-/// each system call, run guards against a speculation that it lacks, or emulate a device to tell
-/// the time.
+/// These kernel options make an emulated guest faster. With them, QEMU need not translate a program again
+/// for each run, flush its TLB at each system call, run the mitigations for speculative execution, or
+/// emulate a device to tell the time.
 const FOR_SPEED: &str = "norandmaps kpti=0 mitigations=off tsc=reliable";
 const KVM_TEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// This much of the guest's console is shown after a failure.

@@ -139,7 +139,8 @@ impl Contender {
         printed.with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
     }
 
-    /// Whoever waits for that path, this process blocks them already. So it must get it at once.
+    /// Claims a path below one that this process holds, which must be granted at once. This process already
+    /// blocks everyone who waits for that path, so it goes ahead of them.
     fn claim_below(&mut self, path: &str) -> Result<()> {
         let body = json!({ "path": self.path(&format!("{path}/x")) });
         let (status, reply) = self.call("PUT", "/v1/sessions/local/path?wait=false", &body);

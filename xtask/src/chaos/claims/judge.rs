@@ -1,7 +1,8 @@
 //! Reads the contenders' ledger, and finds each overlap of two holders.
 //!
 //! A line is a pid and a word. A contender writes `enter RESOURCE TOKEN` once it has a claim, `leave` before
-//! it gives that up, and `overlap RESOURCE` if the flock is taken. The test writes `kill` before it kills one.
+//! it gives that up, and `overlap RESOURCE` if the flock is taken. The test writes `kill` before it kills a
+//! contender, and `gone` once one has ended.
 
 use std::{
     collections::{HashMap, HashSet},

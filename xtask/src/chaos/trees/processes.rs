@@ -12,6 +12,7 @@ use presenced_testkit::{Actor, Op, Sandbox, actor::stat_field};
 /// An index into [`Processes::all`].
 pub type Id = usize;
 
+/// What is known of a process that has been started. It is kept after the process has ended.
 pub struct Born {
     pub pid: u32,
     /// Its start time, in clock ticks.
@@ -30,7 +31,8 @@ pub struct Processes {
     pub all: Vec<Born>,
     pub running: BTreeMap<Id, Actor>,
     pub reused_pids: usize,
-    /// It forks the first process of each family, and adopts the orphans, so that none stays a zombie.
+    /// This actor forks each process that descends from no other. It also adopts the orphans, so that none
+    /// stays a zombie.
     parent: Actor,
     /// A program that is an actor too.
     program: PathBuf,
