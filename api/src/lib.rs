@@ -51,7 +51,7 @@ pub const SINCE_HEADER: &str = "presenced-since";
 pub const LOG_HEADER: &str = "presenced-log";
 
 /// How long a session can still be looked up after it has ended and its files have gone.
-pub const AFTERLIFE: std::time::Duration = std::time::Duration::from_secs(600);
+pub const KEPT_AFTER_ENDING: std::time::Duration = std::time::Duration::from_secs(600);
 
 /// Returns whether two values of [`LOG_HEADER`] show that the logs differ. Older releases have no
 /// ids, so a missing one shows nothing.

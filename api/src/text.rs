@@ -23,9 +23,9 @@ fn needs_escape(c: char) -> bool {
 }
 
 /// Displays text with its control characters escaped, so that it is safe to print or to log.
-pub struct Inert<'a>(pub &'a str);
+pub struct Escaped<'a>(pub &'a str);
 
-impl Display for Inert<'_> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for c in self.0.chars() {
             if needs_escape(c) {
@@ -40,7 +40,7 @@ impl Display for Inert<'_> {
 
 /// Returns a path as text that is safe to print.
 pub fn shown(path: &Path) -> String {
-    Inert(&path.to_string_lossy()).to_string()
+    Escaped(&path.to_string_lossy()).to_string()
 }
 
 /// Returns one line of JSON that is also safe to print. JSON itself escapes only the C0 control

@@ -4,7 +4,7 @@
 
 use presenced_client::{
     Client, Cursor, Error,
-    api::{Filter, text::Inert},
+    api::{Filter, text::Escaped},
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -25,13 +25,13 @@ async fn main() {
 async fn list_and_follow(client: &Client) -> Result<(), Error> {
     let listing = client.list(None, None).await?;
     for session in &listing.value.sessions {
-        // An id comes from another program, so `Inert` escapes its control characters.
-        println!("{}/{} runs", session.view.registry, Inert(&session.view.id));
+        // An id comes from another program, so `Escaped` escapes its control characters.
+        println!("{}/{} runs", session.view.registry, Escaped(&session.view.id));
     }
     let endings = Filter { r#type: Some("dead,withdrawn".to_owned()), ..Filter::default() };
     let mut events = client.follow(Some(Cursor::of(&listing)), endings).await?;
     loop {
         let about = events.next().await?.about.unwrap_or_default();
-        println!("{}/{} has ended", about.registry, Inert(&about.id.unwrap_or_default()));
+        println!("{}/{} has ended", about.registry, Escaped(&about.id.unwrap_or_default()));
     }
 }

@@ -99,7 +99,7 @@ impl Client {
             ticket: Some(ticket.to_owned()),
             ..ClaimBody::default()
         };
-        let patience = match options.wait {
+        let retry_for = match options.wait {
             // A request that was cut off may have been granted, so even this one is repeated for a while.
             Wait::No => REPLY_TIMEOUT,
             Wait::For(limit) => limit,
@@ -108,7 +108,7 @@ impl Client {
         let began = Instant::now();
         let mut first_error = None;
         loop {
-            let time_left = patience.saturating_sub(began.elapsed());
+            let time_left = retry_for.saturating_sub(began.elapsed());
             let error = match self.ask_once(&target.id, &body, options.wait, time_left).await {
                 Ok(grant) => return Ok(grant),
                 Err(error) if !error.is_temporary() => return Err(error),
@@ -123,7 +123,7 @@ impl Client {
             }
             // The first error is the one to report, since it says that a request was cut off.
             let error = first_error.take().unwrap_or(error);
-            if began.elapsed() >= patience {
+            if began.elapsed() >= retry_for {
                 return Err(error);
             }
             first_error = Some(error);
@@ -142,7 +142,7 @@ impl Client {
         if let Wait::For(_) = wait {
             query.timeout = Some(Period(time_left));
         }
-        // The monitor keeps the time of a wait. This limit is for a monitor that hangs.
+        // The monitor enforces a wait's timeout. This longer limit catches a monitor that hangs.
         let limit = time_left.saturating_add(REPLY_TIMEOUT);
         match timeout(limit, self.request_claim(id, &query, body)).await {
             Ok(result) => result,

@@ -24,7 +24,8 @@ impl ClaimTarget {
     /// Names a file or a directory, which need not exist. Its claim also excludes those on the paths
     /// above and below it.
     ///
-    /// The monitor opens nothing, and may have another view of the files. So the links are resolved here.
+    /// The monitor compares paths only as text, and may be in another mount namespace. So the links are
+    /// resolved here.
     pub fn path(given: impl AsRef<Path>) -> Result<Self, Error> {
         let given = given.as_ref();
         let bad_path = |cause: String| Error::BadPath(given.to_owned(), cause);

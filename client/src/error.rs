@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use presenced_api::{reply::Session, request::HEAD_LIMIT, text::Inert};
+use presenced_api::{reply::Session, request::HEAD_LIMIT, text::Escaped};
 
 use crate::{Server, client::REPLY_TIMEOUT};
 
@@ -28,7 +28,7 @@ pub enum Error {
     EventsLost,
     /// The claim had ended before its holder released it, so another may have held it since.
     ClaimLost,
-    /// A fleet's claim can be lost through silence, which a [`Claim`](crate::Claim) would not notice.
+    /// A fleet's claim can expire with no reply saying so, which a [`Claim`](crate::Claim) would not notice.
     NotForFleet,
 }
 
@@ -108,7 +108,7 @@ impl fmt::Display for Error {
                 Ok(())
             }
             // The message may quote another program's name or `meta`.
-            Self::Refused(refusal) => Inert(&refusal.message).fmt(f),
+            Self::Refused(refusal) => Escaped(&refusal.message).fmt(f),
             Self::BadReply(server, cause) => write!(f, "cannot read {server}'s reply: {cause}"),
             Self::RequestTooLong => write!(
                 f,

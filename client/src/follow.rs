@@ -1,6 +1,6 @@
 //! Follows a server's events, and opens the stream again whenever it is cut off or the server restarts.
 
-use presenced_api::{Envelope, Filter, reply::Listing, request::Position};
+use presenced_api::{Envelope, Filter, Header, reply::Listing, request::Position};
 use tokio::time::sleep;
 
 use crate::{Client, Error, EventStream, RETRY_INTERVAL, Reply};
@@ -24,6 +24,8 @@ impl Cursor {
 /// An endless stream of events, which gives each one once and in order.
 pub struct Follower {
     client: Client,
+    /// This is applied here and not by the server, so that the cursor also moves past unwanted events.
+    /// Otherwise the log could rotate past it, though no wanted event was missed.
     filter: Filter,
     cursor: Cursor,
     /// This is `None` while the server is away.
@@ -34,20 +36,27 @@ impl Client {
     /// Follows the events after `cursor`, or with `None` those from now on. It fails if the server
     /// cannot be reached now. After that, the follower waits for a server that is away.
     pub async fn follow(&self, cursor: Option<Cursor>, filter: Filter) -> Result<Follower, Error> {
+        // This first stream only lets the server refuse the filter, and says where to start.
         let stream = open(self, cursor.as_ref(), &filter).await?;
         let cursor = Cursor { seq: stream.since, log: stream.log.clone() };
-        Ok(Follower { client: self.clone(), filter, cursor, stream: Some(stream) })
+        let stream = open(self, Some(&cursor), &Filter::default()).await?;
+        Ok(Follower {
+            client: self.clone(),
+            filter: filter.without_blanks(),
+            cursor,
+            stream: Some(stream),
+        })
     }
 }
 
 impl Follower {
-    /// Returns the next event. It fails with [`Error::EventsLost`] sooner than skip one. Cancelling it
-    /// loses nothing.
+    /// Returns the next event. It never skips one: if some were lost, it fails with [`Error::EventsLost`].
+    /// Cancelling it loses nothing.
     pub async fn next(&mut self) -> Result<Envelope, Error> {
         loop {
             let Some(stream) = &mut self.stream else {
                 sleep(RETRY_INTERVAL).await;
-                match open(&self.client, Some(&self.cursor), &self.filter).await {
+                match open(&self.client, Some(&self.cursor), &Filter::default()).await {
                     Ok(stream) => self.stream = Some(stream),
                     Err(error) if error.is_temporary() => {}
                     Err(error) => return Err(error),
@@ -61,11 +70,13 @@ impl Follower {
             let event = Envelope::parse(&line)
                 .map_err(|error| Error::BadReply(self.client.server(), error.to_string()))?;
             self.cursor.seq = event.seq;
-            return Ok(event);
+            if Header::parse(&line).is_some_and(|header| self.filter.admits(&header)) {
+                return Ok(event);
+            }
         }
     }
 
-    /// Returns the place after the last event that was returned, from which a later run can go on.
+    /// Returns the place after the last event that was read, from which a later run can go on.
     pub fn cursor(&self) -> &Cursor {
         &self.cursor
     }

@@ -43,7 +43,7 @@ impl SessionKey {
         }
     }
 
-    /// Does the same, and also rules out a session of a monitor that has since lost its state.
+    /// Does the same as [`Self::of`], and also rules out a session of a monitor that has since lost its state.
     pub fn of_reply(reply: &Reply<Session>) -> Self {
         Self { log: reply.log.clone(), ..Self::of(&reply.value) }
     }

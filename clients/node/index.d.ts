@@ -168,7 +168,7 @@ export interface Claim {
   readonly signal: AbortSignal;
   /** This resolves when `signal` is aborted. */
   readonly lost: Promise<void>;
-  /** Gives the claim up, or rejects with `ClaimLostError`. A second call does nothing. */
+  /** Gives the claim up, or rejects with `ClaimLostError`. Once it is released, this does nothing. */
   release(): Promise<void>;
 }
 
@@ -200,7 +200,7 @@ export class Client {
    * those above and below it. Two claims from one process exclude each other.
    */
   claim(target: string | { path: string }, options?: ClaimOptions): Promise<Claim>;
-  /** Gives each event once and in order. It throws `EventsLostError` sooner than skip one. */
+  /** Gives each event once and in order. It never skips one: if some were lost, it throws `EventsLostError`. */
   events(options?: EventOptions): AsyncGenerator<Event, void, undefined>;
 }
 

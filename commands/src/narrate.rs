@@ -15,13 +15,13 @@ use jiff::{Timestamp, Zoned, tz::TimeZone};
 use presenced_api::{
     Envelope, Event, ExitCause, Meta, Orphans, Outcome, Time, TreeProcess,
     reply::Session,
-    text::{Inert, parse_own_json, shown},
+    text::{Escaped, parse_own_json, shown},
 };
 use serde_json::Value;
 
 /// Returns a value as text that is safe to print.
 pub fn text(value: impl Display) -> String {
-    Inert(&value.to_string()).to_string()
+    Escaped(&value.to_string()).to_string()
 }
 
 /// Like [`text`], with `-` for a value that is unknown.
@@ -91,7 +91,7 @@ pub fn age(time: Option<Time>) -> String {
 /// Returns `REGISTRY/ID`, or only the registry for a file that belongs to no session.
 pub fn name(registry: &str, id: Option<&str>) -> String {
     match id {
-        Some(id) => format!("{}/{}", Inert(registry), Inert(id)),
+        Some(id) => format!("{}/{}", Escaped(registry), Escaped(id)),
         None => text(registry),
     }
 }
@@ -102,7 +102,7 @@ pub fn session_name(session: &Session) -> String {
 
 /// Names a process, such as `node[4242]`, if its pid is known.
 pub fn process(pid: Option<u32>, comm: Option<&str>) -> Option<String> {
-    Some(format!("{}[{}]", Inert(comm.unwrap_or("pid")), pid?))
+    Some(format!("{}[{}]", Escaped(comm.unwrap_or("pid")), pid?))
 }
 
 /// Describes a session, such as `gentle-pi/a1 is alive: node[4242]`.
@@ -110,14 +110,14 @@ pub fn session(session: &Session) -> String {
     let view = &session.view;
     let mut line = session_name(session);
     if let Some(host) = &session.host {
-        line += &format!(" on {}", Inert(host));
+        line += &format!(" on {}", Escaped(host));
     }
     line += &format!(" is {}", <&str>::from(view.state));
     if let Some(reason) = &view.reason {
-        line += &format!(" ({})", Inert(reason));
+        line += &format!(" ({})", Escaped(reason));
     }
     if let Some(symptom) = &session.unresponsive {
-        line += &format!(" but unresponsive ({})", Inert(symptom));
+        line += &format!(" but unresponsive ({})", Escaped(symptom));
     }
     if let Some(owner) = process(view.pid, view.comm.as_deref()) {
         line += &format!(": {owner}");
@@ -162,12 +162,12 @@ fn colour(event: &Event) -> Style {
 /// `style` applies to the event's type, which is the first word.
 fn describe(envelope: &Envelope, style: Style) -> String {
     let event = &envelope.event;
-    let mut words = vec![format!("{style}{}{style:#}", Inert(event.type_name()))];
+    let mut words = vec![format!("{style}{}{style:#}", Escaped(event.type_name()))];
     if let Some(about) = &envelope.about {
         words.push(name(&about.registry, about.id.as_deref()));
     }
     if let Some(host) = &envelope.host {
-        words.push(format!("on {}", Inert(host)));
+        words.push(format!("on {}", Escaped(host)));
     }
     let is_about_a_file = matches!(event, Event::Removed { .. } | Event::Kept { .. });
     if !is_about_a_file
@@ -209,7 +209,7 @@ fn details(event: &Event) -> Option<String> {
             if let Some(cgroup) = cgroup.as_deref()
                 && cgroup != "/"
             {
-                words += &format!(" in {}", Inert(cgroup));
+                words += &format!(" in {}", Escaped(cgroup));
             }
             words
         }
@@ -223,9 +223,15 @@ fn details(event: &Event) -> Option<String> {
             format!("{reason}: {}", text_or_dash(fields.detail.as_ref()))
         }
         Event::Unresponsive { reason, detail, .. } => text(format!("{reason}: {detail}")),
-        Event::Removed { kind, path, .. } => format!("{} {}", Inert(kind), shown(&path.0)),
+        Event::Removed { kind, path, .. } => format!("{} {}", Escaped(kind), shown(&path.0)),
         Event::Kept { kind, path, reason, detail } => {
-            format!("{} {} ({}: {})", Inert(kind), shown(&path.0), Inert(reason), Inert(detail))
+            format!(
+                "{} {} ({}: {})",
+                Escaped(kind),
+                shown(&path.0),
+                Escaped(reason),
+                Escaped(detail)
+            )
         }
         Event::Stuck { reason, since } => {
             format!("{} since {since}", text_or_dash(reason.as_ref()))
@@ -244,7 +250,7 @@ pub fn exit_cause(exit: &ExitCause) -> Option<String> {
     let mut words = if exit.oom == Some(true) {
         "killed by the out-of-memory killer".to_owned()
     } else if let Some(signal) = &exit.signal {
-        format!("killed by {}", Inert(signal))
+        format!("killed by {}", Escaped(signal))
     } else {
         format!("exited with code {}", exit.code?)
     };
@@ -262,14 +268,14 @@ pub fn culprit(exit: &ExitCause) -> String {
     if let Some(caught) = &exit.after_signal
         && exit.signal.as_ref() != Some(&caught.signal)
     {
-        words += &format!(" after {}", Inert(&caught.signal));
+        words += &format!(" after {}", Escaped(&caught.signal));
     }
     let Some(sender) = exit.culprit() else { return words };
     if let Some(sender) = process(sender.pid, sender.comm.as_deref()) {
         words += &format!(" from {sender}");
     }
     if let Some(session) = &sender.session {
-        words += &format!(", run by {}", Inert(session));
+        words += &format!(", run by {}", Escaped(session));
     }
     words
 }

@@ -7,7 +7,7 @@ use std::{
 
 use presenced_api::{
     reply::{HostStatus, SessionCounts, Status},
-    text::Inert,
+    text::Escaped,
 };
 use presenced_client::Client;
 
@@ -41,7 +41,7 @@ fn name_and_counts(name: &str, counts: &SessionCounts) -> Vec<String> {
 }
 
 fn print_first_line(program: &str, status: &Status, suffix: &str) -> Result<()> {
-    let version = Inert(&status.version);
+    let version = Escaped(&status.version);
     let uptime = age(Some(status.started));
     writeln!(stdout(), "{program} {version}, pid {}, up {uptime}{suffix}\n", status.pid)
 }
@@ -73,7 +73,7 @@ fn print_fleet(status: &Status, hosts: &BTreeMap<String, HostStatus>) -> Result<
     let own_host = text_or_dash(status.host.as_ref());
     let etcd = text_or_dash(status.etcd.as_ref());
     let version =
-        status.etcd_version.as_ref().map_or(String::new(), |it| format!(" ({})", Inert(it)));
+        status.etcd_version.as_ref().map_or(String::new(), |it| format!(" ({})", Escaped(it)));
     print_first_line(
         "presenced-fleet",
         status,
@@ -107,26 +107,26 @@ fn print_fleet(status: &Status, hosts: &BTreeMap<String, HostStatus>) -> Result<
 
 fn print_problems(status: &Status) -> Result<()> {
     for (name, registry) in &status.registries {
-        let name = Inert(name);
+        let name = Escaped(name);
         for (reason, count) in &registry.counts.unresponsive {
-            writeln!(stdout(), "unresponsive in {name}: {count} {}", Inert(reason))?;
+            writeln!(stdout(), "unresponsive in {name}: {count} {}", Escaped(reason))?;
         }
         for error in &registry.errors {
-            writeln!(stdout(), "error in {name}: {}", Inert(error))?;
+            writeln!(stdout(), "error in {name}: {}", Escaped(error))?;
         }
         for warning in &registry.warnings {
-            writeln!(stdout(), "warning in {name}: {}", Inert(warning))?;
+            writeln!(stdout(), "warning in {name}: {}", Escaped(warning))?;
         }
     }
     if let Some(obstacle) = &status.obstacle {
-        writeln!(stdout(), "this host is not publishing: {}", Inert(obstacle))?;
+        writeln!(stdout(), "this host is not publishing: {}", Escaped(obstacle))?;
     }
     for warning in &status.warnings {
-        writeln!(stdout(), "warning: {}", Inert(warning))?;
+        writeln!(stdout(), "warning: {}", Escaped(warning))?;
     }
     for (queue, count) in &status.drops {
         if *count != 0 {
-            writeln!(stdout(), "drops in {}: {count}", Inert(queue))?;
+            writeln!(stdout(), "drops in {}: {count}", Escaped(queue))?;
         }
     }
     Ok(())

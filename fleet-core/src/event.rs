@@ -159,7 +159,7 @@ fn line(time: Time, host: &str, about: Option<About>, event: Event) -> String {
 /// The fields that the fleet's own events can have, in the order in which they are stored.
 /// Hosts that run an earlier release write this order too, so that all of a stream looks alike.
 /// The order is not the monitor's, and a `dead` event lacks the fields that only a monitor can know.
-const FIELDS: [&str; 22] = [
+const FIELDS: [&str; 23] = [
     "v",
     "seq",
     "time",
@@ -182,6 +182,7 @@ const FIELDS: [&str; 22] = [
     "lost",
     "cwd",
     "started",
+    "slot",
 ];
 
 /// Serialises those of an event's fields that are in `FIELDS`, in that order.

@@ -4,7 +4,7 @@ use std::{io::Write, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result};
 use arcstr::ArcStr;
-use presenced_api::text::Inert;
+use presenced_api::text::Escaped;
 use presenced_fleet_core::Config;
 use presenced_server::{ApiSocket, Audience, serve};
 use sd_notify::NotifyState;
@@ -31,7 +31,7 @@ pub fn execute(args: &Args) -> ExitCode {
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("PRESENCED_LOG", "error,presenced=info"),
     )
-    .format(|out, record| writeln!(out, "presenced-fleet: {}", Inert(&record.args().to_string())))
+    .format(|out, record| writeln!(out, "presenced-fleet: {}", Escaped(&record.args().to_string())))
     .init();
     match start(args) {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,15 +5,14 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use presenced_api::{
-    PATH_PREFIX, SLOT_LIMIT,
-    reply::{Claim, Session},
-    request::ReleaseQuery,
+    LOCAL, PATH_PREFIX, SLOT_LIMIT, reply::Session, request::ReleaseQuery, text::parse_own_json,
 };
 use presenced_client::{ClaimOptions, ClaimTarget, Client, Error, Wait};
 use serde_json::{Map, Value, json};
@@ -23,17 +22,17 @@ use tokio::{
 };
 
 use crate::{
+    claim_listing::{self, add_target},
     claimants::{Claimants, describe_last_holder},
     own_agent::OwnAgent,
     parameters::{self, claim_target, unless_empty, wait_time},
     peers::name_of,
-    reply::{Failure, LIST_LIMIT, Reply, TEXT_LIMIT, flag, omitted, shortened},
+    reply::{Failure, Reply, TEXT_LIMIT},
 };
 
 /// All of this server's claims have one ticket, so that an agent never waits for itself.
 const TICKET: &str = "presenced-mcp";
-/// A listing shows at most this many holders of one claim, and as many waiters.
-const CLAIMANT_LIMIT: usize = 8;
+const LOST: &str = "You had lost your claim on it, so someone else may have held it since.";
 /// A call waits at least this long for an earlier one about the same claim, which may just be ending.
 const WAIT_FOR_EARLIER_CALL: Duration = Duration::from_secs(2);
 
@@ -44,14 +43,12 @@ pub struct Claims {
     held: Mutex<HashMap<String, u64>>,
     /// A lock for each claim that is being asked for. A cancelled call releases what it may have been
     /// granted, and that must not hit a later call's grant.
-    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+    call_locks: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Claims {
-    pub fn new(client: &Client, own_agent: Arc<OwnAgent>) -> Self {
-        // Root could see other users' claims too, but those are never in its way.
-        let client = client.for_user(Some(rustix::process::geteuid().as_raw()));
-        Self { client, own_agent, held: Mutex::default(), turns: Mutex::default() }
+    pub fn new(client: Client, own_agent: Arc<OwnAgent>) -> Self {
+        Self { client, own_agent, held: Mutex::default(), call_locks: Mutex::default() }
     }
 
     pub fn holds_any(&self) -> bool {
@@ -76,44 +73,56 @@ impl Claims {
         let options = ClaimOptions { slots, wait: Wait::No, meta: meta_for(agent.as_ref(), note) };
 
         let mut cancelled = std::pin::pin!(cancelled);
-        let turn = tokio::select! {
-            turn = self.take_turn(&target.id, wait) => turn?,
+        let guard = tokio::select! {
+            guard = self.lock_for_call(&target.id, wait) => guard?,
             () = &mut cancelled => return Err(Failure::cancelled()),
         };
         let time_left = wait.saturating_sub(began.elapsed());
+        let earlier_generation = self.held.lock().get(&target.id).copied();
         let result = tokio::select! {
-            result = self.ask(&target, options, time_left, agent.as_ref()) => result,
+            // The agent ignores the reply to a call that it has cancelled, so that must win a tie.
+            biased;
             () = &mut cancelled => {
-                self.undo(&target.id, turn);
+                self.release_if_granted(&target.id, guard);
                 return Err(Failure::cancelled());
             }
+            result = self.ask(&target, options, time_left, agent.as_ref()) => result,
         };
         match result {
             Ok(claim) => {
                 self.held.lock().insert(target.id, claim.view.generation);
-                Ok(describe_grant(&claim))
+                let mut reply = describe_grant(&claim);
+                if earlier_generation.is_some_and(|earlier| earlier != claim.view.generation) {
+                    reply["was_lost"] = true.into();
+                    reply["message"] = LOST.into();
+                }
+                Ok(reply)
             }
             Err(error) => {
                 if error.may_have_had_effect() {
-                    self.undo(&target.id, turn);
+                    self.release_if_granted(&target.id, guard);
                 }
                 Err(self.explain_refusal(error, agent.as_ref()).await)
             }
         }
     }
 
-    async fn take_turn(&self, id: &str, wait: Duration) -> Result<OwnedMutexGuard<()>, Failure> {
+    async fn lock_for_call(
+        &self,
+        id: &str,
+        wait: Duration,
+    ) -> Result<OwnedMutexGuard<()>, Failure> {
         let lock = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, lock| Arc::strong_count(lock) > 1);
-            turns.entry(id.to_owned()).or_default().clone()
+            let mut call_locks = self.call_locks.lock();
+            call_locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+            call_locks.entry(id.to_owned()).or_default().clone()
         };
         timeout(wait.max(WAIT_FOR_EARLIER_CALL), lock.lock_owned()).await.map_err(|_| {
             Failure::new("already-waiting", "An earlier call of yours is still waiting for it.")
         })
     }
 
-    /// Asks without waiting first, since it depends on the holder whether a wait could ever end.
+    /// Asks without waiting first, because a wait for our own agent's claim would never end.
     async fn ask(
         &self,
         target: &ClaimTarget,
@@ -126,7 +135,7 @@ impl Claims {
             Err(error) => error,
         };
         let is_taken = error.has_code("held") || error.has_code("reserved");
-        if !is_taken || wait.is_zero() || is_held_by(agent, &error) {
+        if !is_taken || wait.is_zero() || is_held_by_own_agent(agent, &error) {
             return Err(error);
         }
         // Whatever was granted earlier under this id has been lost.
@@ -136,7 +145,7 @@ impl Claims {
     }
 
     /// Releases what a request may have been granted without the agent's knowledge.
-    fn undo(&self, id: &str, turn: OwnedMutexGuard<()>) {
+    fn release_if_granted(&self, id: &str, guard: OwnedMutexGuard<()>) {
         if self.held.lock().contains_key(id) {
             return;
         }
@@ -145,7 +154,7 @@ impl Claims {
         tokio::spawn(async move {
             // This usually fails, because nothing was granted.
             let _ = client.release_ticket(&id, TICKET).await;
-            drop(turn);
+            drop(guard);
         });
     }
 
@@ -154,8 +163,9 @@ impl Claims {
         let Some(holder) = error.refusal().and_then(|refusal| refusal.holder.as_ref()) else {
             return error.into();
         };
-        let message = if is_held_by(agent, &error) {
-            "Your own agent holds this or an overlapping claim already, through a hook or a command."
+        let message = if is_held_by_own_agent(agent, &error) {
+            "Your own agent holds this or an overlapping claim, through a hook or a command. To replace \
+             a hook's claims, call `release` on this path and then `claim` again."
         } else {
             "Someone else holds it: see `holder`. Do other work, or ask again with `wait_seconds`."
         };
@@ -167,55 +177,64 @@ impl Claims {
 
     pub async fn release(&self, parameters: parameters::Release) -> Reply {
         let target = claim_target(parameters.name, parameters.path)?;
-        let which = ReleaseQuery { ticket: Some(TICKET.to_owned()), ..ReleaseQuery::default() };
-        let is_released = match self.client.release(&target.id, which).await {
-            Ok(()) => true,
-            Err(error) if error.has_code("unknown-session") || error.has_code("held") => false,
-            Err(error) => return Err(error.into()),
-        };
-        let was_granted = self.held.lock().remove(&target.id).is_some();
-        if is_released {
-            let mut reply = json!({ "released": true });
-            add_target(&mut reply, &target.id);
-            Ok(reply)
-        } else if was_granted {
-            let message = "You had lost it already, so someone else may have held it since.";
-            Err(Failure::new("lost", message))
-        } else {
-            Err(Failure::new("not-held", "You do not hold it. `list_claims` says who does."))
+        let was_granted = self.held.lock().contains_key(&target.id);
+        if was_granted {
+            self.release_own(&target.id).await?;
+        } else if !self.release_for_hook(&target).await? {
+            return Err(Failure::new(
+                "not-held",
+                "You do not hold it. `list_claims` says who does.",
+            ));
         }
+        let mut reply = json!({ "released": true });
+        add_target(&mut reply, &target.id);
+        Ok(reply)
+    }
+
+    async fn release_own(&self, id: &str) -> Result<(), Failure> {
+        let result = match self.client.release_ticket(id, TICKET).await {
+            Ok(()) => Ok(()),
+            Err(Error::ClaimLost) => Err(Failure::new("lost", LOST)),
+            Err(error) => return Err(Failure::from(error).with("still_held", true)),
+        };
+        self.held.lock().remove(id);
+        result
+    }
+
+    /// Releases what a hook has claimed for the agent at this path or below it, and returns whether there
+    /// was anything. Such claims are marked `hook` in their `meta`, as `examples/edit-guard.sh` does.
+    async fn release_for_hook(&self, target: &ClaimTarget) -> Result<bool, Error> {
+        let (Some(agent), Some(path)) = (self.own_agent.session().await?, &target.path) else {
+            return Ok(false);
+        };
+        let mut has_released = false;
+        let claims = self.client.list(Some(LOCAL), None).await?.value.sessions;
+        for Session { view, .. } in claims {
+            let meta = view.meta.and_then(|meta| parse_own_json(meta.as_json().as_bytes()).ok());
+            if view.pid == agent.view.pid
+                && meta.is_some_and(|meta| meta["hook"] == true)
+                && view
+                    .id
+                    .strip_prefix(PATH_PREFIX)
+                    .is_some_and(|held| Path::new(held).starts_with(path))
+            {
+                let which =
+                    ReleaseQuery { generation: Some(view.generation), ..ReleaseQuery::default() };
+                self.client.release(&view.id, which).await?;
+                has_released = true;
+            }
+        }
+        Ok(has_released)
     }
 
     pub async fn list(&self) -> Reply {
+        let agent = self.own_agent.session().await?;
         let granted_before = self.held.lock().clone();
-        let mut claims = self.client.claims().await?.value.claims;
-        let held = self.held.lock().clone();
-        let is_own = |holder: &Session| held.get(&*holder.view.id) == Some(&holder.view.generation);
-
-        let mut lost = Vec::new();
-        for (id, generation) in granted_before {
-            let is_listed = claims.iter().any(|it| it.id == id && it.holders.iter().any(is_own));
-            if !is_listed && held.get(&id) == Some(&generation) {
-                lost.push(id);
-            }
-        }
-
-        // The agent's own come first, so that a long list cannot leave them out.
-        claims.sort_by_key(|claim| !claim.holders.iter().any(is_own));
-        let count = claims.len();
-        claims.truncate(LIST_LIMIT);
-        let mut pids = HashSet::new();
-        for claim in &mut claims {
-            claim.holders.sort_by_key(|holder| !is_own(holder));
-            pids.extend(claim.holders.iter().filter_map(|holder| holder.view.pid));
-            pids.extend(claim.waiters.iter().map(|waiter| waiter.pid));
-        }
-        let claimants = Claimants::find(&self.client, pids).await;
-        Ok(json!({
-            "claims": Vec::from_iter(claims.iter().map(|it| describe_claim(it, &claimants, is_own))),
-            "omitted": omitted(count, LIST_LIMIT),
-            "lost": if lost.is_empty() { None } else { Some(lost) },
-        }))
+        let claims = self.client.claims().await?.value.claims;
+        // Only a claim that was held all through the listing can be missed in it.
+        let mut granted = self.held.lock().clone();
+        granted.retain(|id, generation| granted_before.get(id) == Some(generation));
+        Ok(claim_listing::describe(&self.client, claims, &granted, agent.as_ref()).await)
     }
 }
 
@@ -239,21 +258,13 @@ fn meta_for(agent: Option<&Session>, note: Option<String>) -> Option<Value> {
 
 /// Whether the claim in the way is held by the agent's own process, as after `claim --pid` in a hook.
 /// With slots, another holder may still make room.
-fn is_held_by(agent: Option<&Session>, error: &Error) -> bool {
+fn is_held_by_own_agent(agent: Option<&Session>, error: &Error) -> bool {
     let holder = error.refusal().and_then(|refusal| refusal.holder.as_ref());
     match (agent, holder) {
         (Some(agent), Some(holder)) => {
             holder.view.pid == agent.view.pid && holder.view.slot.is_none()
         }
         _ => false,
-    }
-}
-
-/// Names a claim as the tools' parameters do, by `path` or by `name`.
-fn add_target(reply: &mut Value, id: &str) {
-    match id.strip_prefix(PATH_PREFIX) {
-        Some(path) if path.starts_with('/') => reply["path"] = shortened(path).into(),
-        _ => reply["name"] = id.into(),
     }
 }
 
@@ -269,27 +280,5 @@ fn describe_grant(claim: &Session) -> Value {
             "The last holder did not release it, so its work may be half done.".into();
         reply["last_holder"] = describe_last_holder(last);
     }
-    reply
-}
-
-fn describe_claim(
-    claim: &Claim,
-    claimants: &Claimants,
-    is_own: impl Fn(&Session) -> bool,
-) -> Value {
-    let mut holders = Vec::new();
-    for holder in claim.holders.iter().take(CLAIMANT_LIMIT) {
-        let mut description = claimants.holder(holder);
-        description["you"] = flag(is_own(holder)).into();
-        holders.push(description);
-    }
-    let waiters = claim.waiters.iter().take(CLAIMANT_LIMIT).map(|waiter| claimants.waiter(waiter));
-    let mut reply = json!({});
-    add_target(&mut reply, &claim.id);
-    reply["slots"] = claim.slots.into();
-    reply["holders"] = holders.into();
-    reply["omitted_holders"] = omitted(claim.holders.len(), CLAIMANT_LIMIT).into();
-    reply["waiters"] = waiters.collect();
-    reply["omitted_waiters"] = omitted(claim.waiters.len(), CLAIMANT_LIMIT).into();
     reply
 }

@@ -4,6 +4,7 @@
 //! monitor, and `own_agent.rs` ties this process's life to its agent's.
 
 mod args;
+mod claim_listing;
 mod claimants;
 mod claims;
 mod own_agent;
@@ -29,14 +30,14 @@ use crate::{args::Args, claims::Claims, own_agent::OwnAgent, peers::Peers, tools
 async fn main() {
     let client = Client::of_monitor(sockets(Args::parse()));
     let agent = Arc::new(OwnAgent::new(client.clone()));
-    let claims = Arc::new(Claims::new(&client, agent.clone()));
+    let claims = Arc::new(Claims::new(client.clone(), agent.clone()));
     let tools = Tools { peers: Peers::new(client, agent.clone()), claims: claims.clone() };
 
     let result = tokio::select! {
         result = serve(tools) => result,
         () = agent.exited() => Ok(()),
     };
-    let complaint = match result {
+    let message = match result {
         Err(error) => format!("{error:#}"),
         // The next holder is told how this process ended. A clean exit would say that the work was done.
         Ok(()) if claims.holds_any() => {
@@ -45,7 +46,7 @@ async fn main() {
         // Returning would wait for the thread that reads standard input, which may never end.
         Ok(()) => std::process::exit(0),
     };
-    let _ = writeln!(stderr(), "presenced-mcp: {complaint}");
+    let _ = writeln!(stderr(), "presenced-mcp: {message}");
     std::process::exit(1);
 }
 

@@ -5,7 +5,7 @@
 
 use std::future::pending;
 
-use presenced_api::reply::Session;
+use presenced_api::reply::{Session, Whoami};
 use presenced_client::{Client, Error};
 use rustix::{
     io::Errno,
@@ -15,41 +15,48 @@ use tokio::{io::unix::AsyncFd, sync::watch};
 
 pub struct OwnAgent {
     client: Client,
-    /// The agent's process, once the monitor has named it. A wrapper may stand between it and us.
-    process: watch::Sender<Option<Pid>>,
+    /// The monitor's answer, once that has named a session. A wrapper may stand between its owner and us.
+    known: watch::Sender<Option<Whoami>>,
 }
 
 impl OwnAgent {
     pub fn new(client: Client) -> Self {
-        Self { client, process: watch::Sender::new(None) }
+        Self { client, known: watch::Sender::new(None) }
     }
 
     /// Returns the agent's session, or `None` if the monitor knows of none or cannot tell.
     ///
-    /// This is asked anew for each call, and not at the start. A new agent may start its servers before
-    /// it announces itself, and the answer would then be the agent that started that one.
+    /// The first call that needs this asks, and not the start. A new agent may start its servers before it
+    /// announces itself, and the answer would then be the agent that started that one. The same would
+    /// happen if its record were removed, so a later answer never changes the agent's process.
     pub async fn session(&self) -> Result<Option<Session>, Error> {
-        let reply = match self.client.whoami().await {
-            Ok(reply) => reply.value,
-            Err(Error::Refused(_)) => return Ok(None),
+        match self.client.whoami().await {
+            Ok(reply) => self.remember(reply.value),
+            Err(Error::Refused(_)) => {}
             Err(error) => return Err(error),
-        };
-        if let Some(pid) = reply.pid {
-            self.process.send_replace(Pid::from_raw(pid as i32));
         }
-        Ok(reply.session)
+        Ok(self.known.borrow().as_ref().and_then(|known| known.session.clone()))
     }
 
-    /// Returns once the agent has exited, or the process that started this one.
+    fn remember(&self, answer: Whoami) {
+        let owner_in = |answer: &Whoami| answer.session.as_ref().map(|session| session.view.pid);
+        let known_owner = self.known.borrow().as_ref().and_then(owner_in);
+        if known_owner.is_none() || known_owner == owner_in(&answer) {
+            self.known.send_replace(Some(answer));
+        }
+    }
+
+    /// Returns once the agent or this process's parent has exited.
     pub async fn exited(&self) {
         let parent = getppid();
-        let mut process = self.process.subscribe();
+        let mut known = self.known.subscribe();
         loop {
-            let agent = *process.borrow_and_update();
+            let pid = known.borrow_and_update().as_ref().and_then(|known| known.pid);
+            let agent = pid.and_then(|pid| Pid::from_raw(pid as i32));
             tokio::select! {
                 () = exit_of(parent) => return,
                 () = exit_of(agent) => return,
-                _ = process.changed() => {}
+                _ = known.changed() => {}
             }
         }
     }

@@ -3,8 +3,9 @@
 //! Each optional field is described by its plain type, with `#[schemars(with)]`. Some models' APIs
 //! refuse the usual schema of an `Option`, which lists two types.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
+use presenced_api::PATH_PREFIX;
 use presenced_client::{ClaimTarget, SessionKey};
 use presenced_commands::parse_name;
 use schemars::JsonSchema;
@@ -107,9 +108,24 @@ pub fn agent_key(agent: &str) -> Result<SessionKey, Failure> {
 
 pub fn claim_target(name: Option<String>, path: Option<String>) -> Result<ClaimTarget, Failure> {
     match (unless_empty(name), unless_empty(path)) {
+        // Such a name would look like a path in every listing, but would not cover what is below it.
+        (Some(name), None) if name.starts_with(PATH_PREFIX) => {
+            Err(Failure::bad_request("give a path as `path`, and not in `name`"))
+        }
         (Some(name), None) => Ok(ClaimTarget::name(name)),
-        (None, Some(path)) => Ok(ClaimTarget::path(path)?),
+        (None, Some(path)) => path_target(&path),
         _ => Err(Failure::bad_request("give either `name` or `path`")),
+    }
+}
+
+/// Resolves a path that a model has given. No shell has expanded a `~` at its start.
+pub fn path_target(path: &str) -> Result<ClaimTarget, Failure> {
+    if !path.starts_with('~') {
+        return Ok(ClaimTarget::path(path)?);
+    }
+    match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(below), Some(home)) => Ok(ClaimTarget::path(home.join(below))?),
+        _ => Err(Failure::bad_request("this `~` cannot be expanded: give an absolute path")),
     }
 }
 

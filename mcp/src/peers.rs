@@ -8,7 +8,7 @@ use presenced_api::{
     reply::Session,
     request::{ProcessQuery, Until},
 };
-use presenced_client::{ClaimTarget, Client, SessionKey};
+use presenced_client::{Client, SessionKey};
 use presenced_commands::{
     list::Entry,
     narrate::{bytes, span},
@@ -19,8 +19,10 @@ use tokio::time::timeout;
 
 use crate::{
     own_agent::OwnAgent,
-    parameters::{ListAgents, ListOrphans, WaitFor, Why, agent_key, unless_empty, wait_time},
-    reply::{Failure, LIST_LIMIT, Reply, flag, omitted, shortened},
+    parameters::{
+        ListAgents, ListOrphans, WaitFor, Why, agent_key, path_target, unless_empty, wait_time,
+    },
+    reply::{Failure, LIST_LIMIT, Reply, omitted, shortened, true_or_null},
 };
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
@@ -39,7 +41,7 @@ impl Peers {
         let registry = unless_empty(parameters.registry);
         let mut directory = None;
         if let Some(given) = unless_empty(parameters.directory) {
-            directory = ClaimTarget::path(given)?.path;
+            directory = path_target(&given)?.path;
         }
         let own = self.own_agent.session().await?;
         let is_own = |session: &Session| {
@@ -61,7 +63,7 @@ impl Peers {
         let mut agents = Vec::new();
         for session in sessions.iter().take(LIST_LIMIT) {
             let mut agent = describe_agent(session);
-            agent["you"] = flag(is_own(session)).into();
+            agent["you"] = true_or_null(is_own(session)).into();
             agents.push(agent);
         }
         Ok(json!({
@@ -92,7 +94,13 @@ impl Peers {
         {
             ended?;
         }
-        describe_answer(why::ask(&self.client, &key).await?)
+        match why::ask(&self.client, &key).await? {
+            Answer::Unknown(_) => {
+                let message = "The monitor has lost its state, so it cannot tell whether that agent has ended.";
+                Err(Failure::new("forgotten", message))
+            }
+            answer => describe_answer(answer),
+        }
     }
 
     pub async fn list_orphans(&self, parameters: ListOrphans) -> Reply {

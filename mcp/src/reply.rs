@@ -97,7 +97,7 @@ pub fn shortened(text: impl AsRef<str>) -> String {
 }
 
 /// Returns `true` or null, for a field that is to appear only where it applies.
-pub fn flag(is_set: bool) -> Option<bool> {
+pub fn true_or_null(is_set: bool) -> Option<bool> {
     if is_set { Some(true) } else { None }
 }
 

@@ -101,7 +101,7 @@ impl ServerHandler for Tools {
             .with_instructions(INSTRUCTIONS)
     }
 
-    /// Later versions have no sessions, so a client may use one server for many conversations, as Codex
+    /// Later versions of MCP are stateless, so a client may use one server for many conversations, as Codex
     /// does. Those would share their claims, and keep them after they have ended.
     fn supported_protocol_versions(&self) -> Cow<'static, [ProtocolVersion]> {
         Cow::Borrowed(ProtocolVersion::known_up_to(&ProtocolVersion::LATEST_WITH_INITIALIZE))

@@ -32,7 +32,7 @@ use tokio::{
 };
 use tokio_io_timeout::TimeoutWriter;
 
-use crate::{Account, ApiSocket, Error, PATIENCE, Peer, Service, error};
+use crate::{Account, ApiSocket, CLIENT_TIMEOUT, Error, Peer, Service, error};
 use presenced_api::{LOG_HEADER, request::HEAD_LIMIT, text::json_line};
 
 /// How many connections may be open before only root gets more. It leaves descriptors free for the
@@ -159,7 +159,7 @@ async fn serve_connection<S: Service>(
     mut stop: watch::Receiver<()>,
 ) -> u32 {
     let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(PATIENCE));
+    stream.set_timeout(Some(CLIENT_TIMEOUT));
     let router = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(|mut request| {
         request.extensions_mut().insert(peer);
@@ -169,7 +169,7 @@ async fn serve_connection<S: Service>(
     let mut connection = std::pin::pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
+            .header_read_timeout(CLIENT_TIMEOUT)
             .max_buf_size(HEAD_LIMIT)
             .serve_connection(TokioIo::new(Box::pin(stream)), service)
     );

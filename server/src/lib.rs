@@ -32,7 +32,7 @@ pub use socket::{ApiSocket, Audience};
 use presenced_api::text::json_line;
 
 /// How long a client may take to send its request, or to make room for the next write.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Reply = Result<Response, Error>;
 

@@ -5,7 +5,7 @@ use axum::{body::Body, extract::Path, http::StatusCode};
 use presenced_api::{State, request::ClaimBody};
 use serde::Deserialize;
 
-use crate::{Error, PATIENCE};
+use crate::{CLIENT_TIMEOUT, Error};
 
 const BODY_LIMIT: usize = 16 << 10;
 
@@ -42,7 +42,7 @@ impl Selection {
 /// Reads the body of a claim's `PUT`, which may be empty.
 pub async fn read_claim_body(body: Body) -> Result<ClaimBody, Error> {
     let reading = axum::body::to_bytes(body, BODY_LIMIT);
-    let Ok(result) = tokio::time::timeout(PATIENCE, reading).await else {
+    let Ok(result) = tokio::time::timeout(CLIENT_TIMEOUT, reading).await else {
         let message = "the body did not arrive within 10 seconds";
         return Err(Error::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
     };

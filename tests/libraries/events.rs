@@ -1,6 +1,9 @@
 //! The scenarios about following the events.
 
-use std::fs;
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+};
 
 use presenced_testkit::{suite::Suite, world::*};
 use serde_json::{Value, json};
@@ -10,6 +13,8 @@ use crate::{driver::Driver, in_each_language, install::Language};
 pub fn register(suite: &mut Suite) {
     in_each_language(suite, a_stream_gives_each_event_once_across_restarts);
     in_each_language(suite, a_stream_can_start_in_the_past_and_be_filtered);
+    in_each_language(suite, unwanted_events_can_rotate_the_log_without_an_error);
+    in_each_language(suite, a_history_that_is_cut_off_is_an_error);
     in_each_language(suite, a_new_log_is_an_error_and_never_a_silent_skip);
 }
 
@@ -68,6 +73,42 @@ fn a_stream_can_start_in_the_past_and_be_filtered(world: World, language: Langua
     assert_fits(&driver.value(stream), json!({ "type": "dead", "id": "b" }));
     driver.fail("follow", json!({ "since": 1_000_000 }), "events-lost", "events were lost");
     driver.fail("follow", json!({ "type": "died" }), "refused", "no event type `died`");
+}
+
+fn unwanted_events_can_rotate_the_log_without_an_error(world: World, language: Language) {
+    let config = format!("limits.log_bytes = 65536\n{REG}");
+    let monitor = world.start(&config);
+    let mut driver = Driver::start(&world, language);
+    let stream = driver.begin("follow", json!({ "since": 0, "type": "started,dead" }));
+    assert_eq!(driver.value(stream)["type"], "started");
+    let claim = json!({ "meta": "m".repeat(2000) }).to_string();
+    while monitor.open("GET", "/v1/events?since=1&type=dead", "").status != 410 {
+        monitor.call("PUT", "/v1/sessions/local/job", &claim);
+        monitor.call("DELETE", "/v1/sessions/local/job?any=true", "");
+    }
+    monitor.stop();
+    let _monitor = world.start(&config);
+    assert_eq!(driver.value(stream)["type"], "started");
+}
+
+/// A mock of the monitor sends whole chunks, and hangs up before the last.
+fn a_history_that_is_cut_off_is_an_error(world: World, language: Language) {
+    let mut driver = Driver::start(&world, language);
+    let listener = listener(&world.api());
+    std::thread::spawn(move || {
+        for mut connection in listener.incoming().map_while(Result::ok) {
+            let request = BufReader::new(&connection).lines().map_while(Result::ok);
+            let head = String::from_iter(request.take_while(|line| !line.is_empty()));
+            let mut reply = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n".to_owned();
+            if !head.contains("since=1") {
+                let event = json!({ "seq": 1, "time": "2026-01-01T00:00:00Z", "type": "dead", "registry": "reg", "uid": 0 });
+                let line = format!("{event}\n");
+                reply += &format!("{:x}\r\n{line}\r\n", line.len());
+            }
+            let _ = connection.write_all(reply.as_bytes());
+        }
+    });
+    driver.fail("history", json!({ "type": "dead" }), "unreachable", "closed the connection");
 }
 
 fn a_new_log_is_an_error_and_never_a_silent_skip(world: World, language: Language) {

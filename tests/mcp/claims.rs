@@ -1,6 +1,8 @@
 //! Tests the tools that take and release claims, and that a claim ends with its server or its agent.
 
-use presenced_testkit::{suite::Suite, wait_until, world::*};
+use std::{fs, os::unix::process::CommandExt};
+
+use presenced_testkit::{actor::Process, suite::Suite, wait_until, world::*};
 use serde_json::json;
 
 use crate::agent::*;
@@ -10,10 +12,11 @@ pub fn register(suite: &mut Suite) {
     suite.once(slots_are_shared_and_waiters_take_turns);
     suite.once(a_path_excludes_other_agents_and_never_its_own);
     suite.once(a_cancelled_wait_leaves_the_queue_and_holds_nothing);
-    suite.once(a_waiter_keeps_waiting_through_a_restart);
+    suite.once(a_waiter_and_a_release_ride_out_a_restart);
     suite.once(a_claim_ends_with_the_agent_though_the_pipes_stay_open);
     suite.once(a_claim_ends_with_the_server);
     suite.once(a_claim_outlasts_the_record_of_an_agent_that_still_runs);
+    suite.once(an_agent_in_a_user_namespace_can_claim);
     suite.once(an_agent_is_told_that_it_has_lost_a_claim);
 }
 
@@ -78,10 +81,18 @@ fn a_path_excludes_other_agents_and_never_its_own(world: World) {
     a.expect("release", json!({ "path": app }), json!({ "released": true }));
     b.expect("claim", json!({ "path": "link/api" }), json!({ "granted": true }));
 
-    // A wait for what the agent's own process holds could never end.
-    world.cli(&["claim", "--path", "work/own", "--pid", &a.process.pid.to_string()]).says(0, &[]);
+    a.expect("claim", json!({ "path": "~/app" }), json!({ "path": world.path("home/app") }));
+
+    // A wait for what a hook has claimed for the agent could never end, so the agent can replace that.
+    let pid = a.process.pid.to_string();
+    world
+        .cli(&["claim", "--path", "work/own/*", "--pid", &pid, "--meta", r#"{"hook":true}"#])
+        .says(0, &[]);
     let refusal = a.call("claim", json!({ "path": "own", "wait_seconds": 3600 }));
     assert!(refusal["message"].as_str().unwrap().starts_with("Your own agent"), "{refusal}");
+    b.expect("release", json!({ "path": "own" }), json!({ "error": "not-held" }));
+    a.expect("release", json!({ "path": "own" }), json!({ "released": true }));
+    a.expect("claim", json!({ "path": "own" }), json!({ "granted": true }));
 }
 
 fn a_cancelled_wait_leaves_the_queue_and_holds_nothing(world: World) {
@@ -109,7 +120,7 @@ fn a_cancelled_wait_leaves_the_queue_and_holds_nothing(world: World) {
     });
 }
 
-fn a_waiter_keeps_waiting_through_a_restart(world: World) {
+fn a_waiter_and_a_release_ride_out_a_restart(world: World) {
     let monitor = world.start(AGENTS);
     let [a, b] = ["a", "b"].map(|id| Agent::start(&world, id));
     let build = json!({ "name": "build", "wait_seconds": 3600 });
@@ -117,8 +128,10 @@ fn a_waiter_keeps_waiting_through_a_restart(world: World) {
     let call = b.begin("claim", build);
     expect_waiters(&monitor, 1);
     drop(monitor);
+    let release = a.begin("release", json!({ "name": "build" }));
+    a.expect("list_claims", json!({}), json!({ "error": "no-monitor" }));
     let _monitor = world.start(AGENTS);
-    a.expect("release", json!({ "name": "build" }), json!({ "released": true }));
+    assert_fits(&release.reply(), json!({ "released": true }));
     assert_fits(&call.reply(), json!({ "granted": true }));
 }
 
@@ -153,12 +166,43 @@ fn a_claim_ends_with_the_server(world: World) {
     }
 }
 
+/// With its record gone, the agent's nearest ancestor with a session is another agent, which then dies.
 fn a_claim_outlasts_the_record_of_an_agent_that_still_runs(world: World) {
     let _monitor = world.start(AGENTS);
-    let agent = Agent::start(&world, "a");
-    agent.call("claim", json!({ "name": "build" }));
-    std::fs::remove_file(world.record("a")).unwrap();
-    world.expect(json!({ "type": "withdrawn", "id": "a" }));
+    let script = r#"sh -c 'echo $$ > inner.pid; "$0"; exit' "$0"; exit"#;
+    let outer = Agent::of_command(world.program("sh").args(["-c", script, SERVER]));
+    let pid = fs::read_to_string(world.path("inner.pid")).unwrap();
+    let inner = Process::adopt(pid.trim().parse().unwrap());
+    announce(&world, "outer", json!({ "pid": outer.process.pid }));
+    announce(&world, "inner", json!({ "pid": inner.pid }));
+    outer.expect("claim", json!({ "name": "build" }), json!({ "granted": true }));
+
+    fs::remove_file(world.record("inner")).unwrap();
+    world.expect(json!({ "type": "withdrawn", "id": "inner" }));
+    outer.expect("list_agents", json!({}), json!({ "you": "reg/inner" }));
+    outer.process.kill();
+    world.expect(json!({ "type": "dead", "id": "outer" }));
+    outer.expect("release", json!({ "name": "build" }), json!({ "released": true }));
+}
+
+fn an_agent_in_a_user_namespace_can_claim(world: World) {
+    need_root();
+    let mut server = world.program(need_program("unshare"));
+    server
+        .args(["--user", "--map-root-user"])
+        .arg(world.public_copy(SERVER.as_ref()))
+        .uid(ALICE)
+        .gid(ALICE);
+    let mut trial = world.program("unshare");
+    if Ran::of(trial.args(["--user", "--map-root-user", "true"]).uid(ALICE).gid(ALICE)).code
+        != Some(0)
+    {
+        skip("user-namespaces", "a user may not make one here");
+    }
+    let _monitor = world.start(AGENTS);
+    let agent = Agent::of_command(&mut server);
+    agent.expect("claim", json!({ "name": "build" }), json!({ "granted": true }));
+    assert_eq!(agent.call("list_claims", json!({}))["claims"][0]["holders"][0]["you"], true);
     agent.expect("release", json!({ "name": "build" }), json!({ "released": true }));
 }
 
@@ -167,6 +211,8 @@ fn an_agent_is_told_that_it_has_lost_a_claim(world: World) {
     let agent = Agent::start(&world, "a");
     agent.call("claim", json!({ "name": "build" }));
     world.cli(&["release", "build"]).says(0, &[]);
-    agent.expect("list_claims", json!({}), json!({ "claims": [], "lost": ["build"] }));
+    agent.expect("list_claims", json!({}), json!({ "claims": [], "lost": [{ "name": "build" }] }));
+    agent.expect("claim", json!({ "name": "build" }), json!({ "granted": true, "was_lost": true }));
+    world.cli(&["release", "build"]).says(0, &[]);
     agent.expect("release", json!({ "name": "build" }), json!({ "error": "lost" }));
 }

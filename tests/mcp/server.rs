@@ -84,6 +84,8 @@ fn bad_parameters_are_refused_by_name(world: World) {
         ("claim", json!({ "name": "a", "note": "n".repeat(301) }), "`note`"),
         ("claim", json!({ "name": "n".repeat(256) }), "255 bytes"),
         ("claim", json!({ "name": "a", "wait": true }), "`wait`"),
+        ("claim", json!({ "name": "path:/a" }), "`path`"),
+        ("claim", json!({ "path": "~bob/a" }), "`~`"),
         ("why", json!({ "agent": "a" }), "REGISTRY/ID"),
         ("wait", json!({ "agent": "reg/a" }), "is you"),
     ];

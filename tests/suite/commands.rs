@@ -6,8 +6,8 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
-//! Dropping a monitor kills it, as a crash would.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server. Dropping a monitor kills it, as a crash would.
 
 use std::{
     fs,
@@ -60,7 +60,7 @@ fn check_answers_by_its_exit_code(world: World) {
     let _live = world.serve("live");
     let _doubtful = world.serve("doubtful");
     fs::remove_file(world.socket("doubtful")).unwrap();
-    world.corpse("dead");
+    world.leave_dead_files("dead");
     let _monitor = world.start(REG);
     for (name, code, says) in [
         ("reg/live", 0, "alive"),
@@ -75,7 +75,7 @@ fn check_answers_by_its_exit_code(world: World) {
 }
 
 fn bad_input_names_its_cause_and_removes_nothing(world: World) {
-    world.corpse("a");
+    world.leave_dead_files("a");
     for (config, cause) in [
         (format!("sweep_intervall = '1s'\n{REG}"), "sweep_intervall"),
         (format!("sweep_interval = '0s'\n{REG}"), "sweep_interval"),
@@ -125,8 +125,8 @@ fn sweep_reports_what_it_did_and_left(world: World) {
     let _live = world.serve("live");
     let _doubtful = world.serve("doubtful");
     fs::remove_file(world.socket("doubtful")).unwrap();
-    world.corpse("dead");
-    world.corpse("main");
+    world.leave_dead_files("dead");
+    world.leave_dead_files("main");
     fs::write(world.record("broken"), "{").unwrap();
     let dry = world
         .cli(&["sweep", "reg", "--dry-run", "--json"])
@@ -169,8 +169,8 @@ fn sweep_fails_if_a_removal_does(world: World) {
 }
 
 fn events_can_be_filtered_and_read_offline(world: World) {
-    world.corpse("a");
-    world.corpse("b");
+    world.leave_dead_files("a");
+    world.leave_dead_files("b");
     let monitor = world.start(REG);
     let events = |arguments: &[&str]| {
         world.cli(&[&["events", "--json"], arguments].concat()).says(0, &[]).lines()
@@ -226,7 +226,7 @@ fn a_closed_pipe_is_no_error(world: World) {
 fn explain_says_why_a_file_is_there(world: World) {
     let server = world.serve("a");
     fs::write(world.record("broken"), "").unwrap();
-    world.corpse("dead");
+    world.leave_dead_files("dead");
     world.configure(REG);
     world.cli(&["explain", "reg/dead.sock", "--config", "config.toml"]).says(0, &["found-dead"]);
     assert!(world.socket("dead").exists());

@@ -9,8 +9,8 @@
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
 //! `serve` starts one with a socket and a record, and `announce` starts one whose record has only
-//! its pid. `corpse` leaves the files of a killed server. `expect_unharmed` asserts that a session
-//! is alive, or `indeterminate` for the given reason, and has lost no file.
+//! its pid. `leave_dead_files` leaves the files of a killed server. `expect_unharmed` asserts that
+//! a session is alive, or `indeterminate` for the given reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -153,7 +153,7 @@ fn a_monitor_in_a_container_doubts_what_it_cannot_see(world: World) {
     let _held = world.serve("held");
     let _hidden = world.serve("hidden");
     fs::remove_file(world.socket("hidden")).unwrap();
-    world.corpse("dead");
+    world.leave_dead_files("dead");
     let monitor =
         world.start_with(contained(&world, ""), &format!("{REG}reap_missing = true"), &[]);
     let _inner = inner(&monitor);

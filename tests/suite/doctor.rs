@@ -4,7 +4,7 @@
 //!
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
-//! `reg/ID.sock`. `corpse` leaves the files of a killed server.
+//! `reg/ID.sock`. `leave_dead_files` leaves the files of a killed server.
 
 use std::fs;
 
@@ -30,7 +30,7 @@ fn doctor(world: &World, config: &str) -> Ran {
 }
 
 fn each_finding_has_a_remedy(world: World) {
-    world.corpse("a");
+    world.leave_dead_files("a");
     world.configure(&format!("{REG}[[registry]]\nname = 'typo'\nrecords = ['@/rge/*.json']"));
     let arguments = ["doctor", "--config", "config.toml"];
     world.cli(&arguments).says(

@@ -11,9 +11,9 @@
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
 //! `serve` starts one with a socket and a record, and `announce` starts one whose record has only
-//! its pid. `corpse` leaves the files of a killed server. `expect_unharmed` asserts that a session
-//! is alive, or `indeterminate` for the given reason, and has lost no file. Dropping a monitor
-//! kills it, as a crash would.
+//! its pid. `leave_dead_files` leaves the files of a killed server. `expect_unharmed` asserts that
+//! a session is alive, or `indeterminate` for the given reason, and has lost no file. Dropping a
+//! monitor kills it, as a crash would.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -304,7 +304,7 @@ fn an_overflow_of_inotify_misses_nothing(world: World) {
     for n in 0..=length {
         (&noise[n % 2]).write_all(b".").unwrap();
     }
-    world.corpse("dead");
+    world.leave_dead_files("dead");
     let live = world.serve("live");
     fs::remove_file(world.record("withdrawn")).unwrap();
     monitor.process.thaw();

@@ -5,9 +5,9 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
-//! `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given reason, and
-//! has lost no file.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given
+//! reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -34,7 +34,7 @@ pub fn register(suite: &mut Suite) {
 
 /// Checks that a session that is already dead and one that is killed later both lose their files.
 fn lives_and_dies(world: &World) {
-    world.corpse("old");
+    world.leave_dead_files("old");
     let monitor = world.start(REG);
     world.expect_reclaimed("old", "found-dead");
     let server = world.serve("a");

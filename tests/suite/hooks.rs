@@ -5,8 +5,8 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `announce` starts one whose record has only its pid. `corpse` leaves the files of a killed
-//! server. Dropping a monitor kills it, as a crash would.
+//! `announce` starts one whose record has only its pid. `leave_dead_files` leaves the files of a
+//! killed server. Dropping a monitor kills it, as a crash would.
 
 use std::{fs, os::unix::fs::MetadataExt, process::Stdio};
 
@@ -77,7 +77,7 @@ fn no_event_is_missed_across_restarts_of_either_side(world: World) {
     monitor.stop();
 
     let _follower = follow(&world, &hook(APPEND));
-    world.corpse("c");
+    world.leave_dead_files("c");
     let monitor = world.start(REG);
     wait_until("three events", || seen(&world).len() == 3);
     drop(monitor);

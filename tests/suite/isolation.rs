@@ -9,8 +9,8 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
-//! Dropping a monitor kills it, as a crash would.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server. Dropping a monitor kills it, as a crash would.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -124,7 +124,7 @@ fn a_socket_that_is_found_first_leaves_room_for_its_record(world: World) {
 
 fn dead_sessions_past_the_limit_lose_both_files(world: World) {
     for n in 0..6 {
-        world.corpse(&n.to_string());
+        world.leave_dead_files(&n.to_string());
     }
     let _monitor = world.start(&format!("limits.sessions_per_user = 3\n{REG}"));
     world.expect_only("reg", &[]);

@@ -6,7 +6,8 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server.
 
 use std::{collections::HashMap, fs, os::unix::net::UnixDatagram, path::Path};
 
@@ -109,7 +110,7 @@ fn with_no_journald_events_go_to_standard_error(world: World) {
     for (id, monitor) in
         [("quiet", World::start as fn(&World, &str) -> Monitor), ("a", |world, _| start(world))]
     {
-        world.corpse(id);
+        world.leave_dead_files(id);
         monitor(&world, REG).stop();
     }
     let said = fs::read_to_string(world.path("monitor.log")).unwrap();
@@ -120,10 +121,10 @@ fn a_journald_that_does_not_read_delays_no_death(world: World) {
     let world = with_private_run(world);
     let _journald = journald();
     let monitor = start(&world);
-    let corpse = json!({ "pid": world.dead_pid() }).to_string();
+    let dead_record = json!({ "pid": world.dead_pid() }).to_string();
     // This is more than the socket's queue and buffer can hold.
     for n in 0..1000 {
-        fs::write(world.record(&n.to_string()), &corpse).unwrap();
+        fs::write(world.record(&n.to_string()), &dead_record).unwrap();
     }
     world.expect_only("reg", &[]);
     monitor.stop();

@@ -16,7 +16,7 @@ use std::{
     time::Instant,
 };
 
-use presenced_server::PATIENCE;
+use presenced_server::CLIENT_TIMEOUT;
 use presenced_testkit::{as_user, http::Response, patience, wait_until};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
@@ -73,7 +73,7 @@ fn oversized_requests_are_refused(world: World) {
 }
 
 /// Two clients never finish their requests, and one subscriber stops reading. The monitor must hang
-/// up on all three after `PATIENCE`. A subscriber that reads late must still get every event.
+/// up on all three after `CLIENT_TIMEOUT`. A subscriber that reads late must still get every event.
 fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
     const EVENTS: usize = 4000;
     let monitor = world.start(REG);
@@ -103,7 +103,7 @@ fn dawdlers_are_cut_off_and_a_slow_reader_misses_nothing(world: World) {
     fs::rename(&staging, world.path("reg")).unwrap();
     wait_until("a backlog", || monitor.get("/v1/status")["seq"].as_u64() > Some(EVENTS as u64 / 2));
     // On a slow machine, the wait for the backlog alone can outlast the monitor's patience.
-    assert!(!catch_up(slow) || began.elapsed() >= PATIENCE);
+    assert!(!catch_up(slow) || began.elapsed() >= CLIENT_TIMEOUT);
 
     for stream in [&head, &body, not_reading.body.get_ref()] {
         let hung_up =

@@ -10,7 +10,8 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -164,7 +165,7 @@ fn a_released_claim_gets_its_owners_outcome(world: World) {
 }
 
 fn outcomes_are_filtered_and_summed_up(world: World) {
-    world.corpse("b");
+    world.leave_dead_files("b");
     let monitor = world.start(REG);
     for (id, end) in [("a", Op::Crash), ("a", Op::Exit(0)), ("b", Op::Exit(1))] {
         let mut server = watched(&world, id);

@@ -7,9 +7,9 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
-//! `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given reason, and
-//! has lost no file.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given
+//! reason, and has lost no file.
 
 use std::fs;
 
@@ -88,7 +88,7 @@ fn a_lasting_doubt_is_stuck_once(world: World) {
 }
 
 fn the_operator_overrides_protection_and_doubt_but_not_life(world: World) {
-    world.corpse("main");
+    world.leave_dead_files("main");
     let _live = world.serve("live");
     let mut parent = world.serve_with_pid("outlived");
     let child = parent.fork();
@@ -125,7 +125,7 @@ fn a_reload_loses_nothing(world: World) {
         |name: &str| format!("[[registry]]\nname = '{name}'\nrecords = ['@/home/{name}*.json']\n");
     let live = world.serve("live");
     let mut other = world.actor();
-    world.corpse("spared");
+    world.leave_dead_files("spared");
     for name in ["old", "new"] {
         other.publish(&world.path(format!("home/{name}.json")), json!({ "pid": other.pid }));
     }
@@ -153,12 +153,12 @@ fn a_reload_loses_nothing(world: World) {
 fn a_reload_applies_before_it_is_reported(world: World) {
     let server = world.serve("a");
     let monitor = world.start(REG);
-    let corpse = json!({ "pid": world.dead_pid() }).to_string();
+    let dead_record = json!({ "pid": world.dead_pid() }).to_string();
     // These records give the monitor a backlog. A death is served ahead of that, so the new
     // configuration must be too.
     monitor.process.freeze();
     for n in 0..3000 {
-        fs::write(world.record(&n.to_string()), &corpse).unwrap();
+        fs::write(world.record(&n.to_string()), &dead_record).unwrap();
     }
     world.write_config(&format!("{REG}protected = ['a']"));
     monitor.process.signal(Signal::HUP);

@@ -10,9 +10,9 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `announce` starts one whose record has only its pid. `corpse` leaves the files of a killed
-//! server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given
-//! reason, and has lost no file.
+//! `announce` starts one whose record has only its pid. `leave_dead_files` leaves the files of a
+//! killed server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the
+//! given reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -144,7 +144,7 @@ fn on_an_old_kernel(world: &World) -> Command {
 
 fn nothing_is_removed_on_a_kernel_without_the_barrier(world: World) {
     let owner = world.announce("pid");
-    world.corpse("socket");
+    world.leave_dead_files("socket");
     dead_socket(&world.socket("stray"));
     let files = names_in(&world.path("reg"));
     let moves = Moves::watch(&world.path("reg"));

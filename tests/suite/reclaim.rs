@@ -10,8 +10,8 @@
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
 //! `serve` starts one with a socket and a record, and `announce` starts one whose record has only
-//! its pid. `corpse` leaves the files of a killed server. `expect_unharmed` asserts that a session
-//! is alive, or `indeterminate` for the given reason, and has lost no file.
+//! its pid. `leave_dead_files` leaves the files of a killed server. `expect_unharmed` asserts that
+//! a session is alive, or `indeterminate` for the given reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -139,7 +139,7 @@ fn sixty_four_threads_die_once(world: World) {
 }
 
 fn what_died_before_the_start_is_found_dead(world: World) {
-    world.corpse("dead");
+    world.leave_dead_files("dead");
     let live = world.serve("live");
     let monitor = world.start(REG);
     assert!(!world.record("dead").exists(), "the API answered before the first scan was done");
@@ -304,7 +304,7 @@ fn an_unprivileged_monitor_does_the_job(world: World) {
 }
 
 fn a_missing_endpoint_is_dead_only_with_reap_missing(world: World) {
-    world.corpse("rebooted");
+    world.leave_dead_files("rebooted");
     let _cleaned = world.serve("cleaned");
     for id in ["rebooted", "cleaned"] {
         fs::remove_file(world.socket(id)).unwrap();

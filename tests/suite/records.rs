@@ -9,9 +9,9 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `announce` starts one whose record has only its pid. `corpse` leaves the files of a killed
-//! server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given
-//! reason, and has lost no file.
+//! `announce` starts one whose record has only its pid. `leave_dead_files` leaves the files of a
+//! killed server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the
+//! given reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -66,7 +66,7 @@ fn broken_files_are_left_alone_and_reported_once(world: World) {
     std::os::unix::fs::symlink(world.record("newer"), world.record("link")).unwrap();
     fs::create_dir(world.record("directory")).unwrap();
     fs::write(world.socket("regular"), "").unwrap();
-    world.corpse("neighbour");
+    world.leave_dead_files("neighbour");
     let monitor = world.start(&format!("{REG}supported = {{ '/version' = [1] }}"));
     world.expect_reclaimed("neighbour", "found-dead");
 

@@ -11,8 +11,8 @@
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
 //! `serve` starts one with a socket and a record, and `announce` starts one whose record has only
-//! its pid. `corpse` leaves the files of a killed server. `expect_unharmed` asserts that a session
-//! is alive, or `indeterminate` for the given reason, and has lost no file.
+//! its pid. `leave_dead_files` leaves the files of a killed server. `expect_unharmed` asserts that
+//! a session is alive, or `indeterminate` for the given reason, and has lost no file.
 //!
 //! `suite.each_source` repeats a test with each source of death reports (eBPF, pidfd, inotify and
 //! so on). Its first argument says whether the test's deaths show as an exit or a close.
@@ -336,7 +336,7 @@ fn a_successor_is_not_blamed_for_its_predecessors_socket(world: World) {
 }
 
 fn a_successor_that_binds_in_mid_rewrite_keeps_the_record(world: World) {
-    world.corpse("a");
+    world.leave_dead_files("a");
     let monitor = world.start(&format!("{REG}grace = '1h'"));
     let mut new = world.actor();
     fs::write(world.record("a"), "").unwrap();

@@ -8,9 +8,9 @@
 //! Each test gets a `World` (world.rs): a temporary directory in which it runs the real
 //! `presenced`. `REG` configures a registry of the records `reg/ID.json` and the sockets
 //! `reg/ID.sock`. An actor is a child process that binds, writes, forks or exits on command.
-//! `serve` starts one with a socket and a record. `corpse` leaves the files of a killed server.
-//! `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given reason, and
-//! has lost no file. Dropping a monitor kills it, as a crash would.
+//! `serve` starts one with a socket and a record. `leave_dead_files` leaves the files of a killed
+//! server. `expect_unharmed` asserts that a session is alive, or `indeterminate` for the given
+//! reason, and has lost no file. Dropping a monitor kills it, as a crash would.
 
 use std::{
     fs,
@@ -300,7 +300,7 @@ fn distort(value: &mut Value, rng: &mut fastrand::Rng) {
 fn no_stored_number_aborts_the_monitor(world: World) {
     let config = format!("{REG}reap = false");
     let mut doubtful = world.actor();
-    let _servers = (world.serve("a"), world.serve_with_pid("b"), world.corpse("c"));
+    let _servers = (world.serve("a"), world.serve_with_pid("b"), world.leave_dead_files("c"));
     doubtful
         .publish(&world.record("d"), json!({ "pid": doubtful.pid, "endpoint": world.socket("d") }));
     let monitor = world.start(&config);

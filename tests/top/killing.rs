@@ -1,12 +1,13 @@
 //! Tests that the screen kills only what the user has seen and confirmed.
 
-use presenced_testkit::{Op, suite::Suite, world::*};
+use presenced_testkit::{Op, suite::Suite, wait_until, world::*};
 use serde_json::json;
 
 use crate::terminal::*;
 
 pub fn register(suite: &mut Suite) {
     suite.once(orphans_are_killed_only_after_a_yes);
+    suite.once(what_was_shown_as_spared_is_not_killed_when_its_client_has_left);
     suite.once(a_living_agent_and_its_children_are_never_killed);
     suite.once(the_selection_stays_on_its_session_when_others_die);
 }
@@ -39,6 +40,29 @@ fn orphans_are_killed_only_after_a_yes(world: World) {
     assert!(orphan.has_ended() && !shared.has_ended());
     terminal.keys(&["Space"]);
     terminal.expect_line(&["Orphans (1)"]);
+}
+
+fn what_was_shown_as_spared_is_not_killed_when_its_client_has_left(world: World) {
+    let monitor = world.start(AGENTS);
+    let mut owner = agent(&world, "a", json!({}));
+    let [idle, mut server] = [(); 2].map(|()| owner.fork());
+    let port = server.run(Op::ListenTcp) as u16;
+    let mut client = world.actor();
+    client.run(Op::ConnectTcp(port));
+    server.run(Op::Accept);
+    kill(&world, &monitor, &owner);
+    let terminal = Terminal::with_top(&world);
+    terminal.expect_line(&["Orphans (2)"]);
+    terminal.keys(&["BTab", "k"]);
+    terminal.expect_line(&["spared", &format!("[{}]", server.pid), "in-use"]);
+
+    client.kill();
+    wait_until("the server to be idle", || {
+        !monitor.get("/v1/processes").to_string().contains("in-use")
+    });
+    terminal.keys(&["y"]);
+    terminal.expect_line(&["sent SIGTERM to", &format!("[{}]", idle.pid)]);
+    assert!(!server.has_ended());
 }
 
 fn a_living_agent_and_its_children_are_never_killed(world: World) {

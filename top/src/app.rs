@@ -2,7 +2,7 @@
 
 use presenced_api::Envelope;
 use presenced_client::SessionKey;
-use presenced_commands::kill_orphans::WOULD_KILL;
+use presenced_commands::kill_orphans::{Args, Targets};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::{
@@ -48,7 +48,7 @@ pub struct Selection {
 }
 
 pub struct KillDialog {
-    /// This tells its output from that of an earlier dialog, which was closed before the output came.
+    /// Each dialog has a number, so that late output for one that has been closed is ignored.
     number: u64,
     pub key: SessionKey,
     pub stage: KillStage,
@@ -56,11 +56,10 @@ pub struct KillDialog {
     pub lines: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 pub enum KillStage {
     Listing,
-    /// The user is asked whether to kill this many processes.
-    Confirming(usize),
+    /// The user is asked whether to kill these processes.
+    Confirming(Targets),
     Killing,
     Done,
 }
@@ -75,7 +74,7 @@ impl Selection {
         }
     }
 
-    /// Scrolls as little as keeps the selected item among `height` rows of a list of this `length`.
+    /// Scrolls just enough to keep the selected item visible, in `height` rows of a list of this `length`.
     pub fn scroll(&mut self, length: usize, height: usize) {
         let lowest = (self.index + 1).saturating_sub(height.max(1));
         self.first_visible = self.first_visible.clamp(lowest, self.index);
@@ -99,13 +98,13 @@ impl App {
         }
     }
 
-    pub fn take_update(&mut self, update: Update) {
+    pub fn handle_update(&mut self, update: Update) {
         match update {
-            Update::Sessions { listing, claims } => self.host.take_sessions(listing, claims),
-            Update::Processes(listing) => self.host.take_processes(listing),
+            Update::Sessions { listing, claims } => self.host.handle_sessions(listing, claims),
+            Update::Processes(listing) => self.host.handle_processes(listing),
             Update::Unreachable(problem) => self.host.problem = Some(problem),
             Update::LogRestarted => self.host.forget_events(),
-            Update::Event(envelope) => self.take_event(&envelope),
+            Update::Event(envelope) => self.handle_event(&envelope),
             Update::Story(generation, story) => {
                 if let Some(page) = &mut self.page
                     && page.generation() == generation
@@ -113,12 +112,14 @@ impl App {
                     page.story = Some(story);
                 }
             }
-            Update::KillOutput(number, lines) => self.take_kill_output(number, lines),
+            Update::KillOutput { number, lines, targets } => {
+                self.handle_kill_output(number, lines, targets)
+            }
         }
     }
 
-    fn take_event(&mut self, envelope: &Envelope) {
-        self.host.take_event(envelope);
+    fn handle_event(&mut self, envelope: &Envelope) {
+        self.host.handle_event(envelope);
         if let (Some(page), Some(about)) = (&self.page, &envelope.about)
             && about.generation == page.key.generation
         {
@@ -126,12 +127,12 @@ impl App {
         }
     }
 
-    fn take_kill_output(&mut self, number: u64, lines: Vec<String>) {
+    fn handle_kill_output(&mut self, number: u64, lines: Vec<String>, targets: Targets) {
         let Some(dialog) = self.kill.as_mut().filter(|dialog| dialog.number == number) else {
             return;
         };
-        let targets = lines.iter().filter(|line| line.starts_with(WOULD_KILL)).count();
-        dialog.stage = if targets > 0 { KillStage::Confirming(targets) } else { KillStage::Done };
+        dialog.stage =
+            if targets.count() > 0 { KillStage::Confirming(targets) } else { KillStage::Done };
         dialog.lines = lines;
         // The story says how many orphans still run.
         if let Some(page) = &self.page {
@@ -139,7 +140,7 @@ impl App {
         }
     }
 
-    pub fn take_key(&mut self, key: KeyEvent) -> Next {
+    pub fn handle_key(&mut self, key: KeyEvent) -> Next {
         if key.modifiers.contains(KeyModifiers::CONTROL) {
             return match key.code {
                 KeyCode::Char('c') => Next::Quit,
@@ -164,10 +165,11 @@ impl App {
     /// Only `y` kills, and only once the processes have been shown. Any other key closes the dialog.
     fn key_in_kill_dialog(&mut self, key: KeyCode) {
         let Some(dialog) = &mut self.kill else { return };
-        match dialog.stage {
-            KillStage::Confirming(_) if matches!(key, KeyCode::Char('y' | 'Y')) => {
+        match &dialog.stage {
+            KillStage::Confirming(targets) if matches!(key, KeyCode::Char('y' | 'Y')) => {
+                self.feed
+                    .kill_orphans(dialog.number, Args::confirmed_for(&dialog.key, targets.clone()));
                 dialog.stage = KillStage::Killing;
-                self.feed.kill_orphans(dialog.number, &dialog.key, false);
             }
             KillStage::Killing => {}
             _ => self.kill = None,
@@ -177,7 +179,9 @@ impl App {
     fn key_in_filter(&mut self, key: KeyCode) {
         match key {
             KeyCode::Char(letter) => self.filter.push(letter),
-            KeyCode::Backspace => drop(self.filter.pop()),
+            KeyCode::Backspace => {
+                self.filter.pop();
+            }
             KeyCode::Enter => self.is_typing_filter = false,
             KeyCode::Esc => {
                 self.filter.clear();
@@ -233,7 +237,7 @@ impl App {
     fn begin_kill(&mut self, key: SessionKey) {
         self.kills_begun += 1;
         let number = self.kills_begun;
-        self.feed.kill_orphans(number, &key, true);
+        self.feed.kill_orphans(number, Args::dry_run_for(&key));
         self.kill = Some(KillDialog { number, key, stage: KillStage::Listing, lines: Vec::new() });
     }
 }

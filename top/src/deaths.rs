@@ -20,7 +20,7 @@ pub struct Death {
 pub struct Deaths(pub VecDeque<Death>);
 
 impl Deaths {
-    pub fn take_event(&mut self, envelope: &Envelope) {
+    pub fn handle_event(&mut self, envelope: &Envelope) {
         let Some(about) = &envelope.about else { return };
         let event = &envelope.event;
         let exit_cause = event.exit().and_then(short_cause);

@@ -94,7 +94,7 @@ fn draw_lists(frame: &mut Frame, area: Rect, app: &mut App) {
     let mut constraints = [Constraint::Fill(1); 4];
     for index in 1..PANES.len() {
         constraints[index] =
-            Constraint::Length((frame_height(lengths[index]) + heights[index]) as u16);
+            Constraint::Length((header_height(lengths[index]) + heights[index]) as u16);
     }
     let areas: [Rect; 4] = Layout::vertical(constraints).areas(area);
     let agents = host.agents_of_claimants();
@@ -118,7 +118,7 @@ fn draw_lists(frame: &mut Frame, area: Rect, app: &mut App) {
             selection.drawn_session = items.get(selection.index).and_then(|it| it.session(host));
             app.page_height = height.max(1);
         }
-        let inside = draw_rule(frame, areas[index], &title, pane == app.focus);
+        let inside = draw_title_line(frame, areas[index], &title, pane == app.focus);
         draw_position(frame, areas[index], first, visible.len(), items.len());
         if !visible.is_empty() {
             let rows: Vec<_> = visible.iter().map(|item| item.row(host, &agents)).collect();
@@ -128,13 +128,13 @@ fn draw_lists(frame: &mut Frame, area: Rect, app: &mut App) {
 }
 
 /// Returns how many lines a list takes besides its rows: its title, and its headings if it has rows.
-fn frame_height(length: usize) -> usize {
+fn header_height(length: usize) -> usize {
     if length == 0 { 1 } else { 2 }
 }
 
 /// Returns how many rows each list shows, out of `height` lines. They take turns until all have enough.
 fn share_rows(lengths: [usize; 4], focus: Pane, height: usize) -> [usize; 4] {
-    let mut left = height.saturating_sub(lengths.into_iter().map(frame_height).sum());
+    let mut left = height.saturating_sub(lengths.into_iter().map(header_height).sum());
     let mut shares = [0; 4];
     while left > 0 && shares != lengths {
         for index in 0..PANES.len() {
@@ -149,7 +149,7 @@ fn share_rows(lengths: [usize; 4], focus: Pane, height: usize) -> [usize; 4] {
 }
 
 /// Draws a line with a title at the top of `area`, and returns the rest of the area.
-fn draw_rule(frame: &mut Frame, area: Rect, title: &str, has_focus: bool) -> Rect {
+fn draw_title_line(frame: &mut Frame, area: Rect, title: &str, has_focus: bool) -> Rect {
     let mut style = Tone::Heading.style().bold();
     if has_focus {
         style = style.reversed();
@@ -176,11 +176,11 @@ fn draw_page(frame: &mut Frame, area: Rect, page: &mut SessionPage, host: &Host)
     let story_height = (1 + height_of(&lines, area.width)).min(area.height * 2 / 3);
     let [upper, lower] =
         Layout::vertical([Constraint::Length(story_height), Constraint::Fill(1)]).areas(area);
-    let inside = draw_rule(frame, upper, &page.name(), true);
+    let inside = draw_title_line(frame, upper, &page.name(), true);
     frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: false }), inside);
 
     let length = host.usage.tree(page.generation()).len();
-    let inside = draw_rule(frame, lower, &format!("Processes ({length})"), false);
+    let inside = draw_title_line(frame, lower, &format!("Processes ({length})"), false);
     let height = usize::from(inside.height).saturating_sub(1);
     page.first_visible = page.first_visible.min(length.saturating_sub(height));
     let rows = page.rows(host, height);
@@ -198,10 +198,12 @@ fn draw_page(frame: &mut Frame, area: Rect, page: &mut SessionPage, host: &Host)
 
 fn draw_kill_dialog(frame: &mut Frame, area: Rect, dialog: &KillDialog) {
     let name = narrate::name(&dialog.key.registry, Some(&dialog.key.id));
-    let title = match dialog.stage {
+    let title = match &dialog.stage {
         KillStage::Listing => format!(" Listing the orphans of {name}… "),
-        KillStage::Confirming(1) => format!(" Kill 1 orphan of {name}? "),
-        KillStage::Confirming(count) => format!(" Kill {count} orphans of {name}? "),
+        KillStage::Confirming(targets) if targets.count() == 1 => {
+            format!(" Kill 1 orphan of {name}? ")
+        }
+        KillStage::Confirming(targets) => format!(" Kill {} orphans of {name}? ", targets.count()),
         KillStage::Killing => format!(" Killing the orphans of {name}… "),
         KillStage::Done => format!(" The orphans of {name} "),
     };

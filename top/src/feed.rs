@@ -16,7 +16,11 @@ use presenced_api::{
     request::{Position, ProcessQuery},
 };
 use presenced_client::{Client, Cursor, Error, SessionKey};
-use presenced_commands::{Failure, kill_orphans, why};
+use presenced_commands::{
+    Failure,
+    kill_orphans::{self, Targets},
+    narrate, why,
+};
 use tokio::{
     runtime::{Builder, Handle},
     signal::unix::{SignalKind, signal},
@@ -40,7 +44,8 @@ pub enum Update {
         listing: Listing,
         claims: Vec<Claim>,
     },
-    Processes(Processes),
+    /// This is `None` if they could not be listed.
+    Processes(Option<Processes>),
     /// The monitor gives no answer, for this reason.
     Unreachable(String),
     /// The events that follow begin at the start of the log, which may be a new one.
@@ -48,8 +53,12 @@ pub enum Update {
     Event(Box<Envelope>),
     /// The story of the session with this generation, or why there is none.
     Story(u64, Result<why::Answer, Error>),
-    /// The output of a `kill-orphans` with this number, which has finished.
-    KillOutput(u64, Vec<String>),
+    /// The `kill-orphans` with this number has finished. After a dry run, it has `targets`.
+    KillOutput {
+        number: u64,
+        lines: Vec<String>,
+        targets: Targets,
+    },
 }
 
 #[derive(Clone)]
@@ -107,17 +116,17 @@ impl Feed {
         });
     }
 
-    /// Runs `kill-orphans` for one session. Its output comes as an [`Update::KillOutput`] with `number`.
-    pub fn kill_orphans(&self, number: u64, key: &SessionKey, dry_run: bool) {
+    /// Runs `kill-orphans`. Its output comes as an [`Update::KillOutput`] with `number`.
+    pub fn kill_orphans(&self, number: u64, args: kill_orphans::Args) {
         let feed = self.clone();
-        let args = kill_orphans::Args::for_session(key, dry_run);
         self.runtime.spawn(async move {
             let mut lines = Vec::new();
-            let result = kill_orphans::kill(&feed.client, args, &mut |line| lines.push(line)).await;
-            if let Err(Failure(_, error)) = result {
-                lines.push(presenced_commands::narrate::text(format!("{error:#}")));
+            let mut targets = Targets::default();
+            match kill_orphans::kill(&feed.client, args, &mut |line| lines.push(line)).await {
+                Ok((_, found)) => targets = found,
+                Err(Failure(_, error)) => lines.push(narrate::text(format!("{error:#}"))),
             }
-            feed.send(Update::KillOutput(number, lines));
+            feed.send(Update::KillOutput { number, lines, targets });
             feed.processes_changed.notify_one();
         });
     }
@@ -162,15 +171,12 @@ impl Feed {
         Ok(Update::Sessions { listing, claims })
     }
 
-    /// A failure is not reported, since `read_sessions` does that.
     async fn read_processes(self) {
         loop {
             let began = Instant::now();
-            let mut took = Duration::ZERO;
-            if let Ok(reply) = self.client.processes(&ProcessQuery::default()).await {
-                took = began.elapsed();
-                self.send(Update::Processes(reply.value));
-            }
+            let listing = self.client.processes(&ProcessQuery::default()).await.ok();
+            let took = if listing.is_some() { began.elapsed() } else { Duration::ZERO };
+            self.send(Update::Processes(listing.map(|reply| reply.value)));
             pause(took, &self.processes_changed).await;
         }
     }

@@ -20,7 +20,7 @@ pub struct Host {
     pub claims: Vec<Claim>,
     pub deaths: Deaths,
     pub usage: Usage,
-    /// This is true if the monitor may have missed a fork.
+    /// This is true if the monitor may have missed a fork, or could not list the processes.
     pub may_lack_processes: bool,
     sessions: Vec<Session>,
     /// The `seq` of the last event that `sessions` reflects.
@@ -30,7 +30,7 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn take_sessions(&mut self, listing: Listing, claims: Vec<Claim>) {
+    pub fn handle_sessions(&mut self, listing: Listing, claims: Vec<Claim>) {
         self.problem = None;
         self.ended.retain(|_, seq| *seq > listing.seq);
         self.listed_at = listing.seq;
@@ -38,13 +38,15 @@ impl Host {
         self.claims = claims;
     }
 
-    pub fn take_processes(&mut self, listing: Processes) {
-        self.may_lack_processes = !listing.complete;
-        self.usage.update(listing, Instant::now());
+    pub fn handle_processes(&mut self, listing: Option<Processes>) {
+        self.may_lack_processes = listing.as_ref().is_none_or(|listing| !listing.complete);
+        if let Some(listing) = listing {
+            self.usage.update(listing, Instant::now());
+        }
     }
 
-    pub fn take_event(&mut self, envelope: &Envelope) {
-        self.deaths.take_event(envelope);
+    pub fn handle_event(&mut self, envelope: &Envelope) {
+        self.deaths.handle_event(envelope);
         if matches!(envelope.event, Event::Dead { .. } | Event::Withdrawn { .. })
             && envelope.seq > self.listed_at
             && let Some(generation) = envelope.about.as_ref().and_then(|about| about.generation)

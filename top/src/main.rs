@@ -37,9 +37,9 @@ use crate::{
 };
 
 /// The screen is drawn at least this often, so that the ages on it go on.
-const LONGEST_FRAME: Duration = Duration::from_secs(1);
+const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 /// News from the monitor is gathered for this long, so that a burst of it is drawn once.
-const SHORTEST_FRAME: Duration = Duration::from_millis(30);
+const REDRAW_DELAY: Duration = Duration::from_millis(30);
 
 /// What the other threads tell the main one.
 enum Message {
@@ -86,17 +86,17 @@ fn run(args: Args) -> Result<()> {
     loop {
         terminal.draw(|frame| draw::draw(frame, &mut app)).context("cannot draw")?;
 
-        let mut deadline = Instant::now() + LONGEST_FRAME;
+        let mut deadline = Instant::now() + REDRAW_INTERVAL;
         while let Some(left) = deadline.checked_duration_since(Instant::now())
             && let Ok(message) = messages.recv_timeout(left)
         {
             match message {
                 Message::Update(update) => {
-                    app.take_update(update);
-                    deadline = deadline.min(Instant::now() + SHORTEST_FRAME);
+                    app.handle_update(update);
+                    deadline = deadline.min(Instant::now() + REDRAW_DELAY);
                 }
                 Message::Key(key) => {
-                    match app.take_key(key) {
+                    match app.handle_key(key) {
                         Next::Draw => {}
                         Next::Suspend => terminal.suspend().context("cannot use the terminal")?,
                         Next::Quit => return Ok(()),

@@ -101,7 +101,10 @@ impl Pane {
         match self {
             Self::Agents => {
                 let filter = filter.to_lowercase();
-                host.agents().filter(|agent| fits(agent, &filter)).map(Item::Agent).collect()
+                host.agents()
+                    .filter(|agent| matches_filter(agent, &filter))
+                    .map(Item::Agent)
+                    .collect()
             }
             Self::Claims => {
                 let mut items = Vec::new();
@@ -126,7 +129,7 @@ impl Pane {
 }
 
 /// Whether the agent's session, name, status or directory has this text, which is in lower case.
-fn fits(agent: &Session, filter: &str) -> bool {
+fn matches_filter(agent: &Session, filter: &str) -> bool {
     if filter.is_empty() {
         return true;
     }
@@ -200,7 +203,8 @@ impl Item<'_> {
                     Some(state),
                     who(view.pid, view.comm.as_deref(), view.meta.as_ref()),
                     Some(age_cell(view.since)),
-                    trouble_of(holder).or_else(|| view.meta.as_ref().and_then(note_in).map(text)),
+                    warning_status(holder)
+                        .or_else(|| view.meta.as_ref().and_then(note_in).map(text)),
                 ];
                 Row { cells, tone: tone_of(holder) }
             }
@@ -261,7 +265,7 @@ fn agent_row(session: &Session, host: &Host) -> Row {
 }
 
 /// Returns the session's status if it hangs or is in doubt.
-fn trouble_of(session: &Session) -> Option<String> {
+fn warning_status(session: &Session) -> Option<String> {
     if session.view.state == State::Alive && session.unresponsive.is_none() {
         return None;
     }
@@ -269,7 +273,7 @@ fn trouble_of(session: &Session) -> Option<String> {
 }
 
 fn tone_of(session: &Session) -> Tone {
-    if trouble_of(session).is_some() { Tone::Warning } else { Tone::Plain }
+    if warning_status(session).is_some() { Tone::Warning } else { Tone::Plain }
 }
 
 /// Milliseconds would only flicker on a screen that is drawn once a second.

@@ -12,7 +12,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(900);
 
 /// What a CPU time is counted for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Account {
+enum CpuKey {
     /// The tree of the session with this generation.
     Tree(u64),
     /// A pid with its start time.
@@ -24,9 +24,9 @@ pub struct Usage {
     /// The members of each session's tree, by its generation.
     trees: HashMap<u64, Vec<ListedProcess>>,
     /// When the CPU times were last counted, and how many milliseconds they came to.
-    counted: Option<(Instant, HashMap<Account, u64>)>,
+    counted: Option<(Instant, HashMap<CpuKey, u64>)>,
     /// The share of one core, in percent, between the last two counts.
-    percent: HashMap<Account, u64>,
+    percent: HashMap<CpuKey, u64>,
 }
 
 impl Usage {
@@ -44,19 +44,18 @@ impl Usage {
         let mut totals = HashMap::new();
         for listed in processes {
             let Some(own) = listed.cpu_ms else { continue };
-            totals.insert(account_of(listed), own);
+            totals.insert(cpu_key_of(listed), own);
             // A compiler that has come and gone between two listings shows only in its parent's total.
-            *totals.entry(Account::Tree(listed.process.generation)).or_default() +=
+            *totals.entry(CpuKey::Tree(listed.process.generation)).or_default() +=
                 own + listed.children_cpu_ms.unwrap_or(0);
         }
         self.percent.clear();
         if let Some((then, earlier)) = &self.counted {
             let interval_ms = (now - *then).as_millis() as u64;
-            for (account, total) in &totals {
-                // A tree's total falls when a member is collected by a process outside the tree.
-                if let Some(before) = earlier.get(account) {
-                    self.percent
-                        .insert(*account, total.saturating_sub(*before) * 100 / interval_ms);
+            for (key, total) in &totals {
+                // A tree's total falls when a member is waited for by a process outside the tree.
+                if let Some(before) = earlier.get(key) {
+                    self.percent.insert(*key, total.saturating_sub(*before) * 100 / interval_ms);
                 }
             }
         }
@@ -78,16 +77,16 @@ impl Usage {
     }
 
     pub fn tree_cpu(&self, generation: u64) -> Option<u64> {
-        self.percent.get(&Account::Tree(generation)).copied()
+        self.percent.get(&CpuKey::Tree(generation)).copied()
     }
 
     pub fn process_cpu(&self, listed: &ListedProcess) -> Option<u64> {
-        self.percent.get(&account_of(listed)).copied()
+        self.percent.get(&cpu_key_of(listed)).copied()
     }
 }
 
-fn account_of(listed: &ListedProcess) -> Account {
-    Account::Process(listed.process.pid, listed.process.start_ticks)
+fn cpu_key_of(listed: &ListedProcess) -> CpuKey {
+    CpuKey::Process(listed.process.pid, listed.process.start_ticks)
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ import { Deadline, waitForEnding } from "./waits.js";
  * @returns {Promise<api.Claim>}
  */
 export async function takeClaim(transport, target, { slots, wait, timeout, meta, signal }) {
-  // The monitor opens nothing, and may have another view of the files. So the links are resolved here.
+  // The monitor compares paths only as text, so the links are resolved here.
   const path = typeof target === "string" ? undefined : await resolvePath(target.path);
   const route = sessionRoute("local", typeof target === "string" ? target : `path:${path}`);
   const ticket = randomUUID();
@@ -43,18 +43,18 @@ export async function takeClaim(transport, target, { slots, wait, timeout, meta,
 /**
  * @param {Transport} transport
  * @param {Request} request
- * @param {Deadline | undefined} wait
+ * @param {Deadline | undefined} deadline
  */
-async function askUntilAnswered(transport, request, wait) {
+async function askUntilAnswered(transport, request, deadline) {
   // A request that was cut off may have been granted, so it is repeated for a while even if it is not to wait.
-  const giveUp = wait ?? new Deadline(REPLY_TIMEOUT);
+  const giveUp = deadline ?? new Deadline(REPLY_TIMEOUT);
   let firstError;
   for (;;) {
     try {
-      const query = { wait: wait !== undefined, timeout: wait?.forMonitor() };
-      return await transport.call({ ...request, query, timeout: wait?.forSocket() });
+      const query = { wait: deadline !== undefined, timeout: deadline?.forMonitor() };
+      return await transport.call({ ...request, query, timeout: deadline?.forSocket() });
     } catch (error) {
-      const isWorthRepeating = error instanceof RefusedError ? wait !== undefined : mayHaveHadEffect(error);
+      const isWorthRepeating = error instanceof RefusedError ? deadline !== undefined : mayHaveHadEffect(error);
       if (!isTemporary(error) || (!firstError && !isWorthRepeating)) {
         throw error;
       }
@@ -102,8 +102,9 @@ class Claim {
   #ticket;
   #log;
   #loss = new AbortController();
-  /** @type {AbortController | undefined} Aborting this ends the watch for a loss. */
-  #watch;
+  #isWatched = false;
+  /** Aborting this ends the watch for a loss. */
+  #watch = new AbortController();
   /** @type {Promise<void> | undefined} */
   #release;
 
@@ -124,10 +125,10 @@ class Claim {
   }
 
   get signal() {
-    if (!this.#watch && !this.#release) {
-      this.#watch = new AbortController();
-      void this.#watchForLoss(this.#watch.signal);
+    if (!this.#isWatched && !this.#release) {
+      this.#startWatch();
     }
+    this.#isWatched = true;
     return this.#loss.signal;
   }
 
@@ -136,12 +137,17 @@ class Claim {
     return signal.aborted ? Promise.resolve() : once(signal, "abort").then(() => {});
   }
 
+  #startWatch() {
+    this.#watch = new AbortController();
+    void this.#watchForLoss(this.#watch.signal);
+  }
+
   /** @param {AbortSignal} released */
   async #watchForLoss(released) {
     try {
       await waitForEnding(this.#transport, { session: this.session, log: this.#log }, new Deadline(), released);
     } catch {
-      // Unless the claim has been released, the monitor refuses to confirm it, and that counts as a loss.
+      // Either `release` has aborted the wait, or the monitor has refused it. A refusal counts as a loss.
     }
     if (!released.aborted) {
       this.#loss.abort(new ClaimLostError());
@@ -149,7 +155,7 @@ class Claim {
   }
 
   release() {
-    this.#watch?.abort();
+    this.#watch.abort();
     this.#release ??= this.#releaseOnce();
     return this.#release;
   }
@@ -163,6 +169,9 @@ class Claim {
       } else {
         // The claim may still be held, so a later call tries again.
         this.#release = undefined;
+        if (this.#isWatched) {
+          this.#startWatch();
+        }
       }
       throw error;
     }

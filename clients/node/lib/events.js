@@ -14,30 +14,52 @@ import { connectionError, logOf, pauseBeforeRetry } from "./transport.js";
  */
 export async function* readEvents(transport, options) {
   const { since, follow, signal } = options;
-  /** @type {IncomingMessage | undefined} */
-  let response = await openStream(transport, options, typeof since === "number" ? { seq: since } : since);
+  // This first stream only lets the monitor refuse the filter, and says where to start.
+  const first = await openStream(transport, options, typeof since === "number" ? { seq: since } : since);
+  first.destroy();
   /** @type {api.Cursor} */
-  let cursor = { seq: Number(response.headers["presenced-since"] ?? 0), log: logOf(response) };
+  let cursor = { seq: Number(first.headers["presenced-since"] ?? 0), log: logOf(first) };
+  // A follower filters by itself, so that its cursor also moves past unwanted events. Otherwise the log
+  // could rotate past it, though no wanted event was missed.
+  const forMonitor = follow ? { follow, signal } : options;
   for (;;) {
     const start = cursor;
     try {
-      response ??= await openStream(transport, options, cursor);
-      for await (const event of eventsIn(response, signal)) {
+      for await (const event of eventsIn(await openStream(transport, forMonitor, cursor), signal)) {
         cursor = { seq: event.seq, log: cursor.log };
-        yield { ...event, cursor };
+        if (isWanted(event, options)) {
+          yield { ...event, cursor };
+        }
       }
       if (!follow) {
         return;
       }
     } catch (error) {
-      // Without `follow`, only a stream that has given something is worth another.
+      // Without `follow`, reconnect only if the last stream gave an event.
       if (!isTemporary(error) || (!follow && cursor === start)) {
         throw error;
       }
     }
-    response = undefined;
     await pauseBeforeRetry({ signal });
   }
+}
+
+/**
+ * Decides as the monitor would. A `gap` may concern any session.
+ * @param {api.Event} event
+ * @param {api.EventOptions} options
+ */
+function isWanted(event, { registry, id, types }) {
+  if (types?.length && !types.includes(event.type)) {
+    return false;
+  }
+  if (event.type === "gap") {
+    return true;
+  }
+  if (registry && registry !== event.registry) {
+    return false;
+  }
+  return !id || id === event.id || id === `${event.registry}/${event.id}`;
 }
 
 /**

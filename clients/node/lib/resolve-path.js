@@ -15,7 +15,7 @@ export async function resolvePath(given) {
   const names = given.split("/");
   let links = 0;
   while (names.length > 0) {
-    // `resolved` has no links in it, so `..` can be taken at its word.
+    // `resolved` has no links in it, so `..` simply drops its last name.
     const next = path.join(resolved, names.shift() ?? "");
     const target = await linkTarget(next);
     if (target === undefined) {

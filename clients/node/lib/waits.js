@@ -8,7 +8,7 @@ import { REPLY_TIMEOUT, pauseBeforeRetry, sessionRoute } from "./transport.js";
 
 /**
  * A session, with the id of the event log that its generation belongs to.
- * @typedef {{ session: api.Session, log: string | undefined }} Known
+ * @typedef {{ session: api.Session, log: string | undefined }} SessionInLog
  */
 
 export class Deadline {
@@ -32,7 +32,7 @@ export class Deadline {
     return this.#end === Infinity ? undefined : `${Math.ceil(this.#left())}ms`;
   }
 
-  /** Returns after how long the monitor, which keeps the time, must be hung. */
+  /** The monitor enforces the timeout. This longer one catches a monitor that hangs. */
   forSocket() {
     return this.#left() + REPLY_TIMEOUT;
   }
@@ -41,7 +41,7 @@ export class Deadline {
 /**
  * Returns this very session once it has ended or the time is up, or null if the monitor has forgotten it.
  * @param {Transport} transport
- * @param {Known} known
+ * @param {SessionInLog} wanted
  * @param {Deadline} deadline
  * @param {AbortSignal} [signal]
  * @returns {Promise<api.Session | null>}

@@ -20,7 +20,7 @@ from ._errors import (
 )
 from ._transport import REPLY_TIMEOUT, RETRY_INTERVAL, Transport, session_route
 from ._types import LastHolder, Session, parse
-from ._waits import Deadline, look_again, wait_for_ending
+from ._waits import Deadline, fetch_same_session, wait_for_ending
 
 
 class Claim:
@@ -53,14 +53,16 @@ class Claim:
 
     def is_lost(self) -> bool:
         """Asks whether someone has released it, or the monitor has lost its state."""
-        return self._shows_loss(look_again(self._transport, self.session, self._log))
+        return self._shows_loss(
+            fetch_same_session(self._transport, self.session, self._log)
+        )
 
     def wait_lost(self, timeout: float | None = None) -> bool:
         """Waits until it is lost, or released, or `timeout` seconds have passed.
 
         Returns whether it is lost. A restart of the monitor is no loss, since nobody
-        else can get the claim while the monitor is down. If the time runs out just
-        then, it raises `Unreachable`.
+        else can get the claim while the monitor is down. If the time runs out while
+        it is down, this raises `Unreachable`.
         """
         deadline = Deadline(timeout)
         latest = wait_for_ending(self._transport, self.session, self._log, deadline)
@@ -70,7 +72,7 @@ class Claim:
         return (latest is None or latest.state == "dead") and not self._is_released
 
     def release(self) -> None:
-        """Gives it up, or raises `ClaimLost`. A second call does nothing."""
+        """Gives it up, or raises `ClaimLost`. After a release, this does nothing."""
         # A forked child has a copy of this object, but the claim is still its parent's.
         if self._is_released or os.getpid() != self._holder_pid:
             return
@@ -97,7 +99,7 @@ def take(
     transport: Transport,
     id: str,
     body: dict[str, Any],
-    wait: Deadline | None,
+    deadline: Deadline | None,
     on_lost: Callable[[Claim], object] | None,
 ) -> Claim:
     route = session_route("local", id)
@@ -105,7 +107,7 @@ def take(
     body = {**body, "ticket": ticket}
     try:
         claim = Claim(
-            transport, ticket, *ask_until_answered(transport, route, body, wait)
+            transport, ticket, *ask_until_answered(transport, route, body, deadline)
         )
         if on_lost is not None:
             in_background(lambda: report_loss(claim, on_lost))
@@ -132,23 +134,23 @@ def report_loss(claim: Claim, on_lost: Callable[[Claim], object]) -> None:
 
 
 def ask_until_answered(
-    transport: Transport, route: str, body: dict[str, Any], wait: Deadline | None
+    transport: Transport, route: str, body: dict[str, Any], deadline: Deadline | None
 ) -> tuple[Any, str | None]:
     # A request that was cut off may have been granted, so it is repeated for a while
     # even if it is not to wait.
-    give_up = wait or Deadline(REPLY_TIMEOUT)
+    give_up = deadline or Deadline(REPLY_TIMEOUT)
     first_error: Error | None = None
     while True:
         try:
-            if wait is None:
+            if deadline is None:
                 return transport.call("PUT", route, {"wait": "false"}, body)
-            query = {"wait": "true", "timeout": wait.for_monitor()}
-            return transport.call("PUT", route, query, body, wait.for_socket())
+            query = {"wait": "true", "timeout": deadline.for_monitor()}
+            return transport.call("PUT", route, query, body, deadline.for_socket())
         except Error as error:
             if not is_temporary(error):
                 raise
             if first_error is None:
-                is_busy = isinstance(error, Refused) and wait is not None
+                is_busy = isinstance(error, Refused) and deadline is not None
                 if not is_busy and not may_have_had_effect(error):
                     raise
                 first_error = error

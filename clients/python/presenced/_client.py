@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from typing import Any
 
 from ._claim import Claim, take
-from ._events import read_events
+from ._events import Filter, read_events
 from ._transport import Transport, default_sockets, session_route
 from ._types import (
     Cursor,
@@ -42,7 +43,7 @@ class Client:
     def listing(
         self, registry: str | None = None, state: State | None = None
     ) -> Listing:
-        """Does the same, and also gives the cursor from which to follow the changes."""
+        """Lists as `sessions` does, with the cursor from which to follow changes."""
         query = {"registry": registry, "state": state}
         reply, log = self._transport.call("GET", "/v1/sessions", query)
         sessions = [parse(Session, raw) for raw in reply["sessions"]]
@@ -114,10 +115,7 @@ class Client:
         """
         body = {"slots": slots, "meta": meta}
         if name is None and path is not None:
-            if not os.fspath(path):
-                raise ValueError("a path cannot be empty")
-            # The monitor opens nothing, and may have another view of the files.
-            body["path"] = os.path.realpath(path)
+            body["path"] = resolve_path(path)
             name = f"path:{body['path']}"
         elif name is None or path is not None:
             raise ValueError("give either a name or a path")
@@ -136,10 +134,19 @@ class Client:
         """Gives the events after `since`, each once and in order.
 
         With `follow`, it goes on for ever, also across restarts of the monitor, and by
-        default starts now. It raises `EventsLost` sooner than skip an event.
+        default starts now. If events were lost, it raises `EventsLost`.
         """
         if types is not None and not isinstance(types, str):
             types = ",".join(types)
         cursor = Cursor(since) if isinstance(since, int) else since
-        filters = {"registry": registry, "id": id, "type": types}
-        return read_events(self._transport, filters, cursor, follow)
+        return read_events(self._transport, Filter(registry, id, types), cursor, follow)
+
+
+def resolve_path(path: str | os.PathLike[str]) -> str:
+    """Resolves the links, since the monitor compares paths only as text."""
+    if not os.fspath(path):
+        raise ValueError("a path cannot be empty")
+    # `realpath` ignores a loop of links and a directory that it may not read.
+    with suppress(FileNotFoundError, NotADirectoryError):
+        os.stat(path)
+    return os.path.realpath(path)

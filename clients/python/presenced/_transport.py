@@ -55,7 +55,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def errors_as_unreachable() -> Iterator[None]:
     """Turns whatever goes wrong on an open connection into `Unreachable`."""
     try:
         yield
@@ -81,7 +81,10 @@ class Transport:
         timeout: float | None = REPLY_TIMEOUT,
     ) -> tuple[Any, str | None]:
         """Returns the reply's JSON, and the id of the event log that it belongs to."""
-        with self.open(method, route, query, body, timeout) as response, reading():
+        with (
+            self.open(method, route, query, body, timeout) as response,
+            errors_as_unreachable(),
+        ):
             return json.loads(response.read() or "null"), response.getheader(LOG_HEADER)
 
     @contextmanager
@@ -101,7 +104,7 @@ class Transport:
         with closing(http.client.HTTPConnection("presenced")) as connection:
             connection.sock = self._connect()
             connection.sock.settimeout(timeout)
-            with reading():
+            with errors_as_unreachable():
                 # A monitor may refuse a connection and close it before we have written.
                 with suppress(BrokenPipeError):
                     connection.request(method, target, content)
@@ -148,7 +151,7 @@ def cannot_connect(failures: dict[str, OSError]) -> Unreachable:
 
 
 def refusal_in(response: http.client.HTTPResponse) -> Refused | Unreachable:
-    with reading():
+    with errors_as_unreachable():
         body = json.loads(response.read() or "{}")
     code = body.get("error", "")
     message = body.get(

@@ -12,11 +12,16 @@ from ._transport import (
 )
 from ._types import Session, parse
 
+# The monitor takes no timeout of more seconds than this, so it counts as none.
+LONGEST_WAIT = 3650 * 24 * 3600
+
 
 class Deadline:
     def __init__(self, seconds: float | None) -> None:
         """With `None`, it never passes."""
-        self._end = None if seconds is None else time.monotonic() + seconds
+        self._end = None
+        if seconds is not None and seconds <= LONGEST_WAIT:
+            self._end = time.monotonic() + seconds
 
     def has_passed(self) -> bool:
         return self._end is not None and time.monotonic() >= self._end
@@ -26,13 +31,13 @@ class Deadline:
         return None if self._end is None else duration(self._end - time.monotonic())
 
     def for_socket(self) -> float | None:
-        """Returns after how long the monitor, which keeps the time, must be hung."""
+        """The monitor enforces the timeout. This longer one catches a hung monitor."""
         if self._end is None:
             return None
         return max(self._end - time.monotonic(), 0) + REPLY_TIMEOUT
 
 
-def look_again(
+def fetch_same_session(
     transport: Transport,
     session: Session,
     log: str | None,
@@ -57,10 +62,10 @@ def look_again(
 def wait_for_ending(
     transport: Transport, session: Session, log: str | None, deadline: Deadline
 ) -> Session | None:
-    """Returns what `look_again` does, once the session has ended or the time is up."""
+    """Waits for an ending or the deadline, and returns as `fetch_same_session` does."""
     while True:
         try:
-            latest = look_again(transport, session, log, deadline)
+            latest = fetch_same_session(transport, session, log, deadline)
             if latest is None or latest.state == "dead" or deadline.has_passed():
                 return latest
         except Error as error:

@@ -24,8 +24,6 @@ use crate::{
     ps::INCOMPLETE,
 };
 
-/// A dry run prints a line that starts with this for each process that it would signal.
-pub const WOULD_KILL: &str = "would kill";
 const DEFAULT_TIMEOUT: &str = "5s";
 
 /// The orphans are listed again after this long, or as soon as all that were signalled have exited.
@@ -56,30 +54,55 @@ pub struct Args {
     /// As root, only this user's sessions
     #[arg(long)]
     uid: Option<u32>,
+    /// If this is set, no other process is signalled, whatever has become of it since it was spared.
+    #[arg(skip)]
+    only: Option<Targets>,
+}
+
+/// The processes that a dry run would kill.
+#[derive(Clone, Default)]
+pub struct Targets(BTreeSet<Process>);
+
+impl Targets {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
 }
 
 impl Args {
-    /// Returns the arguments that name exactly this session, with no `--force` and the default timeout.
-    pub fn for_session(key: &SessionKey, dry_run: bool) -> Self {
+    /// Returns the arguments for a dry run on exactly this session.
+    pub fn dry_run_for(key: &SessionKey) -> Self {
         Self {
             name: Some(SessionKey::new(&key.registry, &key.id)),
             all: false,
             generation: key.generation,
-            dry_run,
+            dry_run: true,
             force: false,
             timeout: DEFAULT_TIMEOUT.parse().expect("the default is a duration"),
             uid: key.uid,
+            only: None,
         }
+    }
+
+    /// Returns the arguments that kill what such a dry run has shown, and nothing else.
+    pub fn confirmed_for(key: &SessionKey, targets: Targets) -> Self {
+        Self { dry_run: false, only: Some(targets), ..Self::dry_run_for(key) }
     }
 }
 
 /// A closed pipe must not leave the work half done, so an error in printing is ignored.
 pub async fn run(client: &Client, args: Args) -> Completion {
-    kill(client, args, &mut |line| drop(writeln!(stdout(), "{line}"))).await
+    let (exit, _) = kill(client, args, &mut |line| drop(writeln!(stdout(), "{line}"))).await?;
+    Ok(exit)
 }
 
-/// Does the command's work, and gives each line of its output to `print`.
-pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -> Completion {
+/// Does the command's work, and gives each line of its output to `print`. Returns the exit status, and
+/// for a dry run what it would kill.
+pub async fn kill(
+    client: &Client,
+    args: Args,
+    print: &mut impl FnMut(String),
+) -> Result<(Exit, Targets), Failure> {
     let client = client.for_user(args.uid);
     let (registry, id) = args.name.clone().map(|name| (name.registry, name.id)).unzip();
     let query = ProcessQuery { registry, id, generation: args.generation, orphans: true };
@@ -88,7 +111,7 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
         refuse_unless_ended(&client, &key, &query).await?;
     }
     let mut plan = KillPlan::new(args.force, args.timeout.0, target::self_and_ancestors()?);
-    let mut listing = list(&client, &query).await?;
+    let mut listing = list(&client, &query, args.only.as_ref()).await?;
     let mut signalled = BTreeSet::new();
     let mut survivors = Vec::new();
     if !args.dry_run {
@@ -102,7 +125,7 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
                 }
             }
             pause(&signalled, LONGEST_PAUSE.min(args.timeout.0)).await;
-            listing = list(&client, &query).await?;
+            listing = list(&client, &query, args.only.as_ref()).await?;
         };
         // The monitor stops listing a process before the kernel has freed its memory and its ports.
         if survivors.is_empty() {
@@ -110,6 +133,7 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
         }
     }
 
+    let mut targets = Targets::default();
     for process in listing.processes.iter().map(|listed| &listed.process) {
         let orphan = orphan(process);
         print(match &process.spared {
@@ -118,7 +142,10 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
             _ if orphan.start.is_none() => {
                 line("cannot kill", process, Some("it is another user's"))
             }
-            _ if args.dry_run => line(WOULD_KILL, process, None),
+            _ if args.dry_run => {
+                targets.0.extend(identity(process));
+                line("would kill", process, None)
+            }
             _ => line("survived:", process, None),
         });
     }
@@ -128,7 +155,8 @@ pub async fn kill(client: &Client, args: Args, print: &mut impl FnMut(String)) -
     if !listing.complete {
         log::warn!("{INCOMPLETE}");
     }
-    Ok(if survivors.is_empty() { Exit::Yes } else { Exit::No })
+    let exit = if survivors.is_empty() { Exit::Yes } else { Exit::No };
+    Ok((exit, targets))
 }
 
 /// Fails if the named session has not ended, or if its owner still runs.
@@ -162,12 +190,25 @@ async fn refuse_unless_ended(
     Ok(())
 }
 
-async fn list(client: &Client, query: &ProcessQuery) -> Result<Processes, Failure> {
+async fn list(
+    client: &Client,
+    query: &ProcessQuery,
+    only: Option<&Targets>,
+) -> Result<Processes, Failure> {
     let mut listing = client.processes(query).await?.value;
     target::check_namespace(listing.pid_namespace)
         .map_err(|error| Failure(Exit::CannotTell, error))?;
     listing.processes.retain(|listed| listed.process.orphan);
+    if let Some(Targets(only)) = only {
+        listing
+            .processes
+            .retain(|listed| identity(&listed.process).is_some_and(|it| only.contains(&it)));
+    }
     Ok(listing)
+}
+
+fn identity(process: &TreeProcess) -> Option<Process> {
+    Some(Process { pid: process.pid, start: process.start_ticks? })
 }
 
 fn orphan(process: &TreeProcess) -> ListedOrphan {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use arcstr::ArcStr;
-use presenced_api::{AFTERLIFE, State, Time, View, text::json_line};
+use presenced_api::{KEPT_AFTER_ENDING, State, Time, View, text::json_line};
 
 /// How much JSON each user's ended sessions may come to.
 const ENDED_BYTES_LIMIT: usize = 16 << 20;
@@ -87,7 +87,7 @@ impl Table {
         self.ended.retain(|_, Ended { queue, bytes }| {
             while let Some((_, key, size)) = queue.pop_front_if(|(ended_at, ..)| {
                 let age = now.since(*ended_at);
-                age > AFTERLIFE || (*bytes > ENDED_BYTES_LIMIT && age > SHORTEST_STAY)
+                age > KEPT_AFTER_ENDING || (*bytes > ENDED_BYTES_LIMIT && age > SHORTEST_STAY)
             }) {
                 *bytes -= size;
                 // A monitor that has lost its state may have given the same generation again.

@@ -52,6 +52,7 @@ pub fn routes() -> Router<Arc<Fleet>> {
         .route("/v1/sessions/{registry}/{id}/reap", post(for_one_host))
         .route("/v1/explain", get(for_one_host))
         .route("/v1/processes", get(for_one_host))
+        .route("/v1/claims", get(for_one_host))
         .route("/v1/whoami", get(for_one_host))
         .route("/v1/events", get(events::stream))
         .route("/v1/hosts/{host}", delete(hosts::forget))
@@ -60,9 +61,9 @@ pub fn routes() -> Router<Arc<Fleet>> {
         .route("/metrics", get(metrics::metrics))
 }
 
-/// Refuses the routes that concern a host's files or processes.
+/// Refuses the routes that concern a host's files, processes or queues.
 async fn for_one_host() -> Reply {
     Err(Error::not_allowed(
-        "only a host's own monitor deals with its files and processes: ask that one",
+        "only a host's own monitor deals with its files, processes and queues: ask that one",
     ))
 }

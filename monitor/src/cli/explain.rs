@@ -8,7 +8,7 @@ use std::{
 
 use presenced_api::{
     reply::Explanation,
-    text::{Inert, json_line},
+    text::{Escaped, json_line},
 };
 use presenced_client::Reply;
 use tokio::sync::Semaphore;
@@ -67,24 +67,24 @@ fn resolve_parent(path: &Path) -> Option<PathBuf> {
 fn print(explanation: &Explanation, stat_error: Option<io::Error>) -> io::Result<()> {
     let mut out = stdout().lock();
     match stat_error {
-        Some(error) => writeln!(out, "{}: {error}", Inert(&explanation.path))?,
-        None => writeln!(out, "{}", Inert(&explanation.path))?,
+        Some(error) => writeln!(out, "{}: {error}", Escaped(&explanation.path))?,
+        None => writeln!(out, "{}", Escaped(&explanation.path))?,
     }
     for found in &explanation.registries {
-        writeln!(out, "  registry: {}, as a {}", Inert(&found.registry), Inert(&found.kind))?;
+        writeln!(out, "  registry: {}, as a {}", Escaped(&found.registry), Escaped(&found.kind))?;
         if let Some(session) = &found.session {
             writeln!(out, "  session: {}", narrate::session(session))?;
         }
         for line in &found.evidence {
-            writeln!(out, "  {}", Inert(line))?;
+            writeln!(out, "  {}", Escaped(line))?;
         }
         match &found.kept {
-            Some(reason) => writeln!(out, "  why: {} [{}]", Inert(&found.why), Inert(reason))?,
-            None => writeln!(out, "  why: {}", Inert(&found.why))?,
+            Some(reason) => writeln!(out, "  why: {} [{}]", Escaped(&found.why), Escaped(reason))?,
+            None => writeln!(out, "  why: {}", Escaped(&found.why))?,
         }
     }
     for name in &explanation.stalled {
-        let name = Inert(name);
+        let name = Escaped(name);
         writeln!(out, "  the registry {name} cannot say, because a filesystem is stalled")?;
     }
     if explanation.registries.is_empty() && explanation.stalled.is_empty() {

@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::anyhow;
 use clap::{Parser, Subcommand};
-use presenced_api::text::Inert;
+use presenced_api::text::Escaped;
 
 use presenced_client::Client;
 use presenced_commands::{
@@ -114,7 +114,7 @@ impl Cli {
         env_logger::Builder::from_env(
             env_logger::Env::new().filter_or("PRESENCED_LOG", "error,presenced=info,probes=warn"),
         )
-        .format(|out, record| writeln!(out, "presenced: {}", Inert(&record.args().to_string())))
+        .format(|out, record| writeln!(out, "presenced: {}", Escaped(&record.args().to_string())))
         .init();
         let exit = match self.dispatch() {
             Ok(exit) => exit,
@@ -122,7 +122,7 @@ impl Cli {
             Err(Failure(exit, error)) => {
                 // A configuration error quotes the faulty part of the file, over several lines.
                 let lines: Vec<_> =
-                    format!("{error:#}").lines().map(|line| Inert(line).to_string()).collect();
+                    format!("{error:#}").lines().map(|line| Escaped(line).to_string()).collect();
                 let _ = writeln!(std::io::stderr(), "presenced: {}", lines.join("\n  "));
                 exit
             }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::anyhow;
 use presenced_api::{
     Envelope, Event,
-    text::{Inert, shown},
+    text::{Escaped, shown},
 };
 
 use super::{
@@ -123,7 +123,8 @@ impl Report {
             }
             Event::Removed { kind, .. } => *self.removed.entry(text(kind)).or_default() += 1,
             Event::Kept { path, reason, detail, .. } => {
-                let line = format!("  {}  {}: {}", shown(&path.0), Inert(reason), Inert(detail));
+                let line =
+                    format!("  {}  {}: {}", shown(&path.0), Escaped(reason), Escaped(detail));
                 if reason == "unreadable" {
                     self.unreadable_lines.push(line);
                 } else {
@@ -159,7 +160,7 @@ impl Report {
         lines.extend_from_slice(&self.kept_lines);
         lines.extend_from_slice(&self.unreadable_lines);
         lines.extend(doubt_lines);
-        lines.extend(self.errors.iter().map(|error| format!("  {}", Inert(error))));
+        lines.extend(self.errors.iter().map(|error| format!("  {}", Escaped(error))));
         lines.join("\n") + "\n"
     }
 }

@@ -244,7 +244,8 @@ impl Table {
         if let Some(finished) = row.memory.finished()
             && !was_finished
         {
-            let due = Instant::now() + presenced_api::AFTERLIFE.saturating_sub(finished.age());
+            let due =
+                Instant::now() + presenced_api::KEPT_AFTER_ENDING.saturating_sub(finished.age());
             self.finished.entry(row.session.uid).or_default().push_back((due, row));
         }
     }

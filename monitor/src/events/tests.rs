@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use presenced_api::{AFTERLIFE, Event, State, Time};
+use presenced_api::{Event, KEPT_AFTER_ENDING, State, Time};
 use presenced_core::Kind;
 use serde_json::{Value, json};
 
@@ -190,7 +190,7 @@ fn after_churn_and_rest_the_table_and_the_file_shrink_again() {
     assert!(!upkeep.forget_ended_sessions(&store.shared, start));
     assert!(session_file_size(dir.path()) > CHURN * 300);
 
-    let later = Instant::now() + AFTERLIFE + Duration::from_secs(1);
+    let later = Instant::now() + KEPT_AFTER_ENDING + Duration::from_secs(1);
     assert!(upkeep.forget_ended_sessions(&store.shared, later), "memory must be released");
     assert!(!upkeep.forget_ended_sessions(&store.shared, later), "but only once");
     write(&store, later);

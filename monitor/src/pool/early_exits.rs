@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
-use presenced_api::text::Inert;
+use presenced_api::text::Escaped;
 use presenced_core::{EarlyExits, EndedRecord};
 
 /// No other lock is taken while this one is held.
@@ -21,7 +21,7 @@ impl EarlyExitWarnings {
         }
         drop(by_user);
         if is_news && let Some(warning) = warning(uid, exits) {
-            log::warn!("in the registry `{}`, {warning}", Inert(registry));
+            log::warn!("in the registry `{}`, {warning}", Escaped(registry));
         }
     }
 

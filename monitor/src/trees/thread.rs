@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use presenced_api::{AFTERLIFE, LOCAL, State, View};
+use presenced_api::{KEPT_AFTER_ENDING, LOCAL, State, View};
 use presenced_core::{Forest, Generation, Moment, Process, Tree};
 use rustix::{io::Errno, time::ClockId};
 
@@ -284,7 +284,8 @@ impl TreeThread {
     /// sender may be gone before its victim is.
     fn forget_finished_sessions(&mut self, now: Moment) {
         while let Some((finished_at, generation, _)) = self.finished_order.front()
-            && (now >= *finished_at + AFTERLIFE || self.finished_order.len() > FINISHED_LIMIT)
+            && (now >= *finished_at + KEPT_AFTER_ENDING
+                || self.finished_order.len() > FINISHED_LIMIT)
         {
             let generation = *generation;
             self.finished.remove(&generation);

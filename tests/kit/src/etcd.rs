@@ -91,7 +91,7 @@ impl Member {
             let url = format!("http://{client}");
             members.push(Self::new(sandbox, sandbox.program("etcd"), &url, peers, index));
         }
-        wait_until("etcd", || members.iter().all(Self::is_well));
+        wait_until("etcd", || members.iter().all(Self::is_healthy));
         members
     }
 
@@ -160,7 +160,7 @@ impl Member {
     }
 
     /// Whether the member passes etcd's health check.
-    pub fn is_well(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         self.request("GET", "/health", "").is_ok_and(|reply| reply.contains("\"true\""))
     }
 

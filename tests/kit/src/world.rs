@@ -300,7 +300,7 @@ impl World {
     }
 
     /// Leaves the record and the socket file of a server that has been killed.
-    pub fn corpse(&self, id: &str) {
+    pub fn leave_dead_files(&self, id: &str) {
         let server = self.serve(id);
         server.kill();
     }

@@ -57,7 +57,7 @@ const OPS = {
       since = (await client.listing()).cursor;
       send(since.seq);
     }
-    for await (const event of client.events({ since, follow: true, types: type && [type] })) {
+    for await (const event of client.events({ since, follow: true, types: type?.split(",") })) {
       send({ seq: event.seq, type: event.type, id: event.id ?? null });
     }
   },

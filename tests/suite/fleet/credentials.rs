@@ -137,7 +137,7 @@ fn it_logs_in_with_a_password_that_can_change(world: World) {
     let mut lab = Lab::bare(world);
     // Its tokens expire long before the host next renews its lease.
     lab.add_member(1, "http", &["--auth-token-ttl=1", "--bcrypt-cost=4"]);
-    wait_until("etcd", || lab.members[0].is_well());
+    wait_until("etcd", || lab.members[0].is_healthy());
     for words in [
         "user add root:admin",
         "user grant-role root root",

@@ -154,7 +154,7 @@ fn a_lost_leader_of_etcd_loses_nothing(world: World) {
         } else {
             lab.heal(&format!("m{leader}"))
         }
-        wait_until("the member", || lab.members[leader].is_well());
+        wait_until("the member", || lab.members[leader].is_healthy());
     }
     recorder.judge(&[&a, &b]);
     assert_eq!(types(&b.events("type=unreachable,withdrawn,gap")), [""; 0]);
@@ -371,7 +371,7 @@ fn random_faults_keep_the_guarantees(world: World) {
         lab.heal(&name);
         hosts[witness].expect_state(&format!("{id}k"), "dead");
         lab.heal(&format!("m{index}"));
-        wait_until("etcd", || lab.members.iter().all(|member| member.is_well()));
+        wait_until("etcd", || lab.members.iter().all(|member| member.is_healthy()));
         killed.push(format!("{id}k"));
         living.push((id, agents));
     }

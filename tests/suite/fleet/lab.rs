@@ -85,7 +85,7 @@ impl Lab {
         for _ in 0..members {
             lab.add_member(members, "http", &[]);
         }
-        wait_until("etcd", || lab.members.iter().all(Member::is_well));
+        wait_until("etcd", || lab.members.iter().all(Member::is_healthy));
         lab
     }
 

@@ -86,7 +86,7 @@ fn a_leader_keeps_its_claim_while_etcds_leader_stalls_and_recovers(world: World)
     // Two hosts renew ten times in a lease.
     await_renewals(&lab, &others, 12);
     lab.members[stalled].resume_disk();
-    wait_until("the member", || lab.members[stalled].is_well());
+    wait_until("the member", || lab.members[stalled].is_healthy());
     await_renewals(&lab, &[0, 1, 2], 2);
     assert!(!holder.has_ended());
     assert_eq!(ledger.leaders().len(), 1);

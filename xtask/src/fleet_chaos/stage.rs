@@ -53,7 +53,7 @@ impl Stage {
                 &["--pre-vote"],
             ));
         }
-        wait_until("etcd", || members.iter().all(Member::is_well));
+        wait_until("etcd", || members.iter().all(Member::is_healthy));
         let mut hosts = Vec::new();
         for (index, name) in NAMES.into_iter().enumerate() {
             let urls: Vec<_> =

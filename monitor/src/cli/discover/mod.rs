@@ -20,7 +20,7 @@ use std::{
 };
 
 use anyhow::Context;
-use presenced_api::text::Inert;
+use presenced_api::text::Escaped;
 
 use self::{naming::RegistryNames, walk::Walk};
 use super::{Completion, Exit, usage};
@@ -72,7 +72,7 @@ fn limit_suggestions(suggestions: &mut Vec<Suggestion>, files: &str, left_out: &
 impl fmt::Display for Suggestion {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for line in &self.comments {
-            writeln!(f, "# {}", Inert(line))?;
+            writeln!(f, "# {}", Escaped(line))?;
         }
         writeln!(f, "[[registry]]")?;
         for (key, value) in &self.keys {
@@ -116,7 +116,7 @@ pub fn run(args: Args) -> Completion {
         writeln!(out, "# that only this {environment} writes to.")?;
     }
     for note in &walk.left_out {
-        writeln!(out, "# Left out: {}.", Inert(note))?;
+        writeln!(out, "# Left out: {}.", Escaped(note))?;
     }
     for suggestion in &suggestions {
         write!(out, "\n{suggestion}")?;
@@ -137,7 +137,7 @@ fn file_id(path: &Path) -> Option<(u64, u64)> {
 
 /// Whether a glob has no character that would have to be escaped for a terminal.
 fn is_printable(glob: &str) -> bool {
-    Inert(glob).to_string() == glob
+    Escaped(glob).to_string() == glob
 }
 
 /// Writes a number with its noun, as in `1 socket` and `2 sockets`.

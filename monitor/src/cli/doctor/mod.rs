@@ -6,7 +6,7 @@ mod registries;
 
 use std::io::{Write, stdout};
 
-use presenced_api::text::{Inert, json_line};
+use presenced_api::text::{Escaped, json_line};
 
 use serde::Serialize;
 
@@ -81,8 +81,8 @@ impl Findings {
     /// A finding can quote a user's file names, so its text is escaped for the terminal.
     fn print(&self, out: &mut impl Write) -> std::io::Result<()> {
         for Finding { level, subject, finding, remedy } in &self.0 {
-            let lines: Vec<_> = finding.lines().map(|line| Inert(line).to_string()).collect();
-            writeln!(out, "{level:<4}  {}: {}", Inert(subject), lines.join("\n      "))?;
+            let lines: Vec<_> = finding.lines().map(|line| Escaped(line).to_string()).collect();
+            writeln!(out, "{level:<4}  {}: {}", Escaped(subject), lines.join("\n      "))?;
             if let Some(remedy) = remedy {
                 writeln!(out, "      remedy: {remedy}")?;
             }

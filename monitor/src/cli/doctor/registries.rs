@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use presenced_api::text::{Inert, as_path, shown};
+use presenced_api::text::{Escaped, as_path, shown};
 use presenced_core::{NamedHost, SessionInfo, is_any_hosts_name};
 
 use super::Findings;
@@ -37,7 +37,7 @@ pub fn check(registries: &[Arc<Registry>], findings: &mut Findings) {
         check_unused_keys(registry, &subject, findings);
         if let Some(names) = &registry.processes {
             may_watch_something = true;
-            let names = Inert(&names.written.join(", ")).to_string();
+            let names = Escaped(&names.written.join(", ")).to_string();
             let which = if registry.has_files() { "include" } else { "are" };
             findings.ok(&subject, format!("its sessions {which} the processes named {names}"));
         }
@@ -305,7 +305,7 @@ impl<'a> Checks<'a> {
         for ((id, _), paths) in paths_by_id.into_iter().take(EXAMPLES) {
             let examples = list_examples(&paths);
             self.warn(
-                format!("the id `{}` is shared by {} paths:{examples}", Inert(id), paths.len()),
+                format!("the id `{}` is shared by {} paths:{examples}", Escaped(id), paths.len()),
                 "unless they are one session, set `id` to what differs: \"{name}\", \"{dir}\" or a group of `path_pattern`",
             );
         }
@@ -364,7 +364,7 @@ impl<'a> Checks<'a> {
         if !aliases.is_empty() {
             let aliases = toml::Value::from(Vec::from_iter(aliases)).to_string();
             self.warn(
-                format!("some records name what may be this host, and stay indeterminate without `host_aliases = {}`", Inert(&aliases)),
+                format!("some records name what may be this host, and stay indeterminate without `host_aliases = {}`", Escaped(&aliases)),
                 "add that key, unless another host writes there under the same name",
             );
         } else if !records.is_empty()
