@@ -46,7 +46,9 @@ pub fn check_guide(host: &Host) {
     let result = host.result_of("second", &waiting);
     assert!(result.contains(r#""granted":true"#) && result.contains(&name_of(&first)), "{result}");
     host.wait_for_text("top", "killed by SIGKILL");
-    println!("{}", host.screen("top").trim_end().replace("\n\n", ""));
+    for line in host.screen("top").lines().filter(|line| !line.is_empty()) {
+        println!("{line}");
+    }
 }
 
 pub fn check_hook(host: &Host) {
