@@ -28,15 +28,17 @@ pub const CACHE: &str = "target/vm";
 const MONITOR: &str = "/usr/local/bin/presenced";
 /// The programs that tests run and busybox lacks. Each has the features that it adds to
 /// `PRESENCED_REQUIRE`, so that the tests that need it cannot be skipped.
-const TOOLS: [(&str, &str); 7] = [
+const TOOLS: [(&str, &str); 9] = [
     ("bash", "bash"),
     ("bindfs", "fuse"),
     ("curl", "curl"),
     ("flock", "flock"),
     ("getent", "nscd"),
     ("mkfs.btrfs", "mkfs.btrfs,btrfs"),
-    // The one in busybox has no `--fork`.
+    // busybox has these three, but not the options or the behaviour that the supervisor's tests need.
+    ("env", "env"),
     ("setsid", "setsid"),
+    ("timeout", "timeout"),
 ];
 
 #[derive(clap::Args)]
