@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashMap,
+    fs,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -18,6 +19,8 @@ use crate::process::ProcEntry;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The children are watched closely for this long after one of them has exited.
+const WAIT_FOR_NEXT_EXIT: Duration = Duration::from_millis(50);
 /// A process that survives SIGKILL for this long is named in a warning.
 const WARN_AFTER: Duration = Duration::from_secs(2);
 
@@ -77,6 +80,34 @@ pub fn kill_all() {
             log::warn!("waiting for processes that have survived SIGKILL: {pids:?}");
             has_warned = true;
         }
-        sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        kill_children_while_they_exit();
+        if any_left() {
+            sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        }
+    }
+}
+
+/// Keeps sending SIGKILL to this process's own children, until none is left or none has exited lately.
+///
+/// A process that keeps forking and exiting can outrun a scan of `/proc` for ever. But each of its forks
+/// soon becomes our child, and the kernel lists those far more quickly.
+fn kill_children_while_they_exit() {
+    let mut last_exit = Instant::now();
+    while last_exit.elapsed() < WAIT_FOR_NEXT_EXIT {
+        // A child keeps its pid until it is waited for, so each of these pids is still the child's.
+        let children = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+        for pid in children.split_whitespace().flat_map(str::parse) {
+            if let Ok(child) = ProcEntry::read(pid) {
+                child.signal(Signal::KILL);
+            }
+        }
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {
+                while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+                last_exit = Instant::now();
+            }
+            Ok(None) => sleep(SHORTEST_PAUSE),
+            Err(_) => return,
+        }
     }
 }
