@@ -231,7 +231,8 @@ impl Claims {
         let agent = self.own_agent.session().await?;
         let granted_before = self.held.lock().clone();
         let claims = self.client.claims().await?.value.claims;
-        // Only a claim that was held all through the listing can be missed in it.
+        // A claim that was granted or released during the request may rightly be absent from the reply.
+        // So only the claims that were held both before and after it can be reported as lost.
         let mut granted = self.held.lock().clone();
         granted.retain(|id, generation| granted_before.get(id) == Some(generation));
         Ok(claim_listing::describe(&self.client, claims, &granted, agent.as_ref()).await)

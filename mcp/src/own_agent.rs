@@ -15,7 +15,8 @@ use tokio::{io::unix::AsyncFd, sync::watch};
 
 pub struct OwnAgent {
     client: Client,
-    /// The monitor's answer, once that has named a session. A wrapper may stand between its owner and us.
+    /// The monitor's answer, once that has named a session. The session's owner is not always this
+    /// server's parent, because the agent may start the server through a wrapper.
     known: watch::Sender<Option<Whoami>>,
 }
 
@@ -26,9 +27,9 @@ impl OwnAgent {
 
     /// Returns the agent's session, or `None` if the monitor knows of none or cannot tell.
     ///
-    /// The first call that needs this asks, and not the start. A new agent may start its servers before it
-    /// announces itself, and the answer would then be the agent that started that one. The same would
-    /// happen if its record were removed, so a later answer never changes the agent's process.
+    /// The server asks the monitor during a tool call, not at start-up. A new agent may start its servers
+    /// before it announces itself, and the answer would then be the agent that started that one. The same
+    /// would happen if its record were removed, so a later answer never changes the agent's process.
     pub async fn session(&self) -> Result<Option<Session>, Error> {
         match self.client.whoami().await {
             Ok(reply) => self.remember(reply.value),

@@ -1,7 +1,8 @@
 //! The tools' parameters. A model reads the doc comments of their fields.
 //!
 //! Each optional field is described by its plain type, with `#[schemars(with)]`. Some models' APIs
-//! refuse the usual schema of an `Option`, which lists two types.
+//! refuse the usual schema of an `Option`, which lists two types. `skip_serializing_if` keeps
+//! `"default": null` out of the schema.
 
 use std::{path::Path, time::Duration};
 

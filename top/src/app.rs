@@ -41,7 +41,7 @@ pub struct App {
 pub struct Selection {
     pub index: usize,
     pub first_visible: usize,
-    /// The selection follows this item. Until the user moves it, it stays at the top instead.
+    /// The item that the selection follows. Until the user picks one, the first row is selected.
     item: Option<ItemId>,
     /// The session of the item that was last drawn as selected. Keys act on what the user has seen.
     pub drawn_session: Option<SessionKey>,

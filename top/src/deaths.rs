@@ -27,8 +27,7 @@ impl Deaths {
         match event {
             Event::Dead { reason, .. } | Event::Withdrawn { reason, .. } => {
                 // Claims end all the time, and that is news only if the holder has failed.
-                let has_failed = event.outcome().is_some_and(|outcome| outcome != Outcome::Clean);
-                if *about.registry == *LOCAL && !has_failed {
+                if *about.registry == *LOCAL && !is_failure(event.outcome()) {
                     return;
                 }
                 self.0.push_front(Death {
@@ -62,4 +61,9 @@ fn short_cause(exit: &ExitCause) -> Option<String> {
         caught.sender = None;
     }
     Some(format!("{} from {}", narrate::exit_cause(&without_sender)?, narrate::text(session)))
+}
+
+/// An outcome that is not known does not count as a failure.
+pub fn is_failure(outcome: Option<Outcome>) -> bool {
+    outcome.is_some_and(|outcome| outcome != Outcome::Clean)
 }

@@ -4,7 +4,7 @@
 //! costs little more to draw than a list of ten.
 
 use presenced_api::{
-    ListedProcess, Meta, Outcome, State, Time, Waiter,
+    ListedProcess, Meta, State, Time, Waiter,
     reply::{Claim, Session},
 };
 use presenced_client::SessionKey;
@@ -18,7 +18,7 @@ use presenced_commands::{
 };
 
 use crate::{
-    deaths::Death,
+    deaths::{Death, is_failure},
     host::Host,
     table::{Heading, Row, Tone, cpu_cell, memory_cell, ports_cell},
 };
@@ -159,7 +159,7 @@ impl Item<'_> {
 
     /// Returns the session that the item is about. For a claim, that is its agent's if it has one.
     pub fn session(self, host: &Host) -> Option<SessionKey> {
-        let exactly = |registry: &str, id: &str, generation| SessionKey {
+        let key_of = |registry: &str, id: &str, generation| SessionKey {
             generation,
             ..SessionKey::new(registry, id)
         };
@@ -177,10 +177,10 @@ impl Item<'_> {
                 agent_of(Some(waiter.pid), &waiter.meta).map(SessionKey::of)
             }
             Self::Death(Death { about, .. }) => {
-                Some(exactly(&about.registry, about.id.as_deref()?, about.generation))
+                Some(key_of(&about.registry, about.id.as_deref()?, about.generation))
             }
             Self::Orphan(ListedProcess { process, .. }) => {
-                Some(exactly(&process.registry, &process.id, Some(process.generation)))
+                Some(key_of(&process.registry, &process.id, Some(process.generation)))
             }
         }
     }
@@ -224,8 +224,7 @@ impl Item<'_> {
                     Some(age_cell(death.time)),
                     Some(death.cause.clone()),
                 ];
-                let has_failed = death.outcome.is_some_and(|outcome| outcome != Outcome::Clean);
-                Row { cells, tone: if has_failed { Tone::Bad } else { Tone::Plain } }
+                Row { cells, tone: if is_failure(death.outcome) { Tone::Bad } else { Tone::Plain } }
             }
             Self::Orphan(listed) => {
                 let process = &listed.process;

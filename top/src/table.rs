@@ -85,7 +85,7 @@ pub fn draw(
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(selected));
 }
 
-/// These two cells have a fixed width, so that the columns stay put as the figures change.
+/// The memory and CPU cells have a fixed width, so that the columns stay put as the figures change.
 pub fn memory_cell(bytes: Option<u64>) -> Option<String> {
     Some(format!("{:>6}", narrate::bytes(bytes?)))
 }
